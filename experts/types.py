@@ -1,0 +1,84 @@
+"""The vocabulary that every layer shares: inputs, outputs, prices and an expert's failures."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Protocol, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.dataclasses import dataclass
+
+STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+# Text, chat messages, a list of numbers, or {"image": "data:…"}.
+Input = str | list[dict[str, Any]] | list[float] | dict[str, str]
+
+
+def as_name(value: Any) -> Any:
+    """Labels and ids are names, also where a file or a function gives a number or a boolean."""
+    if hasattr(value, "item"):  # a NumPy or torch scalar
+        value = value.item()
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return str(int(value))
+    if isinstance(value, float) and abs(value) < float("inf"):
+        return str(value)
+    return value
+
+
+Name = Annotated[str, BeforeValidator(as_name)]
+Amount = Annotated[float, Field(ge=0, le=1e15)]
+Number = Annotated[float, Field(ge=-1e15, le=1e15)]
+Probability = Annotated[float, Field(ge=0, le=1.0001)]  # float32 softmax can round past 1
+
+
+@dataclass(frozen=True, slots=True, config=STRICT)
+class Output:
+    """What one expert said about one input."""
+
+    probs: dict[Name, Probability] | None = None
+    label: Name | None = None
+    confidence: Number | None = None
+    embedding: list[Number] | None = None
+    cost: Amount | None = None
+    latency_ms: Amount | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.probs is not None and not any(self.probs.values()):
+            raise ValueError("`probs` gives no label any probability")
+        if self.probs is None and self.label is None:
+            raise ValueError("an output needs `probs` or `label`")
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
+        return {name: value for name, value in fields if value is not None}
+
+
+@dataclass(frozen=True, config=STRICT)
+class Price:
+    """What a call costs, in any one unit."""
+
+    per_call: Amount = 1.0
+
+    def of(self, output: Output | None) -> float:
+        """The charge for a finished call. An output that reports its own cost is believed."""
+        return self.per_call if output is None or output.cost is None else output.cost
+
+
+class SetupError(Exception):
+    """The expert is configured wrongly, so asking again cannot help."""
+
+
+class ExpertError(Exception):
+    """The expert was asked and gave nothing usable."""
+
+
+class OutageError(ExpertError):
+    """The expert could not be reached in time. It may answer the same input later."""
+
+
+class Expert(Protocol):
+    async def ask(self, inputs: Sequence[Input]) -> Sequence[Output | ExpertError]:
+        """One result for each input, in order. Raises if the call fails as a whole."""
+        ...
