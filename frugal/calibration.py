@@ -1,0 +1,91 @@
+"""Measuring the curve for a given pool and prices. Nothing is trained here.
+
+The curve comes from training rows, each replayed by the planner of the fold that left it out. The
+planner that serves pools those folds, and is measured on held-out rows. Those trained no model and
+have no say in the rates, which is what gives `tolerance` its guarantee.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from frugal.curve import Curve, Point
+from frugal.planner import EVERYONE, Planner
+from frugal.replay import Outcomes, Priced, replay
+from fuser.arrays import Floats
+
+RATES = 24
+PILOT_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Folds:
+    """The planner of each fold. Training row i is in fold i % len(planners)."""
+
+    planners: tuple[Planner, ...]
+
+    @cached_property
+    def pooled(self) -> Planner:
+        first = self.planners[0]
+        scorer = type(first.fuser.scorer).pooled([p.fuser.scorer for p in self.planners])
+        forecaster = type(first.forecaster).pooled([p.forecaster for p in self.planners])
+        return Planner(replace(first.fuser, scorer=scorer), forecaster)
+
+    def replay(self, rows: Priced, rates: Floats) -> Outcomes:
+        parts = []
+        for fold, planner in enumerate(self.planners):
+            own = slice(fold, None, len(self.planners))
+            parts.append(replay(planner, rows.take(own), rates))
+        return Outcomes.joined(parts)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    curve: Curve
+    # [points, held-out rows]: each point's quality short of asking everyone.
+    shortfalls: Floats
+
+    @classmethod
+    def measure(cls, folds: Folds, trained: Priced, held_out: Priced) -> Self:
+        rates = _choose_rates(folds, trained)
+        outcomes = folds.replay(trained, rates)
+        shortfalls = np.zeros((len(rates), 0))
+        if len(held_out):
+            served = replay(folds.pooled, held_out, rates)
+            shortfalls = served.quality[-1] - served.quality
+            apart = [replay(p, held_out, rates).cost for p in folds.planners]
+            shift = _cost_of_pooling(served.cost - np.mean(apart, axis=0))
+            outcomes = replace(outcomes, cost=outcomes.cost + shift[:, None])
+        return cls(curve_of(rates, outcomes), shortfalls)
+
+
+def _cost_of_pooling(differences: Floats) -> Floats:
+    """The pooled planner is surer than its folds, so at one rate it may spend less. This is the
+    mean of [rates, rows] paired differences, shrunk to zero where it could be noise."""
+    mean = differences.mean(1)
+    noise = differences.var(1) / differences.shape[1]
+    return mean * np.maximum(0, 1 - noise / (mean * mean + 1e-300))
+
+
+def curve_of(rates: Floats, outcomes: Outcomes) -> Curve:
+    quality = outcomes.quality
+    errors = quality.std(1) / np.sqrt(quality.shape[1])
+    columns = (rates, outcomes.cost.mean(1), quality.mean(1), outcomes.calls.mean(1), errors)
+    return Curve(tuple(Point(*values) for values in np.stack(columns, axis=1).tolist()))
+
+
+def _choose_rates(folds: Folds, trained: Priced) -> Floats:
+    """Rates whose costs spread over the whole range, found on a few rows. EVERYONE comes last."""
+    prices = trained.price.mean(0)[trained.examples.asked.any(0)]
+    paid = prices[prices > 0] if prices.any() else np.ones(1)
+    # From a rate at which no gain repays the step between two prices, to one where any gain does.
+    steps = np.diff(np.unique([0, *paid]))
+    wide = np.geomspace(10 / max(steps.min(), paid.min() / 1000), 1e-5 / paid.max(), 64)
+    pilot = slice(min(PILOT_ROWS, max(40, len(trained) // 4)))
+    cost = folds.replay(trained.take(pilot), wide).cost.mean(1)
+    # Even steps in the root of the cost: quality changes fastest where little is spent.
+    progress = np.sqrt(np.maximum.accumulate(cost - cost[0])) + np.linspace(0, 1e-6, len(wide))
+    chosen = np.interp(np.linspace(0, progress[-1], RATES), progress, np.log(wide))
+    return np.append(np.exp(chosen), EVERYONE)

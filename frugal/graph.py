@@ -1,0 +1,67 @@
+"""The subset graph, pruned, for a batch of rows.
+
+A node is a set of experts yet to be asked; the empty set is where the request stands. The edge
+from S to S+k is as long as k's *toll*: its price times the rate at which money is traded for loss.
+The edge from S to the sink is the loss expected from answering with S. Every order of a set has
+the same length, so the shortest path is found by summing tolls and taking the least.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fuser.arrays import Bools, Floats, Ints
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+SINK = "answer"
+
+
+@dataclass(frozen=True)
+class Graph:
+    members: Ints  # [rows, width]: the experts that survived pruning
+    # [nodes, width], 0 or 1. Node 0 is empty, and node 1 + i holds member i alone.
+    nodes: Floats
+    loss: Floats  # [rows, nodes]: the edge to the sink; inf where there is none
+
+    def lengths(self, tolls: Floats) -> Floats:
+        """[rows, nodes]: the length of the path through each node, given [rows, width] tolls."""
+        return tolls @ self.nodes.T + self.loss
+
+    def to_networkx(self, row: int, tolls: Floats) -> "nx.DiGraph":
+        """One row's graph, edge by edge. Nodes are frozensets of experts."""
+        import networkx as nx
+
+        members = self.members[row]
+        sets = [frozenset(members[node > 0].tolist()) for node in self.nodes]
+        graph = nx.DiGraph()
+        graph.add_nodes_from([*sets, SINK])
+        for node, loss in zip(sets, self.loss[row], strict=True):
+            if np.isfinite(loss):
+                graph.add_edge(node, SINK, weight=float(loss))
+            for expert, toll in zip(members.tolist(), tolls[row], strict=True):
+                if expert not in node and node | {expert} in graph:
+                    graph.add_edge(node, node | {expert}, weight=float(toll))
+        return graph
+
+    def solve_exactly(self, row: int, tolls: Floats) -> tuple[float, frozenset[int]]:
+        """The shortest path's length and last set, by networkx: what `lengths` must agree with."""
+        import networkx as nx
+
+        # Bellman-Ford, because a forecast loss may dip below zero.
+        graph = self.to_networkx(row, tolls)
+        length, path = nx.single_source_bellman_ford(graph, frozenset(), SINK)
+        return length, path[-2]
+
+
+@cache
+def subsets(width: int, depth: int) -> Floats:
+    """All sets of up to `depth` members, smaller ones first."""
+    from itertools import combinations
+
+    sets = [c for size in range(depth + 1) for c in combinations(range(width), size)]
+    nodes: Bools = np.array([[member in chosen for member in range(width)] for chosen in sets])
+    return nodes.astype(float)

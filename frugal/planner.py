@@ -1,0 +1,139 @@
+"""The one planner: a pure function from a batch of states to the experts to ask now.
+
+Serving, replay and calibration all call it. It has two halves. `look` reads the evidence and
+forecasts what each set of experts would be worth; that depends on no price. `decide` lays prices
+and limits over the forecast and takes the first step of the shortest path.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, Self
+
+import numpy as np
+
+from frugal.graph import Graph
+from fuser.arrays import Bools, Floats, Ints, pick
+from fuser.evidence import Evidence
+from fuser.fuser import CrossFit, Fuser
+
+EVERYONE = -1.0  # the rate of the policy that asks all experts without planning
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Everything about each row's request but the outputs."""
+
+    rate: Floats  # [rows]: the loss that one unit of money is worth, or EVERYONE
+    unasked: Bools  # [rows, experts]: available, and not asked yet
+    price: Floats  # [rows, experts]: what a call is expected to cost
+    reserve: Floats  # [rows, experts]: the most that it can cost
+    money_left: Floats | None = None  # [rows], under `max_cost`
+    latency_ms: Floats | None = None  # [rows, experts], under a deadline
+    time_left_ms: Floats | None = None  # [rows], likewise
+
+
+@dataclass(frozen=True)
+class Steps:
+    ask: Bools  # [rows, experts]; nobody means stop
+    last: Bools  # [rows]: whatever comes back, nobody is asked after these
+    graph: Graph
+    lengths: Floats  # [rows, nodes]; the least is the path that was chosen
+    affordable: Bools  # [rows, experts]: unasked, and within `max_cost`
+    candidates: Bools  # [rows, experts]: of those, the ones expected in time
+
+
+class Forecast(Protocol):
+    def take(self, rows: Ints) -> Self: ...
+
+    def graph(self, candidates: Bools, tolls: Floats) -> Graph:
+        """The part of the subset graph that is worth searching."""
+        ...
+
+
+class Forecaster(Protocol):
+    name: ClassVar[str]
+
+    @classmethod
+    def fit_folds(cls, crossfit: CrossFit, seed: int) -> list[Self]:
+        """For each fold, a forecaster that did not train on it."""
+        ...
+
+    @classmethod
+    def pooled(cls, members: Sequence[Self]) -> Self: ...
+
+    def work(self, fuser: Fuser) -> int:
+        """Roughly the multiplications for one state."""
+        ...
+
+    def forecast(self, fuser: Fuser, evidence: Evidence, belief: Floats) -> Forecast: ...
+
+
+@dataclass(frozen=True)
+class Outlook:
+    belief: Floats  # [rows, width]
+    answerable: Bools  # [rows]
+    forecast: Forecast
+
+    def take(self, rows: Ints) -> "Outlook":
+        return Outlook(self.belief[rows], self.answerable[rows], self.forecast.take(rows))
+
+
+@dataclass(frozen=True)
+class Planner:
+    fuser: Fuser
+    forecaster: Forecaster
+
+    def look(self, evidence: Evidence) -> Outlook:
+        belief = self.fuser(evidence)
+        forecast = self.forecaster.forecast(self.fuser, evidence, belief)
+        return Outlook(belief, evidence.answerable, forecast)
+
+
+def decide(outlook: Outlook, limits: Limits) -> Steps:
+    affordable = limits.unasked
+    if limits.money_left is not None:
+        affordable = affordable & (limits.reserve <= limits.money_left[:, None])
+    candidates = _in_time(affordable, outlook.answerable, limits)
+    tolls = np.maximum(limits.rate, 0)[:, None] * limits.price + 1e-12
+
+    graph = outlook.forecast.graph(candidates, tolls)
+    rows = np.arange(len(tolls))[:, None]
+    members = rows, graph.members
+    lengths = graph.lengths(tolls[members])
+    closed = ~candidates[members] @ graph.nodes.T > 0
+    if limits.money_left is not None:
+        closed |= limits.reserve[members] @ graph.nodes.T > limits.money_left[:, None]
+    closed[:, 0] = ~outlook.answerable
+    lengths[closed] = np.inf
+    path = graph.nodes[lengths.argmin(1)] > 0
+
+    # Of the path's experts, first ask the one with the most gain for its price.
+    gains = graph.loss[:, :1] - graph.loss[:, 1 : 1 + path.shape[1]]
+    first = np.where(path, (gains + 1e-9) / tolls[members], -np.inf).argmax(1)
+    now = path & (np.arange(path.shape[1]) == first[:, None])
+    if limits.latency_ms is not None and limits.time_left_ms is not None:
+        now |= path & _cannot_wait(limits.latency_ms[members], path, first, limits.time_left_ms)
+    ask = np.zeros(tolls.shape, bool)
+    ask[members] = now
+
+    everyone = limits.rate == EVERYONE
+    if everyone.any():
+        # Under a cap that not everyone fits, the path above spends it best.
+        if limits.money_left is not None:
+            everyone &= (limits.reserve * candidates).sum(1) <= limits.money_left
+        ask[everyone] = candidates[everyone]
+    return Steps(ask, (candidates & ~ask).sum(1) == 0, graph, lengths, affordable, candidates)
+
+
+def _in_time(affordable: Bools, answerable: Bools, limits: Limits) -> Bools:
+    if limits.latency_ms is None or limits.time_left_ms is None:
+        return affordable
+    latency_ms = np.where(affordable, limits.latency_ms, np.inf)
+    # With nothing to answer from, the fastest expert is worth a try even if it is usually late.
+    patience_ms = np.where(answerable, 0, latency_ms.min(1)).clip(min=limits.time_left_ms)
+    return affordable & (latency_ms <= patience_ms[:, None]) & (limits.time_left_ms > 0)[:, None]
+
+
+def _cannot_wait(latency_ms: Floats, path: Bools, first: Ints, time_left_ms: Floats) -> Bools:
+    """Who would be late if asked after the first. The rest can still go side by side then."""
+    return path & (latency_ms + pick(latency_ms, first)[:, None] > time_left_ms[:, None])

@@ -1,0 +1,84 @@
+"""Running the planner over recorded outputs, at many rates at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from frugal.planner import Limits, Planner, decide
+from fuser.arrays import Bools, Floats, Ints, chunks, in_parallel
+from fuser.task import Examples
+
+
+@dataclass(frozen=True)
+class Priced:
+    """Examples, with what each of their calls costs."""
+
+    examples: Examples
+    price: Floats  # [rows, experts]: as expected before the call
+    charge: Floats  # [rows, experts]: as charged after it
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.examples.take(rows), self.price[rows], self.charge[rows])
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """How each row fared at each rate, [rates, rows]."""
+
+    quality: Floats
+    cost: Floats
+    calls: Floats
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            np.concatenate([part.quality for part in parts], axis=1),
+            np.concatenate([part.cost for part in parts], axis=1),
+            np.concatenate([part.calls for part in parts], axis=1),
+        )
+
+
+def replay(planner: Planner, rows: Priced, rates: Floats) -> Outcomes:
+    """An expert that a row's record lacks is unavailable for that row, and free."""
+
+    def run(part: slice) -> Outcomes:
+        return _replay(planner, rows.take(part), rates)
+
+    size = max(rows.examples.evidence.numbers_per_row, 100 * len(rates))
+    return Outcomes.joined(in_parallel(run, chunks(len(rows), size)))
+
+
+def _replay(planner: Planner, rows: Priced, rates: Floats) -> Outcomes:
+    examples = rows.examples
+    row = np.tile(np.arange(len(examples)), len(rates))
+    rate = rates.repeat(len(examples))
+    asked: Bools = np.zeros((len(row), examples.evidence.experts), bool)
+    quality = np.zeros(len(row))
+    going = np.arange(len(row))
+    state = row.copy()  # runs of one row at different rates often stand at the same place
+    while len(going):
+        _, firsts, shared = np.unique(state[going], return_index=True, return_inverse=True)
+        looked = going[firsts]
+        outlook = planner.look(examples.evidence.take(row[looked], asked[looked]))
+        reached = planner.fuser.task.quality(outlook.belief, examples.truth[row[looked]])
+        price = rows.price[row[going]]
+        unasked = examples.asked[row[going]] & ~asked[going]
+        ask = decide(outlook.take(shared), Limits(rate[going], unasked, price, price)).ask
+        quality[going] = np.where(outlook.answerable, reached, planner.fuser.task.worst)[shared]
+        asked[going] |= ask
+        state[going] = _successors(shared, ask)
+        going = going[ask.any(1)]
+    shape = (len(rates), len(examples))
+    cost = (asked * rows.charge[row]).sum(1)
+    return Outcomes(quality.reshape(shape), cost.reshape(shape), asked.sum(1).reshape(shape))
+
+
+def _successors(state: Ints, ask: Bools) -> Ints:
+    """A number for each distinct pair of a state and its step: one expert, or else everyone."""
+    experts = ask.shape[1]
+    return state * (experts + 1) + np.where(ask.sum(1) == 1, ask.argmax(1), experts)

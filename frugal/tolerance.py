@@ -1,0 +1,43 @@
+"""Certifying that a cheaper policy is nearly as good as asking everyone.
+
+Policies are tested from the dearest down, stopping at the first that fails (fixed-sequence
+testing), so the chance of certifying any bad one is at most RISK. Each test bets against "the mean
+shortfall is at least the tolerance". If that is true, the bettor's wealth is a non-negative
+supermartingale, and by Ville's inequality it reaches 1 / RISK with probability at most RISK. This
+holds for any number of rows, and assumes only that they are drawn as future requests will be.
+"""
+
+import math
+
+import numpy as np
+
+from fuser.arrays import Floats
+
+RISK = 0.05
+# The wealth is split evenly among bets of these sizes, as shares of the largest that is safe.
+STAKES = np.array([0.1, 0.25, 0.5, 0.9])
+
+
+def passes(shortfalls: Floats, tolerance: float, loss_range: float) -> bool:
+    """Whether the mean is below `tolerance`, given values in random order and their bound."""
+    if tolerance >= loss_range:
+        return True
+    margins = (tolerance - np.minimum(shortfalls, loss_range)) / (loss_range - tolerance)
+    log_wealth = np.log1p(STAKES[:, None] * margins).cumsum(1)
+    return bool((np.logaddexp.reduce(log_wealth) >= math.log(len(STAKES) / RISK)).any())
+
+
+def count_certified(shortfalls: Floats, tolerance: float, loss_range: float) -> int:
+    """How many of the policies in [policies, rows], dearest first, are certified."""
+    for count, policy in enumerate(shortfalls):
+        if not passes(policy, tolerance, loss_range):
+            return count
+    return len(shortfalls)
+
+
+def rows_needed(tolerance: float, loss_range: float) -> float:
+    """About the fewest rows that can certify anything: those of a policy that never falls short."""
+    if tolerance <= 0:
+        return math.inf
+    best_growth = math.log1p(STAKES.max() * tolerance / max(loss_range - tolerance, 1e-12))
+    return math.ceil(math.log(len(STAKES) / RISK) / best_growth)

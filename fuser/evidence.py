@@ -1,0 +1,119 @@
+"""Outputs as arrays: the only form in which fusers and planners see a row.
+
+Invariant: all that concerns an unseen expert is zero. `take` is the one way to hide experts, and
+there is no place here for a target or a domain, so no decision can read any of the three.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fuser.arrays import Bools, Floats, Ints, pick
+
+
+@dataclass(frozen=True)
+class Evidence:
+    seen: Bools  # [rows, experts]: who gave a usable output
+    answers: Ints  # [rows, experts, top]: the answers that each backs, its favourite first
+    weights: Floats  # [rows, experts, top]: how much it backs each
+    signals: Floats  # [rows, experts, signals]: standardised; the first is the confidence's rank
+    context: Floats  # [rows, dimensions]: a sketch of the input
+    width: int  # the number of possible answers
+
+    def __len__(self) -> int:
+        return len(self.seen)
+
+    @property
+    def experts(self) -> int:
+        return self.seen.shape[1]
+
+    @property
+    def answerable(self) -> Bools:
+        """[rows]: there is an output to answer from."""
+        return np.logical_or.reduce(self.seen, axis=1)
+
+    @property
+    def numbers_per_row(self) -> int:
+        return self.experts * (2 * self.width + 8)
+
+    def take(self, rows: Ints | slice, asked: Bools | None = None) -> Self:
+        """These rows, as they would look had only the `asked` experts been asked."""
+        seen = self.seen[rows] if asked is None else self.seen[rows] & asked
+        shown = seen[:, :, None]
+        return replace(
+            self,
+            seen=seen,
+            answers=self.answers[rows] * shown,
+            weights=self.weights[rows] * shown,
+            signals=self.signals[rows] * shown,
+            context=self.context[rows],
+        )
+
+    def compact(self) -> Self:
+        """In single precision, for training and storing. Requests are decided in double, so that
+        rounding, which varies with the size of a batch, doesn't tip a decision."""
+        return replace(
+            self,
+            answers=self.answers.astype(np.int32),
+            weights=self.weights.astype(np.float32),
+            signals=self.signals.astype(np.float32),
+            context=self.context.astype(np.float32),
+        )
+
+    def without_context(self) -> Self:
+        return replace(self, context=self.context[:, :0])
+
+    @cached_property
+    def support(self) -> Floats:
+        """[rows, experts, width]: how much each expert backs each answer."""
+        slots = self.seen.size
+        support = np.zeros((slots, self.width), self.weights.dtype)
+        # Backwards, so that a real entry overwrites the padding behind it.
+        answers = self.answers.reshape(slots, -1)[:, ::-1]
+        support[np.arange(slots)[:, None], answers] = self.weights.reshape(slots, -1)[:, ::-1]
+        return support.reshape(*self.seen.shape, self.width)
+
+    @cached_property
+    def votes(self) -> Floats:
+        """[rows, width]: the support for each answer, a confident expert counting for more."""
+        return ((1 + 0.3 * self.signals[:, None, :, 0]) @ self.support)[:, 0]
+
+    @cached_property
+    def features(self) -> Floats:
+        """Who spoke, how surely and in agreement with whom. It names no particular answer."""
+        votes, support, rank = self.votes, self.support, self.signals[:, :, 0]
+        leader = votes.argmax(1)
+        total = votes.sum(1, keepdims=True) + 1e-6
+        lead = pick(votes, leader)[:, None]
+        backs_leader = support[np.arange(len(self)), :, leader]
+        return np.concatenate(
+            [
+                self.seen,
+                self.signals.reshape(len(self), -1),
+                (support @ (votes / total)[:, :, None])[:, :, 0],
+                backs_leader,
+                backs_leader * rank,
+                np.log1p(lead),
+                np.log1p(total - lead),
+                lead / total,
+                self.context,
+            ],
+            axis=1,
+        )
+
+
+def random_subsets(seen: Bools, rng: np.random.Generator, whole: float = 0.0) -> Bools:
+    """A non-empty subset of each row's experts, or all of them with probability `whole`.
+
+    Sizes are log-uniform, since a planner spends most of its time among few experts.
+    """
+    counts = seen.sum(1)
+    sizes = np.where(rng.random(len(seen)) < whole, counts, (counts + 1) ** rng.random(len(seen)))
+    return random_places(seen, rng) < sizes.astype(int)[:, None]
+
+
+def random_places(members: Bools, rng: np.random.Generator) -> Ints:
+    """Each expert's place in a shuffle that puts a row's `members` first."""
+    return (rng.random(members.shape) + ~members).argsort(1).argsort(1)

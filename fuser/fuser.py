@@ -1,0 +1,65 @@
+"""A fuser is a scorer, calibrated for a task. It answers from any subset of the experts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, Self
+
+import numpy as np
+
+from fuser.arrays import Bools, Floats, Ints, chunks
+from fuser.evidence import Evidence
+from fuser.task import Examples, Task
+
+
+class Scorer(Protocol):
+    name: ClassVar[str]
+
+    @classmethod
+    def fit(cls, task: Task, examples: Examples, rng: np.random.Generator) -> Self: ...
+
+    @classmethod
+    def pooled(cls, members: Sequence[Self]) -> Self:
+        """One scorer that knows all that the folds' scorers learnt."""
+        ...
+
+    @property
+    def work(self) -> int:
+        """Roughly the multiplications for one row. Training samples a slow scorer less."""
+        ...
+
+    def scores(self, task: Task, evidence: Evidence) -> Floats: ...
+
+
+@dataclass(frozen=True)
+class Fuser:
+    task: Task
+    scorer: Scorer
+    calibration: Floats
+
+    def __call__(self, evidence: Evidence) -> Floats:
+        """The belief, [rows, width]."""
+        scores = self.scorer.scores(self.task, evidence)
+        return self.task.believe(scores, evidence, self.calibration)
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    """Examples, and for each a fuser that did not train on it. Row i is in fold i % folds."""
+
+    examples: Examples
+    fusers: tuple[Fuser, ...]
+
+    @property
+    def task(self) -> Task:
+        return self.fusers[0].task
+
+    def belief(self, rows: Ints, asked: Bools) -> Floats:
+        """The out-of-fold belief about each row, had only `asked` been asked."""
+        evidence = self.examples.evidence
+        belief = np.empty((len(rows), evidence.width), evidence.weights.dtype)
+        for fold, fuser in enumerate(self.fusers):
+            own = np.flatnonzero(rows % len(self.fusers) == fold)
+            for chunk in chunks(len(own), evidence.numbers_per_row):
+                part = own[chunk]
+                belief[part] = fuser(evidence.take(rows[part], asked[part]))
+        return belief

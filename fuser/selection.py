@@ -1,0 +1,115 @@
+"""Choosing the fuser by cross-validation.
+
+Every candidate is judged on the same rows twice: with all their outputs, and with a random subset.
+Candidates are listed plainest first, and a later one must win by a standard error to replace an
+earlier one, since a stacker that wins narrowly in validation often loses afterwards.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fuser.arrays import Bools, Floats, chunks, in_parallel
+from fuser.evidence import Evidence, random_subsets
+from fuser.fuser import CrossFit, Fuser, Scorer
+from fuser.neighbours import Neighbours
+from fuser.neural import Agreement, Gate, Mlp
+from fuser.simple import Single, Vote
+from fuser.task import Examples, Task
+
+FOLDS = 4
+MOST_JUDGED_PER_FOLD = 4000
+WIDEST = 4000  # experts × answers, past which a network that reads every answer isn't tried
+
+SCORERS: dict[str, type[Scorer]] = {
+    kind.name: kind for kind in (Single, Vote, Agreement, Gate, Mlp, Neighbours)
+}
+READ_INPUT = (Agreement, Gate)
+
+
+@dataclass
+class Candidate:
+    kind: type[Scorer]
+    examples: Examples
+    scorers: list[Scorer] = field(default_factory=list)
+    scores: list[Floats] = field(default_factory=list)  # for each fold's judged rows
+    calibration: Floats = field(default_factory=lambda: np.zeros(2))
+    losses: Floats = field(default_factory=lambda: np.zeros(0))
+
+    @property
+    def name(self) -> str:
+        return self.kind.name + ("+input" if self.examples.evidence.context.size else "")
+
+    def lead_over(self, other: "Candidate") -> float:
+        """How far ahead it is, in standard errors of the paired difference."""
+        gaps = other.losses - self.losses
+        return float(gaps.mean() / (gaps.std() / np.sqrt(len(gaps)) + 1e-12))
+
+
+def choose_fuser(
+    task: Task, examples: Examples, seed: int, name: str | None = None
+) -> tuple[CrossFit, dict[str, float]]:
+    """The winner's folds, and the loss of each candidate. `examples` must be in random order."""
+    subsets = random_subsets(examples.evidence.seen, np.random.default_rng([seed, 1]))
+    candidates = _candidates(examples, name)
+    # Half of the folds are enough to see who is hopeless.
+    _run(task, candidates, range(FOLDS // 2), subsets, seed)
+    losses = {candidate.name: float(candidate.losses.mean()) for candidate in candidates}
+    leader = min(candidates, key=lambda candidate: losses[candidate.name])
+    candidates = [candidate for candidate in candidates if leader.lead_over(candidate) < 2]
+    _run(task, candidates, range(FOLDS // 2, FOLDS), subsets, seed)
+    winner = candidates[0]
+    for candidate in candidates[1:]:
+        if candidate.lead_over(winner) > 1:
+            winner = candidate
+    fusers = tuple(Fuser(task, scorer, winner.calibration) for scorer in winner.scorers)
+    return CrossFit(winner.examples, fusers), losses
+
+
+def _candidates(examples: Examples, name: str | None) -> list[Candidate]:
+    evidence = examples.evidence
+    kinds: list[type[Scorer]] = [Single, Vote, Agreement]
+    if name is not None:
+        kinds = [SCORERS[name]]
+    elif evidence.experts * evidence.width <= WIDEST:
+        kinds += [Gate, Mlp, Neighbours]
+    blind = replace(examples, evidence=evidence.without_context())
+    sighted = [kind for kind in kinds if kind in READ_INPUT and evidence.context.size]
+    return [Candidate(k, blind) for k in kinds] + [Candidate(k, examples) for k in sighted]
+
+
+def _run(task: Task, candidates: list[Candidate], folds: range, subsets: Bools, seed: int) -> None:
+    """Fit and score these folds, then judge each candidate on all of its folds so far."""
+
+    def fit(job: tuple[Candidate, int]) -> tuple[Scorer, Floats]:
+        candidate, fold = job
+        examples = candidate.examples
+        others = examples.take(np.arange(len(examples)) % FOLDS != fold)
+        scorer = candidate.kind.fit(task, others, np.random.default_rng([seed, 2, fold]))
+        evidence = _judged(examples, range(fold, fold + 1), subsets).evidence
+        return scorer, _scores(task, scorer, evidence)
+
+    jobs = [(candidate, fold) for candidate in candidates for fold in folds]
+    for (candidate, _), (scorer, scores) in zip(jobs, in_parallel(fit, jobs), strict=True):
+        candidate.scorers.append(scorer)
+        candidate.scores.append(scores)
+    for candidate in candidates:
+        judged = _judged(candidate.examples, range(folds.stop), subsets)
+        scores = np.concatenate(candidate.scores)
+        candidate.calibration = task.calibrate(scores, judged.evidence, judged.truth)
+        belief = task.believe(scores, judged.evidence, candidate.calibration)
+        candidate.losses = task.loss(belief, judged.truth).reshape(-1, 2).mean(1)
+
+
+def _judged(examples: Examples, folds: range, subsets: Bools) -> Examples:
+    """The folds' rows, each twice in a row: whole, then with its subset of experts."""
+    own = [np.arange(fold, len(examples), FOLDS)[:MOST_JUDGED_PER_FOLD] for fold in folds]
+    rows = np.concatenate(own).repeat(2)
+    asked = subsets[rows]
+    asked[::2] = True
+    return Examples(examples.evidence.take(rows, asked), examples.truth[rows], asked)
+
+
+def _scores(task: Task, scorer: Scorer, evidence: Evidence) -> Floats:
+    parts = chunks(len(evidence), evidence.numbers_per_row)
+    return np.concatenate([scorer.scores(task, evidence.take(part)) for part in parts])
