@@ -1,0 +1,122 @@
+"""The `foe` command's arguments. This module imports nothing heavy, so that `--help` is instant."""
+
+import argparse
+import logging
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from foe_service.errors import InputError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    _log_to_stderr()
+    from foe_service import commands
+
+    try:
+        return int(getattr(commands, f"run_{args.command}")(args) or 0)
+    except InputError as error:
+        print(f"foe: {error}", file=sys.stderr)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        print(f"foe: {error.filename or 'cannot write'}: {error.strerror}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 2
+
+
+def _log_to_stderr() -> None:
+    log = logging.getLogger("foe_service")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "foe", description="Ask only the models a request needs, and fuse their answers."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str, *paths: str, config: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        for path in paths:
+            sub.add_argument(path, type=Path, metavar=path.upper())
+        if config:
+            sub.add_argument("-c", "--config", type=Path, help="default: ./foe.yaml")
+        return sub
+
+    collect = command("collect", "Ask every expert about every example.", "examples")
+    collect.add_argument("-o", "--output", type=Path, required=True, metavar="RECORDS")
+    collect.add_argument(
+        "--max-spend", type=_amount, default=math.inf, help="spend at most this in this run"
+    )
+    collect.add_argument(
+        "--refresh", action="append", default=[], metavar="NAME", help="ask this expert again"
+    )
+
+    train = command("train", "Learn a fuser and a planner from records.", "records")
+    train.add_argument("-o", "--output", type=Path, required=True, metavar="BUNDLE")
+    train.add_argument(
+        "--fuser",
+        metavar="NAME",
+        help="single, vote, agreement, gate, mlp or neighbours; default: by cross-validation",
+    )
+    train.add_argument("--planner", metavar="NAME", help="lookahead (the default) or knn")
+    train.add_argument("--seed", type=_seed, default=0)
+
+    evaluate = command("eval", "Measure quality and cost on records.", "bundle", "records")
+    evaluate.add_argument("--json", action="store_true", help="add each expert and the whole curve")
+    _add_policy(evaluate)
+
+    predict = command("predict", "Print a prediction for each row of a file.", "bundle", "file")
+    _add_policy(predict)
+    predict.add_argument("--explain", action="store_true", help="show the planner's steps")
+
+    serve = command("serve", "Serve a bundle over REST.", "bundle")
+    _add_address(serve)
+    serve.add_argument(
+        "--no-steer", action="store_true", help="don't steer the realised spend toward a budget"
+    )
+
+    demo = command("demo", "Train and serve experts on handwritten digits.", config=False)
+    _add_address(demo)
+    demo.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="keep its files here")
+    demo.add_argument("--no-serve", action="store_true", help="stop after training")
+    return parser
+
+
+def _add_policy(parser: argparse.ArgumentParser) -> None:
+    policy = parser.add_argument_group("policy")
+    policy.add_argument("--max-cost", type=_amount, help="no row costs more")
+    policy.add_argument("--budget", type=_amount, help="rows cost this much on average")
+    policy.add_argument(
+        "--tolerance", type=_amount, help="stay within this of asking everyone (0.01 is one point)"
+    )
+    policy.add_argument("--deadline-ms", type=_amount, help="answer each row by then")
+    policy.add_argument("--all", action="store_true", help="ask everyone")
+
+
+def _add_address(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes any free port")
+
+
+def _amount(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"should be a number of 0 or more, not {text!r}")
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 0 to 2³², not {text!r}")
+    return int(text)

@@ -1,0 +1,103 @@
+"""What each `foe` command does. Data goes to stdout; progress and messages go to stderr."""
+
+import asyncio
+import json
+import logging
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from foe_service.bundle import check_destination, load_bundle, save_bundle
+from foe_service.collect import collect
+from foe_service.config import Config, load_config
+from foe_service.dataset import read_labelled
+from foe_service.evaluation import cross_validated, evaluate
+from foe_service.files import json_line
+from foe_service.policy import Policy
+from foe_service.records import read_records
+from foe_service.service import Service, in_order
+from foe_service.training import train
+
+log = logging.getLogger(__name__)
+
+DEFAULT_CONFIG = Path("foe.yaml")
+
+
+def run_collect(args: Namespace) -> int:
+    tally = collect(_config(args), args.examples, args.output, args.max_spend, args.refresh)
+    log.info(
+        "Collected %d answers for %.6g into %s", tally.answers.total(), tally.spent, args.output
+    )
+    for name, count in tally.failures.items():
+        log.warning(
+            "%s failed %d times; once it is mended, `--refresh %s` asks it again", name, count, name
+        )
+    if tally.missing:
+        cause = "--max-spend was reached" if tally.capped else "experts failed"
+        log.warning("%d answers are missing because %s; run again for them", tally.missing, cause)
+    return int(tally.missing > 0 and not tally.capped)
+
+
+def run_train(args: Namespace) -> None:
+    config = _config(args)
+    check_destination(args.output)
+    records = read_labelled(args.records, config)
+    bundle = train(config, records, args.fuser, args.planner, args.seed)
+    save_bundle(bundle, args.output)
+    log.info("Wrote %s. By cross-validation:\n", args.output)
+    print(cross_validated(bundle).table(), flush=True)
+
+
+def run_eval(args: Namespace) -> None:
+    policy, service = _policy(args), _service(args)
+    records = read_labelled(args.records, service.config)
+    evaluation = asyncio.run(evaluate(service, records, policy))
+    print(json.dumps(evaluation.to_json()) if args.json else evaluation.table())
+
+
+def run_predict(args: Namespace) -> None:
+    policy, service = _policy(args), _service(args)
+    records = list(read_records(args.file, service.config, targets=False))
+    stdout = sys.stdout.buffer
+
+    async def print_all() -> None:
+        async for prediction in in_order(service.predict_record(r, policy) for r in records):
+            stdout.write(json_line(prediction.to_json()))
+
+    with redirect_stdout(sys.stderr):  # an expert's own prints are not predictions
+        service.check_records(records, policy)
+        asyncio.run(print_all())
+    stdout.flush()
+
+
+def run_serve(args: Namespace) -> None:
+    from foe_service.rest.server import listen, serve
+
+    service = _service(args, steer=not args.no_steer)
+    if not service.pool:
+        log.warning("No expert has a `kind` in a config, so only /v1/plan can answer")
+    with listen(args.host, args.port) as listener:
+        serve(service, listener)
+
+
+def run_demo(args: Namespace) -> None:
+    from foe_service.demo.run import run
+
+    run(args.output, None if args.no_serve else (args.host, args.port))
+
+
+def _config(args: Namespace) -> Config:
+    return load_config(args.config or DEFAULT_CONFIG)
+
+
+def _service(args: Namespace, steer: bool = False) -> Service:
+    """Without a config, the bundle's own prices hold and no expert is live."""
+    config = _config(args) if args.config or DEFAULT_CONFIG.exists() else None
+    return Service(load_bundle(args.bundle), config, steer)
+
+
+def _policy(args: Namespace) -> Policy:
+    return Policy.of(
+        **{key: value for key, value in vars(args).items() if key in Policy.model_fields}
+    )

@@ -1,0 +1,170 @@
+"""Reading `foe.yaml`."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from experts.labels import Labels
+from experts.specs import KINDS, Spec
+from experts.types import Price
+from foe_service.errors import InputError, describe, suggestion
+
+Place = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_DEEPEST = 10
+
+
+class Settings(BaseModel):
+    """The keys of the config that hold for all experts."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+    task: Literal["classify"]
+    labels: Annotated[tuple[str, ...], Field(min_length=2)]
+    read_input: bool = True
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    experts: Mapping[str, Spec]
+    path: Path = Path("foe.yaml")
+    lines: Mapping[Place, int] = field(default_factory=dict)
+
+    @cached_property
+    def target_labels(self) -> Labels:
+        return Labels(self.settings.labels)
+
+    @cached_property
+    def expert_labels(self) -> dict[str, Labels]:
+        return {
+            name: Labels(self.settings.labels, spec.label_map)
+            for name, spec in self.experts.items()
+        }
+
+    def error(self, place: Place, message: str) -> InputError:
+        return _error(self.path, self.lines, place, message)
+
+
+def load_config(path: Path) -> Config:
+    document = _Document(path)
+    data = document.read()
+    if not isinstance(data, dict):
+        raise document.error((), "expected the keys `task`, `labels` and `experts`")
+    listed = data.pop("experts", None)
+    settings = document.validate(Settings, data, ())
+    if not isinstance(listed, dict) or not listed:
+        raise document.error(
+            ("experts",), "`experts` should map each expert's name to its settings"
+        )
+    experts = {name: _spec(document, name, entry) for name, entry in listed.items()}
+    config = Config(settings, experts, path, document.lines)
+    _check_labels(config)
+    return config
+
+
+def _spec(document: "_Document", name: str, entry: Any) -> Spec:
+    place = ("experts", name)
+    if not isinstance(entry, dict | None):
+        raise document.error(place, f"experts.{name} should hold settings, such as `kind`")
+    kind = (entry or {}).get("kind")
+    if not isinstance(kind, str | None) or kind not in KINDS:
+        kinds = [known for known in KINDS if known]
+        message = f"unknown kind {kind!r}: the kinds are {', '.join(kinds)}"
+        raise document.error((*place, "kind"), message + suggestion(str(kind), kinds))
+    return document.validate(KINDS[kind], entry or {}, place)
+
+
+def _check_labels(config: Config) -> None:
+    labels = config.settings.labels
+    if len(set(labels)) < len(labels):
+        twice = next(label for label in labels if labels.count(label) > 1)
+        raise config.error(("labels",), f"the label {twice!r} is listed twice")
+    for name, spec in config.experts.items():
+        for theirs, ours in spec.label_map.items():
+            if ours not in labels:
+                raise config.error(
+                    ("experts", name, "label_map", theirs),
+                    f"{theirs!r} maps to {ours!r}, which is not in `labels`"
+                    + suggestion(ours, labels),
+                )
+
+
+def _error(path: Path, lines: Mapping[Place, int], place: Place, message: str) -> InputError:
+    while place and place not in lines:
+        place = place[:-1]
+    return InputError(f"{path}:{lines.get(place, 1)}: {message}")
+
+
+class _Document:
+    """YAML in which every scalar is text, so that the labels `no` and `007` stay as typed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: dict[Place, int] = {}
+
+    def error(self, place: Place, message: str) -> InputError:
+        return _error(self.path, self.lines, place, message)
+
+    def read(self) -> Any:
+        try:
+            root = yaml.compose(self.path.read_bytes(), yaml.SafeLoader)
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}; name the config with -c") from error
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise InputError(f"{self.path}:{line}: not valid YAML: {error.problem}") from error
+        except yaml.YAMLError as error:
+            raise InputError(f"{self.path}: not text in UTF-8; save it as UTF-8") from error
+        return None if root is None else self._value(root, ())
+
+    def validate(self, model: type[Model], data: dict[str, Any], place: Place) -> Model:
+        try:
+            return model.model_validate({k: v for k, v in data.items() if v is not None})
+        except ValidationError as failure:
+            # A misspelt key also makes the right one missing; the misspelling is the cause.
+            error = min(failure.errors(), key=lambda error: error["type"] == "missing")
+            error["loc"] = (*place, *error["loc"])
+            known = [*model.model_fields, *Price.__dataclass_fields__, "experts"]
+            raise self.error(error["loc"], describe(error, known)) from None
+
+    def _value(self, node: yaml.Node, place: Place) -> Any:
+        if len(place) > _DEEPEST:
+            raise self.error(place, "nested too deeply")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, place)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, (*place, i)) for i, item in enumerate(node.value)]
+        if node.tag.endswith(":null") and not isinstance(place[-1:] and place[-1], int):
+            return None
+        return _VARIABLE.sub(lambda match: self._variable(match, place), node.value) or None
+
+    def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, value in node.value:
+            name = str(key.value)
+            self.lines[*place, name] = key.start_mark.line + 1
+            if name in own:
+                raise self.error((*place, name), f"the key {name!r} appears twice")
+            entry = self._value(value, (*place, name))
+            if key.tag.endswith(":merge") and isinstance(entry, dict):
+                merged |= entry
+            else:
+                own[name] = entry
+        return merged | own
+
+    def _variable(self, match: re.Match[str], place: Place) -> str:
+        name, default = match.groups()
+        if name not in os.environ and default is None:
+            raise self.error(place, f"the environment variable {name} is not set")
+        return os.environ.get(name) or default or ""

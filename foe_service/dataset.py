@@ -1,0 +1,81 @@
+"""From a file of records to the arrays that training and evaluation work on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from heapq import nlargest
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from experts.types import Output
+from foe_service.config import Config
+from foe_service.errors import InputError
+from foe_service.records import Record, read_records
+from fuser.arrays import Floats
+from fuser.classes import MOST_LABELS_KEPT
+from fuser.sketch import Sketch
+from fuser.task import Examples, Outputs, Task
+
+
+@dataclass(frozen=True)
+class Dataset:
+    examples: Examples
+    reported_cost: Floats  # [rows, experts]: NaN where an output names no cost of its own
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.examples.take(rows), self.reported_cost[rows])
+
+    @classmethod
+    def encode(
+        cls, records: Sequence[Record], names: Sequence[str], task: Task, sketch: Sketch
+    ) -> Self:
+        outputs = [usable(record, names) for record in records]
+        context = np.zeros((len(records), 0))
+        if sketch.centre.size:
+            context = np.stack([sketch(record.load_input()) for record in records])
+        asked = np.array([[name in (r.outputs or ()) for name in names] for r in records])
+        truth = task.truth([record.target for record in records])
+        reported = np.full(asked.shape, np.nan)
+        for row, said in enumerate(outputs):
+            for expert, output in said.items():
+                if output.cost is not None:
+                    reported[row, expert] = output.cost
+        return cls(Examples(task.encode(outputs, context), truth, asked), reported)
+
+
+def usable(record: Record, names: Sequence[str]) -> Outputs:
+    outputs = record.outputs or {}
+    return {k: output for k, name in enumerate(names) if (output := outputs.get(name))}
+
+
+def read_labelled(path: Path, config: Config) -> list[Record]:
+    records = []
+    for record in read_records(path, config):
+        if record.target is None:
+            raise record.error("this row has no `target`, so nothing can be learnt or judged by it")
+        if record.outputs is None:
+            raise record.error("this row has no `outputs`; run `foe collect` on the examples first")
+        record.outputs = {name: o and _trimmed(o) for name, o in record.outputs.items()}
+        records.append(record)
+    if not records:
+        raise InputError(f"{path}: there are no records in it")
+    return records
+
+
+def _trimmed(output: Output) -> Output:
+    """Drop what encoding will drop, early: a thousand probabilities an output would fill memory."""
+    if output.probs is None or len(output.probs) <= MOST_LABELS_KEPT:
+        return output
+    least = nlargest(MOST_LABELS_KEPT, output.probs.values())[-1]
+    kept = {label: p for label, p in output.probs.items() if p >= least and p > 0}
+    return replace(output, probs=kept)
+
+
+def commonest_fingerprint(records: Sequence[Record], name: str) -> str | None:
+    marks = Counter(r.fingerprints[name] for r in records if name in r.fingerprints)
+    return marks.most_common(1)[0][0] if marks else None

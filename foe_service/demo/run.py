@@ -1,0 +1,58 @@
+"""The demo's steps, which are those of any project: collect, train, serve."""
+
+import json
+import logging
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from foe_service.bundle import save_bundle
+from foe_service.collect import collect
+from foe_service.config import load_config
+from foe_service.dataset import read_labelled
+from foe_service.demo.specialists import digits
+from foe_service.errors import InputError
+from foe_service.evaluation import cross_validated
+from foe_service.files import write_json_lines
+from foe_service.rest.server import listen, serve, url_of
+from foe_service.service import Service
+from foe_service.training import train
+
+log = logging.getLogger(__name__)
+
+BUDGET = 2
+
+
+def run(folder: Path | None, address: tuple[str, int] | None) -> None:
+    if folder and any(folder.glob("*")):
+        raise InputError(f"{folder}: is not empty; name a new folder for the demo's files")
+    with ExitStack() as stack:
+        listener = address and stack.enter_context(listen(*address))
+        folder = folder or Path(stack.enter_context(TemporaryDirectory(prefix="foe-demo-")))
+        unseen = _lay_out(folder)
+        config = load_config(folder / "foe.yaml")
+        log.info("Asking five specialists about each digit")
+        collect(config, folder / "examples.jsonl", folder / "records.jsonl")
+        bundle = train(config, read_labelled(folder / "records.jsonl", config))
+        save_bundle(bundle, folder / "bundle")
+        print(f"\n{cross_validated(bundle).table()}\n", flush=True)
+        if listener:
+            body = json.dumps({"input": unseen, "budget": BUDGET}, separators=(",", ":"))
+            header = "-H 'Content-Type: application/json'"
+            print(f"curl {url_of(listener)}/v1/predict {header} -d '{body}'\n", flush=True)
+            serve(Service(bundle, config, steer=True), listener)
+
+
+def _lay_out(folder: Path) -> list[int]:
+    """Write the project's files. Returns an image that nothing is trained on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("foe.yaml", "specialists.py"):
+        shutil.copyfile(Path(__file__).with_name(name), folder / name)
+    _, images, _, labels = digits()
+    unseen, *examples = (
+        {"id": str(i), "input": image.astype(int).tolist(), "target": str(label)}
+        for i, (image, label) in enumerate(zip(images, labels, strict=True))
+    )
+    write_json_lines(folder / "examples.jsonl", examples)
+    return unseen["input"]

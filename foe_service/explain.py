@@ -1,0 +1,53 @@
+"""One step of the planner, in words and numbers that a caller can check."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from foe_service.request import Attempt, Request
+from frugal.planner import Steps
+
+MOST_CANDIDATES = 8
+
+WHY = {
+    "confident": "No further experts are expected to gain what they cost.",
+    "max_cost": "What is left of `max_cost` affords no further expert.",
+    "deadline": "No further expert is expected to answer before the deadline.",
+    "all": "The policy is to ask everyone, and everyone has been asked.",
+    "exhausted": "Every available expert has been asked.",
+    "no_answer": "No expert gave a usable output, and no other can be asked.",
+}
+
+
+def explain_step(request: Request, steps: Steps, row: int, stop: str | None) -> dict[str, Any]:
+    names, prices = request.offer.bundle.names, request.offer.tariff.expected
+    graph, lengths = steps.graph, steps.lengths[row]
+    ask = [names[expert] for expert in steps.ask[row].nonzero()[0]]
+
+    def candidate(node: int) -> dict[str, Any]:
+        experts = np.sort(graph.members[row][graph.nodes[node] > 0])
+        return {
+            "experts": [names[expert] for expert in experts],
+            "cost": float(f"{prices[experts].sum():.12g}"),
+            "expected_loss": round(float(graph.loss[row, node]), 6),
+            "length": round(float(lengths[node]), 6),
+        }
+
+    # The shortest paths come first, and the path that stops here is always among them.
+    shortest = lengths.argsort(kind="stable")[:MOST_CANDIDATES].tolist()
+    candidates = [candidate(n) for n in dict.fromkeys([*shortest, 0]) if np.isfinite(lengths[n])]
+    later = [name for name in candidates[0]["experts"] if name not in ask] if ask else []
+    step = {
+        "rate": max(request.rate, 0.0),
+        "candidates": candidates,
+        "path": ask + later,
+        "asked": ask,
+    }
+    return step | {"stop": stop, "why": WHY[stop]} if stop else step
+
+
+def explain_outputs(request: Request, attempts: list[Attempt]) -> dict[str, Any]:
+    names = request.offer.bundle.names
+    said = {names[a.expert]: a.output and replace(a.output, embedding=None) for a in attempts}
+    return {"outputs": {name: output and output.to_json() for name, output in said.items()}}

@@ -1,0 +1,80 @@
+"""What a bundle offers with today's experts and prices, and the rate that meets each policy."""
+
+import logging
+from collections.abc import Callable
+from functools import lru_cache
+
+from foe_service.bundle import Bundle
+from foe_service.config import Config
+from foe_service.errors import InputError
+from foe_service.policy import Policy
+from frugal.calibration import Calibration
+from frugal.planner import EVERYONE
+from frugal.steering import Steering
+from frugal.tolerance import count_certified, rows_needed
+
+log = logging.getLogger(__name__)
+
+ROUNDING = 1 + 1e-13  # 0.1 and 0.2 fit within 0.3
+
+
+class Offer:
+    def __init__(self, bundle: Bundle, config: Config) -> None:
+        self.bundle = bundle
+        self.tariff = bundle.tariff(config)
+        self.calibration = bundle.calibration
+        if self.tariff != bundle.tariff(bundle.own_config()):
+            log.info("The experts or their prices have changed: measuring the curve again")
+            rows = map(self.tariff.apply, (bundle.trained, bundle.held_out))
+            self.calibration = Calibration.measure(bundle.folds, *rows)
+        self.curve = self.calibration.curve
+        # Callers choose these keys, so only the latest are remembered.
+        self.certify = lru_cache(256)(self._certify)
+        self.steering: Callable[[float, float | None, float | None], Steering] = lru_cache(256)(
+            lambda budget, max_cost, deadline_ms: Steering(budget)
+        )
+
+    def check(self, policy: Policy) -> None:
+        """Refuse a policy that affords no expert, naming the least that would do."""
+        available = self.tariff.available
+        for name, given, least in (
+            ("max_cost", policy.max_cost, self.tariff.reserve),
+            ("budget", policy.budget, self.tariff.expected),
+        ):
+            if given is not None and given * ROUNDING < (cheapest := least[available].min()):
+                raise InputError(
+                    f"`{name}` is {given:.12g}, which affords no expert; "
+                    f"the least that would do is {cheapest:.12g}"
+                )
+
+    def rate(
+        self, policy: Policy, draw: float, steering: Steering | None
+    ) -> tuple[float, str | None]:
+        """The rate to plan with, and a note where the policy is not met in the plain way."""
+        if policy.budget is not None:
+            return self.curve.for_budget(
+                steering.aim if steering else policy.budget, draw
+            ).rate, None
+        if policy.tolerance is not None:
+            return self.certify(policy.tolerance)
+        if policy.all or policy.max_cost is not None:
+            return EVERYONE, None
+        return self.curve.default.rate, None
+
+    def _certify(self, tolerance: float) -> tuple[float, str | None]:
+        shortfalls, loss_range = self.calibration.shortfalls, self.bundle.task.loss_range
+        if loss_range is None:
+            raise InputError("`tolerance` needs `loss_range` in the config for this metric")
+        dearest_first = self.curve.points[-2::-1]
+        if count := count_certified(shortfalls[-2::-1], tolerance, loss_range):
+            return min(dearest_first[:count], key=lambda point: point.cost).rate, None
+        held_out, needed = shortfalls.shape[1], rows_needed(tolerance, loss_range)
+        reason = f"no cheaper policy could be certified on the {held_out} held-out rows"
+        if tolerance == 0:
+            reason = "no number of rows can certify a tolerance of 0"
+        elif held_out < needed:
+            reason = (
+                f"too few rows to certify a tolerance of {tolerance:g}: training held out "
+                f"{held_out}, and it takes at least {needed}"
+            )
+        return EVERYONE, f"asking everyone: {reason}"

@@ -1,0 +1,87 @@
+"""Between requests and the planner, which works on arrays and is cheaper by the batch."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from foe_service.explain import explain_step
+from foe_service.offer import ROUNDING
+from foe_service.request import Decision, Request
+from frugal.planner import EVERYONE, Limits, Planner, Steps, decide
+
+
+def plan(planner: Planner, requests: Sequence[Request]) -> list[Decision]:
+    context = np.array([request.context for request in requests])
+    outlook = planner.look(planner.fuser.task.encode([r.outputs for r in requests], context))
+    steps = decide(outlook, _limits(requests))
+    decisions = []
+    for row, request in enumerate(requests):
+        ask = steps.ask[row].nonzero()[0].tolist()
+        stop = None if ask else _reason(request, steps, row)
+        explanation = explain_step(request, steps, row, stop) if request.policy.explain else None
+        decisions.append(Decision(ask, outlook.belief[row], stop, explanation))
+    return decisions
+
+
+def _limits(requests: Sequence[Request]) -> Limits:
+    money_left = latency_ms = time_left_ms = None
+    if any(r.policy.max_cost is not None for r in requests):
+        caps = (math.inf if r.policy.max_cost is None else r.policy.max_cost for r in requests)
+        money_left = np.array(
+            [cap * ROUNDING - r.spent for cap, r in zip(caps, requests, strict=True)]
+        )
+    if any(r.latency_ms is not None for r in requests):
+        instant = np.zeros(len(requests[0].unasked))
+        latency_ms = np.array([instant if r.latency_ms is None else r.latency_ms for r in requests])
+        time_left_ms = np.array([r.time_left_ms for r in requests])
+    return Limits(
+        rate=np.array([r.rate for r in requests]),
+        unasked=np.array([r.unasked for r in requests]),
+        price=np.array([r.offer.tariff.expected for r in requests]),
+        reserve=np.array([r.offer.tariff.reserve for r in requests]),
+        money_left=money_left,
+        latency_ms=latency_ms,
+        time_left_ms=time_left_ms,
+    )
+
+
+def _reason(request: Request, steps: Steps, row: int) -> str:
+    if not request.outputs:
+        return "no_answer"
+    if steps.candidates[row].any():
+        return "confident"
+    if steps.affordable[row].any() or request.time_left_ms <= 0:
+        return "deadline"
+    if request.unasked.any():
+        return "max_cost"
+    return "all" if request.rate == EVERYONE else "exhausted"
+
+
+class Planning:
+    """Plans together all the requests that come to a decision in one turn of the event loop."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self._waiting: list[tuple[Request, asyncio.Future[Decision]]] = []
+
+    def decide(self, request: Request) -> asyncio.Future[Decision]:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._flush)
+        self._waiting.append((request, future := loop.create_future()))
+        return future
+
+    def _flush(self) -> None:
+        waiting, self._waiting = [entry for entry in self._waiting if not entry[1].done()], []
+        if not waiting:
+            return
+        try:
+            decisions = plan(self.planner, [request for request, _ in waiting])
+        except Exception as error:
+            for _, future in waiting:
+                future.set_exception(error)
+        else:
+            for (_, future), decision in zip(waiting, decisions, strict=True):
+                future.set_result(decision)

@@ -1,0 +1,80 @@
+"""The live experts of a config: starting them, asking them, and keeping note of how they fare."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from experts.labels import Labels
+from experts.specs import Spec
+from experts.types import Expert, ExpertError, Input, OutageError, Output, SetupError
+from foe_service.config import Config
+
+# Old timings are forgotten, so that an expert left out for being slow gets another chance.
+LATENCY_MEMORY_S = 60
+
+Result = Output | ExpertError | SetupError
+
+
+@dataclass
+class Member:
+    spec: Spec
+    expert: Expert
+    labels: Labels
+    calls: int = 0
+    failures: int = 0
+    healthy: bool = True  # its last call succeeded
+    timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
+
+    async def ask(self, inputs: Sequence[Input]) -> list[Result]:
+        """One call for all the inputs. Raises ExpertError if it fails as a whole."""
+        started = time.monotonic()
+        self.calls += len(inputs)
+        try:
+            results = [self._aligned(result) for result in await self._in_time(inputs)]
+        except ExpertError:
+            self._note(failures=len(inputs))
+            raise
+        self._note(failures=sum(not isinstance(result, Output) for result in results))
+        self.timings.append((now := time.monotonic(), (now - started) * 1000))
+        return results
+
+    def latency_ms(self) -> float | None:
+        """What nine in ten recent calls stayed within."""
+        since = time.monotonic() - LATENCY_MEMORY_S
+        recent = sorted(ms for when, ms in self.timings if when > since)
+        return recent[(len(recent) * 9 - 1) // 10] if recent else None
+
+    async def _in_time(self, inputs: Sequence[Input]) -> Sequence[Output | ExpertError]:
+        timeout_s = self.spec.timeout_s * len(inputs)
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await self.expert.ask(inputs)
+        except TimeoutError:
+            self.timings.append((time.monotonic(), timeout_s * 1000))
+            raise OutageError(f"no answer within {timeout_s:g} s") from None
+
+    def _aligned(self, result: Output | ExpertError) -> Result:
+        try:
+            return self.labels.align(result) if isinstance(result, Output) else result
+        except SetupError as error:
+            return error
+
+    def _note(self, failures: int) -> None:
+        self.failures += failures
+        self.healthy = not failures
+
+
+Pool = dict[str, Member]
+
+
+def start_pool(config: Config, names: Iterable[str]) -> Pool:
+    pool = {}
+    for name in names:
+        spec, labels = config.experts[name], config.expert_labels[name]
+        try:
+            pool[name] = Member(spec, spec.start(config.path.parent.resolve(), labels), labels)
+        except SetupError as error:
+            raise config.error(("experts", name), f"expert {name}: {error}") from error
+    return pool

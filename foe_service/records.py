@@ -1,0 +1,137 @@
+"""Records: an example, and what each expert said about it."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from experts.labels import Labels
+from experts.types import Input, Output, SetupError, as_name
+from foe_service.config import Config
+from foe_service.errors import InputError, describe, shorten, suggestion
+from foe_service.files import read_json_lines
+from foe_service.inputs import check_input, embed_image, image_path
+
+log = logging.getLogger(__name__)
+
+KEYS = ("id", "input", "target", "domain", "outputs", "fingerprints")
+_OUTPUT = TypeAdapter(Output)
+
+
+@dataclass(slots=True)
+class Record:
+    id: str | None = None
+    input: Input | None = None
+    target: Any = None
+    domain: str | None = None
+    # None: an example. An absent name was not asked; a null output was, and gave nothing usable.
+    outputs: dict[str, Output | None] | None = None
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # the user's own keys, kept as they are
+    path: Path = Path()
+    line: int = 0
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.path}:{self.line}: {message}")
+
+    def require_input(self) -> None:
+        if self.input is None:
+            raise self.error("this row has no `input` to ask the experts about")
+        if (image := image_path(self.input, self.path.parent)) and not image.is_file():
+            raise self.error(f"the image {image} does not exist")
+
+    def load_input(self) -> Input | None:
+        """The input as experts get it. Replay needs no image, so one that is gone is no input."""
+        if image := image_path(self.input, self.path.parent):
+            return embed_image(image) if image.is_file() else None
+        return self.input
+
+    def input_from(self, folder: Path) -> Input | None:
+        """The input as a file in `folder` would give it."""
+        image = image_path(self.input, self.path.parent)
+        return {"image": os.path.relpath(image, folder)} if image else self.input
+
+    def to_json(self, folder: Path) -> dict[str, Any]:
+        outputs = {name: o and o.to_json() for name, o in (self.outputs or {}).items()}
+        values = (self.id, self.input_from(folder), self.target, self.domain)
+        own = zip(KEYS, (*values, outputs, self.fingerprints or None), strict=True)
+        return {key: value for key, value in own if value is not None} | self.extra
+
+
+def read_records(path: Path, config: Config, targets: bool = True) -> Iterator[Record]:
+    """Checked records, with labels aligned. Without `targets`, those are not even looked at."""
+    first_lines: dict[str, int] = {}
+    strangers: set[str] = set()
+    for line, data in read_json_lines(path):
+        record = Record(path=path, line=line)
+        try:
+            _fill(record, data, config, targets)
+        except InputError as error:
+            raise record.error(str(error)) from None
+        if record.id is not None and first_lines.setdefault(record.id, line) != line:
+            raise record.error(f"the id {record.id!r} is also on line {first_lines[record.id]}")
+        for name in sorted((record.outputs or {}).keys() - config.experts.keys() - strangers):
+            log.warning("%s:%d: %r is not a configured expert, and is not used", path, line, name)
+            strangers.add(name)
+        yield record
+
+
+def _fill(record: Record, data: Any, config: Config, targets: bool) -> None:
+    if not isinstance(data, dict):
+        raise InputError(f"expected an object with `input` or `outputs`, not {shorten(data)}")
+    record.extra = {key: value for key, value in data.items() if key not in KEYS}
+    for key in record.extra:
+        if hint := suggestion(key, KEYS - data.keys(), cutoff=0.8):
+            raise InputError(f"unknown key {key!r}{hint}")
+    record.id, record.domain = _name(data, "id"), _name(data, "domain")
+    if data.get("input") is not None:
+        record.input = check_input(data["input"], record.path.parent)
+    if targets and (target := _name(data, "target")) is not None:
+        try:
+            record.target = config.target_labels.match(target)
+        except SetupError as error:
+            raise InputError(f"target: {error}") from None
+    record.fingerprints = {name: str(mark) for name, mark in _object(data, "fingerprints").items()}
+    if data.get("outputs") is not None:
+        # What `collect` wrote has a fingerprint, and has been through `label_map` already.
+        labels = config.expert_labels
+        if record.fingerprints:
+            labels = labels | dict.fromkeys(
+                labels.keys() & record.fingerprints, config.target_labels
+            )
+        record.outputs = parse_outputs(_object(data, "outputs"), labels)
+
+
+def parse_outputs(
+    data: Mapping[str, Any], labels: Mapping[str, Labels]
+) -> dict[str, Output | None]:
+    outputs: dict[str, Output | None] = {}
+    for name, value in data.items():
+        try:
+            output = None if value is None else _OUTPUT.validate_python(value)
+            outputs[name] = labels[name].align(output) if output and name in labels else output
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            error["loc"] = ("outputs", name, *error["loc"])
+            raise InputError(describe(error, Output.__dataclass_fields__)) from None
+        except SetupError as error:
+            raise InputError(f"outputs.{name}: {error}") from None
+    return outputs
+
+
+def _name(data: dict[str, Any], key: str) -> str | None:
+    name = as_name(data.get(key))
+    if not isinstance(name, str | None):
+        raise InputError(f"`{key}` should be text or a finite number, not {shorten(name)}")
+    return name
+
+
+def _object(data: dict[str, Any], key: str) -> dict[str, Any]:
+    value = data.get(key)
+    if not isinstance(value, dict | None):
+        raise InputError(f"`{key}` should be an object keyed by expert, not {shorten(value)}")
+    return value or {}

@@ -1,0 +1,1 @@
+"""The REST API. Routes only translate; the work is done by `Service`."""

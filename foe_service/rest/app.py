@@ -1,0 +1,116 @@
+"""The routes."""
+
+import json
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Response
+
+from foe_service.errors import InputError, suggestion
+from foe_service.inputs import check_input
+from foe_service.records import parse_outputs
+from foe_service.rest.problems import MEDIA_TYPE, handle_errors, problem, problem_reply
+from foe_service.rest.schemas import (
+    BatchBody,
+    PlanBody,
+    PlanReply,
+    PredictBody,
+    PredictionBody,
+    Predictions,
+    Problem,
+)
+from foe_service.rest.status import describe_bundle, describe_experts
+from foe_service.service import Service, in_order
+
+
+def _problems(**descriptions: str) -> dict[int | str, dict[str, Any]]:
+    content = {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}
+    return {
+        status.removeprefix("_"): {"description": text, "content": content}
+        for status, text in descriptions.items()
+    }
+
+
+REFUSED = _problems(_4XX="The request is wrong, or its policy affords no expert.")
+UNANSWERED = _problems(_503="No expert answered. `cost` and `queried` say what was spent.")
+
+
+def _reply(body: Any) -> Response:
+    return Response(json.dumps(body), media_type="application/json")
+
+
+def create_app(service: Service) -> FastAPI:
+    # Experts load and curves are measured now, so that a server that listens is ready.
+    offer = service.live_offer if service.pool else service.offer
+    app = FastAPI(
+        title="foe-service",
+        summary="Fusion of Experts: ask only the models a request needs, and fuse their answers.",
+        version=version("foe-service"),
+    )
+    handle_errors(app)
+
+    @app.post("/v1/predict", response_model=PredictionBody, responses=REFUSED | UNANSWERED)
+    async def predict(body: PredictBody) -> Response:
+        """Answer one input under a policy."""
+        prediction = await service.predict(check_input(body.input), body, body.id)
+        if not prediction.answered:
+            return problem_reply(503, "no expert gave a usable output", **prediction.to_json())
+        return _reply(prediction.to_json())
+
+    @app.post("/v1/predict/batch", response_model=Predictions, responses=REFUSED)
+    async def predict_batch(body: BatchBody) -> Response:
+        """Answer many inputs, each under the same policy. A bad one fails alone."""
+        service.live_offer.check(body)
+        ids = [None] * len(body.inputs) if body.ids is None else body.ids
+        if len(ids) != len(body.inputs):
+            raise InputError(f"there are {len(ids)} `ids` for {len(body.inputs)} `inputs`")
+
+        async def one(item: Any, id: str | None) -> dict[str, Any]:
+            try:
+                item = check_input(item)
+            except InputError as error:
+                nothing: dict[str, Any] = {
+                    "output": None,
+                    "confidence": None,
+                    "cost": 0.0,
+                    "queried": [],
+                    "failed": [],
+                }
+                return {"id": id, **nothing, "stop": "error", "error": problem(422, str(error))}
+            return (await service.predict(item, body, id)).to_json()
+
+        return _reply({"predictions": [p async for p in in_order(map(one, body.inputs, ids))]})
+
+    @app.post("/v1/plan", response_model=PlanReply, responses=REFUSED)
+    async def plan(body: PlanBody) -> Response:
+        """For callers who run the experts themselves: the answer so far, and whom to ask next."""
+        known = [name for name in service.bundle.names if name in service.config.experts]
+        for name in sorted(body.outputs.keys() - known):
+            raise InputError(f"outputs: no expert is called {name!r}{suggestion(name, known)}")
+        outputs = parse_outputs(body.outputs, service.config.expert_labels)
+        item = None if body.input is None else check_input(body.input)
+        prediction = service.plan(outputs, item, body, body.id)
+        ask = [service.bundle.names[expert] for expert in prediction.decision.ask]
+        return _reply(prediction.to_json() | {"next": ask})
+
+    @app.get("/v1/bundle")
+    async def bundle() -> dict[str, Any]:
+        """What was trained, and the cost-quality curve at today's prices."""
+        return describe_bundle(offer)
+
+    @app.get("/v1/experts")
+    async def experts() -> dict[str, Any]:
+        """Each expert's price and health."""
+        return describe_experts(service)
+
+    @app.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        """The process is alive."""
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def readyz() -> dict[str, str]:
+        """The bundle and the experts are loaded; the server listens only once they are."""
+        return {"status": "ready"}
+
+    return app

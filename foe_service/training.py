@@ -1,0 +1,155 @@
+"""The training job: records in, a bundle out."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from foe_service.bundle import Bundle, Profile
+from foe_service.config import Config
+from foe_service.dataset import Dataset, commonest_fingerprint, usable
+from foe_service.errors import InputError, suggestion
+from foe_service.records import Record
+from foe_service.tariff import Tariff
+from frugal.calibration import Calibration, Folds
+from frugal.forecasters import DEFAULT_FORECASTER, FORECASTERS
+from frugal.planner import Planner
+from fuser.arrays import Ints
+from fuser.classes import Classes
+from fuser.network import one_thread_each
+from fuser.selection import FOLDS, SCORERS, choose_fuser
+from fuser.simple import merits
+from fuser.sketch import Sketch
+
+log = logging.getLogger(__name__)
+
+FEWEST_ROWS = 20
+# Rows are held out for `tolerance` only where they are enough to certify something.
+HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.15, 60, 4000
+# The rows that a bundle keeps for measuring curves are bounded by the work of replaying them.
+REPLAY_WORK, FEWEST_KEPT, MOST_KEPT = 6e10, 300, 30_000
+FEWEST_WHOLE = 100
+
+
+def train(
+    config: Config,
+    records: Sequence[Record],
+    fuser: str | None = None,
+    planner: str | None = None,
+    seed: int = 0,
+) -> Bundle:
+    _check_choice("fuser", fuser, SCORERS)
+    _check_choice("planner", planner, FORECASTERS)
+    names = list(config.experts)
+    fitting, held_out = _split(config, records, seed)
+
+    task = Classes.fit(config.settings.labels, [usable(r, names) for r in fitting], len(names))
+    sketch = Sketch.blank()
+    if config.settings.read_input:
+        sketch = Sketch.fit((record.load_input() for record in fitting), seed)
+    dataset = Dataset.encode([*fitting, *held_out], names, task, sketch)
+    examples = replace(dataset.examples, evidence=dataset.examples.evidence.compact())
+
+    with one_thread_each():
+        log.info("Choosing the fuser by cross-validation on %d rows", len(fitting))
+        crossfit, losses = choose_fuser(task, examples.take(slice(len(fitting))), seed, fuser)
+        log.info("Training the planner for the fuser %r", crossfit.fusers[0].scorer.name)
+        forecasters = FORECASTERS[planner or DEFAULT_FORECASTER].fit_folds(crossfit, seed)
+    folds = Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
+    if not crossfit.examples.evidence.context.size:
+        sketch, examples = (
+            Sketch.blank(),
+            replace(examples, evidence=examples.evidence.without_context()),
+        )
+
+    log.info("Measuring the cost-quality curve")
+    dataset = replace(dataset, examples=examples)
+    trained, held = map(dataset.take, _rows_to_keep(dataset, len(fitting), folds))
+    tariff = Tariff.of({name: spec.cost for name, spec in config.experts.items()}, names, trained)
+    merit = merits(task, crossfit.examples)
+    return Bundle(
+        settings=config.settings.model_dump(mode="json"),
+        experts=tuple(_profile(config, fitting, *pair) for pair in zip(names, merit, strict=True)),
+        training={
+            "seed": seed,
+            "rows": len(fitting),
+            "held_out_rows": len(held_out),
+            "fuser": crossfit.fusers[0].scorer.name,
+            "planner": forecasters[0].name,
+            "reads_input": bool(sketch.centre.size),
+            "candidates": losses,
+        },
+        sketch=sketch,
+        folds=folds,
+        trained=trained,
+        held_out=held,
+        calibration=Calibration.measure(folds, tariff.apply(trained), tariff.apply(held)),
+    )
+
+
+def _check_choice(what: str, name: str | None, known: Mapping[str, Any]) -> None:
+    if name is not None and name not in known:
+        raise InputError(f"no {what} is called {name!r}: there are {', '.join(known)}")
+
+
+def _split(
+    config: Config, records: Sequence[Record], seed: int
+) -> tuple[list[Record], list[Record]]:
+    """Shuffled rows to fit on, and rows to hold out."""
+    names, path = list(config.experts), records[0].path
+    answered = [record for record in records if usable(record, names)]
+    for name in names:
+        if not any(usable(record, [name]) for record in answered):
+            recorded = {other for record in records for other in record.outputs or ()} - set(names)
+            raise config.error(
+                ("experts", name),
+                f"{path} holds no usable output of {name!r}: run `foe collect`, or remove it"
+                + suggestion(name, recorded),
+            )
+    if len(answered) < FEWEST_ROWS:
+        raise InputError(
+            f"{path}: too few rows: {len(answered)} have outputs, and training needs {FEWEST_ROWS}"
+        )
+    if len({record.target for record in answered}) == 1:
+        raise InputError(
+            f"{path}: every `target` is {answered[0].target!r}, so there is nothing to learn"
+        )
+    if len(answered) < len(records):
+        log.warning("%d rows have no usable output, and are left out", len(records) - len(answered))
+    shuffled = [answered[i] for i in np.random.default_rng(seed).permutation(len(answered))]
+    held = min(int(len(shuffled) * HELD_OUT_SHARE), MOST_HELD_OUT)
+    held = held if held >= FEWEST_HELD_OUT else 0
+    return shuffled[held:], shuffled[:held]
+
+
+def _rows_to_keep(dataset: Dataset, fitting: int, folds: Folds) -> tuple[Ints, Ints]:
+    """The trained and the held-out rows that curves are measured on."""
+    evidence, first = dataset.examples.evidence, folds.planners[0]
+    work = (first.forecaster.work(first.fuser) + 30 * evidence.numbers_per_row) * evidence.experts
+    most = int(np.clip(REPLAY_WORK / work, FEWEST_KEPT, MOST_KEPT))
+    # A live request may ask anyone, so rows with gaps would understate what it spends.
+    whole = dataset.examples.asked.sum(1) == evidence.experts
+    if not whole.all() and whole[:fitting].sum() < FEWEST_WHOLE:
+        log.warning("Few rows have every expert's output, so budgets will be met only roughly")
+        whole[:] = True
+    rows = np.flatnonzero(whole)
+    trained, held_out = rows[rows < fitting], rows[rows >= fitting]
+    by_fold = [trained[trained % FOLDS == fold] for fold in range(FOLDS)]
+    each = min(most // FOLDS, *map(len, by_fold))
+    return np.stack([fold[:each] for fold in by_fold], axis=1).ravel(), held_out[:most]
+
+
+def _profile(config: Config, records: Sequence[Record], name: str, merit: float) -> Profile:
+    spec = config.experts[name]
+    outputs = ((record.outputs or {}).get(name) for record in records)
+    latencies = [o.latency_ms for o in outputs if o and o.latency_ms is not None]
+    return Profile(
+        name=name,
+        cost=asdict(spec.cost),
+        label_map=spec.label_map,
+        fingerprint=commonest_fingerprint(records, name),
+        latency_ms=float(np.quantile(latencies, 0.9)) if latencies else None,
+        merit=float(merit),
+    )
