@@ -46,7 +46,8 @@ class PythonSpec(Spec):
     call: str
 
     def start(self, folder: Path, labels: Labels) -> Expert:
-        from experts.function import FunctionExpert, load_function
+        from experts.function import FunctionExpert
+        from experts.loading import load_function
 
         return FunctionExpert(load_function(self.call, folder), self.concurrency)
 

@@ -24,7 +24,7 @@ class Classifier:
         with torch.inference_mode():
             logits = self.model(**self.prepare(inputs).to(self.model.device)).logits
         labels = self.labels
-        rows = logits.double().softmax(-1).round(decimals=6).tolist()
+        rows = logits.cpu().double().softmax(-1).round(decimals=6).tolist()
         return [Output(probs=dict(zip(labels, row, strict=True))) for row in rows]
 
 
@@ -42,22 +42,28 @@ def load_classifier(source: str, device: str, max_input_tokens: int | None) -> C
     try:
         config = transformers.AutoConfig.from_pretrained(source)
         if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-            loader, prepare = transformers.AutoModelForImageClassification, _images(source)
+            model = _model(transformers.AutoModelForImageClassification, source)
+            prepare = _images(source)
         else:
-            loader = transformers.AutoModelForSequenceClassification
-            prepare = _texts(source, config, max_input_tokens)
-        model, loading = loader.from_pretrained(source, output_loading_info=True)
-        model = model.to(device).eval()
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
-        raise SetupError(f"cannot load {source}: {str(error).strip().splitlines()[0]}") from error
+            model = _model(transformers.AutoModelForSequenceClassification, source)
+            prepare = _texts(source, model, max_input_tokens)
+        return Classifier(model.to(device).eval(), prepare)
+    except Exception as error:  # each library that reads a model's files has errors of its own
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise SetupError(f"cannot load {source}: {cause}") from error
+
+
+def _model(loader: Any, source: str) -> Any:
+    # Half precision is slow on a CPU, and would make answers depend on the device and the batch.
+    model, loading = loader.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
     if loading["missing_keys"]:
-        raise SetupError(
-            f"{source} has no trained weights for {min(loading['missing_keys'])}, so it would "
+        raise ValueError(
+            f"it has no trained weights for {min(loading['missing_keys'])}, so it would "
             "answer at random; use a model that was fine-tuned for classification"
         )
-    if config.num_labels < 2:
-        raise SetupError(f"{source} gives one score, not a probability for each class")
-    return Classifier(model, prepare)
+    if model.config.num_labels < 2:
+        raise ValueError("it gives one score, not a probability for each class")
+    return model
 
 
 def _images(source: str) -> Callable[[Sequence[Input]], Any]:
@@ -65,11 +71,11 @@ def _images(source: str) -> Callable[[Sequence[Input]], Any]:
     return lambda inputs: processor([image_of(item) for item in inputs], return_tensors="pt")
 
 
-def _texts(source: str, config: Any, limit: int | None) -> Callable[[Sequence[Input]], Any]:
+def _texts(source: str, model: Any, limit: int | None) -> Callable[[Sequence[Input]], Any]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    limit = limit or min(
-        tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512)
-    )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
+        raise ValueError("it has no tokenizer; save the tokenizer into the model's folder")
+    limit = min(limit or tokenizer.model_max_length, _positions(model))
 
     def prepare(inputs: Sequence[Input]) -> Any:
         texts = [text_of(item) for item in inputs]
@@ -80,3 +86,11 @@ def _texts(source: str, config: Any, limit: int | None) -> Callable[[Sequence[In
         )
 
     return prepare
+
+
+def _positions(model: Any) -> int:
+    """How many tokens the model can read. Many tokenizers are saved without that number."""
+    positions = getattr(model.config, "max_position_embeddings", 0)
+    # RoBERTa and its kin count positions from after the padding index.
+    padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1)
+    return positions - padding - 1 if positions > 0 else 512

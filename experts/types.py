@@ -14,8 +14,8 @@ Input = str | list[dict[str, Any]] | list[float] | dict[str, str]
 
 def as_name(value: Any) -> Any:
     """Labels and ids are names, also where a file or a function gives a number or a boolean."""
-    if hasattr(value, "item"):  # a NumPy or torch scalar
-        value = value.item()
+    if hasattr(value, "tolist"):  # a NumPy or torch scalar
+        value = value.tolist()
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):

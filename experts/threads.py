@@ -1,0 +1,47 @@
+"""Threads for experts' code, which may hang.
+
+Python waits at exit for every thread of a ThreadPoolExecutor, so one call that timed out would keep
+a finished command, or a stopped server, alive for ever. It does not wait for these.
+"""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+
+
+class Threads:
+    def __init__(self, count: int) -> None:
+        self._jobs: Jobs = SimpleQueue()
+        weakref.finalize(self, self._jobs.put, None)
+        for _ in range(count):
+            Thread(target=_work, args=[self._jobs], daemon=True).start()
+
+    async def run(self, job: Callable[[], T]) -> T:
+        """A job that is cancelled while it waits for a thread never runs."""
+        future: Future[T] = Future()
+        self._jobs.put((future, job))
+        return await asyncio.wrap_future(future)
+
+
+def _work(jobs: Jobs) -> None:
+    while entry := jobs.get():
+        _settle(*entry)
+        del entry  # an idle thread should not keep a model in memory
+    jobs.put(None)  # for the next thread
+
+
+def _settle(future: Future[T], job: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except StopIteration:  # asyncio cannot carry this one, and would never wake the caller
+            future.set_exception(RuntimeError("StopIteration"))
+        except BaseException as error:
+            future.set_exception(error)
