@@ -16,11 +16,12 @@ from foe_service.config import Config
 from foe_service.errors import InputError, suggestion
 from foe_service.journal import Entry, Journal, open_journal
 from foe_service.ledger import Ledger
-from foe_service.pool import Member, Result, start_pool
+from foe_service.pool import Pool, Result, start_pool
 
 log = logging.getLogger(__name__)
 
-# An expert that fails this often without one answer is broken, and is asked no more in this run.
+# An expert is asked no more in this run after so many outages in a row, when it is down, or so many
+# failures without one answer, when it is broken.
 PATIENCE = 40
 
 
@@ -28,7 +29,8 @@ PATIENCE = 40
 class Tally:
     spent: float = 0.0
     answers: Counter[str] = field(default_factory=Counter)
-    failures: Counter[str] = field(default_factory=Counter)
+    failures: Counter[str] = field(default_factory=Counter)  # recorded as null
+    outages: Counter[str] = field(default_factory=Counter)  # left absent
     missing: int = 0  # answers that a rerun would ask for
     capped: bool = False
 
@@ -54,8 +56,8 @@ def collect(
         wanted = {name: ledger.wanted(name, name in refresh) for name in live}
         pool = start_pool(config, (name for name in live if wanted[name]))
         with tqdm(total=sum(map(len, wanted.values())), unit="call", mininterval=1) as progress:
-            run = Run(ledger, journal, progress, max_spend, refresh)
-            asyncio.run(run.ask_all({name: (pool[name], wanted[name]) for name in pool}))
+            run = Run(pool, ledger, journal, progress, max_spend, refresh)
+            asyncio.run(run.ask_all({name: wanted[name] for name in pool}))
         ledger.write()
         # The journal of an unfinished refresh is what tells the new answers from the old.
         if not any(ledger.wanted(name, refresh=True) for name in refresh):
@@ -66,6 +68,7 @@ def collect(
 
 @dataclass
 class Run:
+    pool: Pool
     ledger: Ledger
     journal: Journal
     progress: tqdm
@@ -73,56 +76,69 @@ class Run:
     refresh: Collection[str]
     tally: Tally = field(default_factory=Tally)
     fault: InputError | None = None
+    dearest: dict[str, float] = field(default_factory=dict)  # the most that one output has cost
+    down_for: Counter[str] = field(default_factory=Counter)  # outages in a row
 
-    async def ask_all(self, work: dict[str, tuple[Member, list[str]]]) -> None:
-        # Under a cap, each expert takes the same share of its questions, so that rows end up whole.
-        total = sum(member.spec.cost.per_call * len(keys) for member, keys in work.values())
-        share = min(1.0, self.max_spend / total) if total else 1.0
-        cuts = {name: int(len(keys) * share + 1e-9) for name, (_, keys) in work.items()}
-        await asyncio.gather(
-            *(self._ask_expert(n, m, keys[: cuts[n]]) for n, (m, keys) in work.items())
-        )
-        await asyncio.gather(
-            *(self._ask_expert(n, m, keys[cuts[n] :]) for n, (m, keys) in work.items())
-        )
+    async def ask_all(self, work: dict[str, list[str]]) -> None:
+        if self.max_spend < math.inf:
+            # An output may report more than the configured price, so one call finds that out.
+            work = await self._ask_first(work, dict.fromkeys(work, 1))
+            # Each expert takes the same share of its questions, so that rows end up whole.
+            total = sum(self._price(name) * len(keys) for name, keys in work.items())
+            share = max(self.max_spend - self.tally.spent, 0) / total if total else 1
+            counts = {name: int(len(keys) * min(share, 1) + 1e-9) for name, keys in work.items()}
+            work = await self._ask_first(work, counts)
+        await self._ask_first(work, {name: len(keys) for name, keys in work.items()})
         if self.fault:
             raise self.fault
 
-    async def _ask_expert(self, name: str, member: Member, keys: list[str]) -> None:
-        size = member.spec.batch_size
-        batches = (keys[start : start + size] for start in range(0, len(keys), size))
+    async def _ask_first(
+        self, work: dict[str, list[str]], counts: dict[str, int]
+    ) -> dict[str, list[str]]:
+        """Ask each expert so many of its questions, side by side. Returns those left."""
+        await asyncio.gather(*(self._ask_expert(n, keys[: counts[n]]) for n, keys in work.items()))
+        return {name: keys[counts[name] :] for name, keys in work.items()}
+
+    async def _ask_expert(self, name: str, keys: list[str]) -> None:
+        spec = self.pool[name].spec
+        batches = (keys[i : i + spec.batch_size] for i in range(0, len(keys), spec.batch_size))
 
         async def work() -> None:
             for batch in batches:
-                await self._ask_batch(name, member, batch)
+                await self._ask_batch(name, batch)
 
-        await asyncio.gather(*(work() for _ in range(member.spec.concurrency)))
+        await asyncio.gather(*(work() for _ in range(spec.concurrency)))
 
-    async def _ask_batch(self, name: str, member: Member, keys: list[str]) -> None:
-        if self.fault or (self.tally.failures[name] >= PATIENCE and not self.tally.answers[name]):
-            return
-        price = member.spec.cost
-        if not (keys := self._reserve(keys, price.per_call)):
+    async def _ask_batch(self, name: str, keys: list[str]) -> None:
+        reserved = self._price(name)
+        if self.fault or self._given_up(name) or not (keys := self._reserve(keys, reserved)):
             return
         inputs = [self.ledger.questions[key].load_input() or "" for key in keys]
         started = time.monotonic()
         try:
-            results = await member.ask(inputs)
+            results = await self.pool[name].ask(inputs)
         except ExpertError as error:
             if len(keys) > 1 and not isinstance(error, OutageError):
                 # One bad input must not cost the others their answers.
                 for key in keys:
-                    await self._ask_batch(name, member, [key])
+                    await self._ask_batch(name, [key])
                 return
             results = [error] * len(keys)
         # A share of the batch's time is too little for a lone call, but a server soon learns that.
         # Too much it would never learn, because a deadline would keep it from asking.
         latency_ms = round((time.monotonic() - started) * 1000 / len(keys), 2)
         timed = [_timed(result, latency_ms) for result in results]
-        entries = [self._settle(name, member, *pair) for pair in zip(keys, timed, strict=True)]
+        entries = [self._settle(name, reserved, *pair) for pair in zip(keys, timed, strict=True)]
         self.journal.append(filter(None, entries))
         self.progress.set_postfix_str(f"spent {self.tally.spent:.6g}", refresh=False)
         self.progress.update(len(keys))
+
+    def _price(self, name: str) -> float:
+        return self.dearest.get(name, self.pool[name].spec.cost.per_call)
+
+    def _given_up(self, name: str) -> bool:
+        broken = self.tally.failures[name] >= PATIENCE and not self.tally.answers[name]
+        return broken or self.down_for[name] >= PATIENCE
 
     def _reserve(self, keys: list[str], each: float) -> list[str]:
         """As many as the cap allows, charged before the call so that calls in flight count."""
@@ -133,22 +149,23 @@ class Run:
         self.tally.spent += each * len(keys)
         return keys
 
-    def _settle(self, name: str, member: Member, key: str, result: Result) -> Entry | None:
-        row, price, output = self.ledger.questions[key], member.spec.cost, None
+    def _settle(self, name: str, reserved: float, key: str, result: Result) -> Entry | None:
+        row, spec, tally = self.ledger.questions[key], self.pool[name].spec, self.tally
+        output = result if isinstance(result, Output) else None
+        tally.spent += spec.cost.of(output) - reserved
+        self.dearest[name] = max(self._price(name), spec.cost.of(output))
         if isinstance(result, SetupError):
             self.fault = self.fault or row.error(f"expert {name}: {result}")
             return None
-        if isinstance(result, Output):
-            self.tally.answers[name] += 1
-            self.tally.spent += price.of(result) - price.per_call
-            output = result
-        else:
-            self.tally.failures[name] += 1
-            if self.tally.failures[name] <= 3:
-                log.warning("%s:%d: expert %s failed: %s", row.path, row.line, name, result)
-            if isinstance(result, OutageError):
-                return None
-        entry = Entry(key, name, member.spec.fingerprint or "", output, name in self.refresh)
+        if not output and tally.failures[name] + tally.outages[name] < 3:
+            log.warning("%s:%d: expert %s failed: %s", row.path, row.line, name, result)
+        if isinstance(result, OutageError):
+            tally.outages[name] += 1
+            self.down_for[name] += 1
+            return None
+        self.down_for[name] = 0
+        (tally.answers if output else tally.failures)[name] += 1
+        entry = Entry(key, name, spec.fingerprint or "", output, name in self.refresh)
         self.ledger.enter(entry)
         return entry
 

@@ -25,14 +25,21 @@ DEFAULT_CONFIG = Path("foe.yaml")
 
 
 def run_collect(args: Namespace) -> int:
-    tally = collect(_config(args), args.examples, args.output, args.max_spend, args.refresh)
+    try:
+        tally = collect(_config(args), args.examples, args.output, args.max_spend, args.refresh)
+    except KeyboardInterrupt:
+        log.warning("Interrupted. The answers so far are kept; the same command goes on from there")
+        raise
     log.info(
         "Collected %d answers for %.6g into %s", tally.answers.total(), tally.spent, args.output
     )
     for name, count in tally.failures.items():
         log.warning(
-            "%s failed %d times; once it is mended, `--refresh %s` asks it again", name, count, name
+            "%s gave nothing usable for %d rows; once it is mended, `--refresh %s` asks it again",
+            *(name, count, name),
         )
+    for name, count in tally.outages.items():
+        log.warning("%s could not be reached for %d rows", name, count)
     if tally.missing:
         cause = "--max-spend was reached" if tally.capped else "experts failed"
         log.warning("%d answers are missing because %s; run again for them", tally.missing, cause)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -73,22 +74,26 @@ def load_config(path: Path) -> Config:
 
 
 def _spec(document: "_Document", name: str, entry: Any) -> Spec:
-    place = ("experts", name)
-    if not isinstance(entry, dict | None):
+    place, entry = ("experts", name), entry or {}
+    if not isinstance(entry, dict):
         raise document.error(place, f"experts.{name} should hold settings, such as `kind`")
-    kind = (entry or {}).get("kind")
-    if not isinstance(kind, str | None) or kind not in KINDS:
-        kinds = [known for known in KINDS if known]
+    kind, kinds = entry.get("kind"), [known for known in KINDS if known]
+    if kind not in (None, *kinds):
         message = f"unknown kind {kind!r}: the kinds are {', '.join(kinds)}"
         raise document.error((*place, "kind"), message + suggestion(str(kind), kinds))
-    return document.validate(KINDS[kind], entry or {}, place)
+    if kind is None:
+        key = next((key for key in entry if key not in Spec.model_fields), "")
+        if takers := " or ".join(known for known in kinds if key in KINDS[known].model_fields):
+            raise document.error((*place, key), f"`{key}` needs `kind: {takers}` beside it")
+    return document.validate(KINDS[kind], entry, place)
 
 
 def _check_labels(config: Config) -> None:
     labels = config.settings.labels
-    if len(set(labels)) < len(labels):
-        twice = next(label for label in labels if labels.count(label) > 1)
-        raise config.error(("labels",), f"the label {twice!r} is listed twice")
+    positions: dict[str, int] = {}
+    for i, label in enumerate(labels):
+        if positions.setdefault(label, i) != i:
+            raise config.error(("labels", i), f"the label {label!r} is listed twice")
     for name, spec in config.experts.items():
         for theirs, ours in spec.label_map.items():
             if ours not in labels:
@@ -129,7 +134,9 @@ class _Document:
 
     def validate(self, model: type[Model], data: dict[str, Any], place: Place) -> Model:
         try:
-            return model.model_validate({k: v for k, v in data.items() if v is not None})
+            # A setting left empty takes its default, but a misspelt one is still an error.
+            given = {k: v for k, v in data.items() if v is not None or k not in model.model_fields}
+            return model.model_validate(given)
         except ValidationError as failure:
             # A misspelt key also makes the right one missing; the misspelling is the cause.
             error = min(failure.errors(), key=lambda error: error["type"] == "missing")
@@ -143,6 +150,8 @@ class _Document:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
         if isinstance(node, yaml.SequenceNode):
+            for i, item in enumerate(node.value):
+                self.lines[*place, i] = item.start_mark.line + 1
             return [self._value(item, (*place, i)) for i, item in enumerate(node.value)]
         if node.tag.endswith(":null") and not isinstance(place[-1:] and place[-1], int):
             return None
@@ -157,8 +166,9 @@ class _Document:
             if name in own:
                 raise self.error((*place, name), f"the key {name!r} appears twice")
             entry = self._value(value, (*place, name))
-            if key.tag.endswith(":merge") and isinstance(entry, dict):
-                merged |= entry
+            sources = entry if isinstance(entry, list) else [entry]
+            if key.tag.endswith(":merge") and all(isinstance(source, dict) for source in sources):
+                merged = dict(ChainMap(*sources))
             else:
                 own[name] = entry
         return merged | own

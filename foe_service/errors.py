@@ -1,8 +1,18 @@
 """Whose fault it was. Anything that is not one of these is our bug."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
+
+# Pydantic speaks of Python's types, and the user wrote JSON or YAML.
+_PLAIN_WORDS = {
+    r"^\w+ should": "should",
+    r"a dictionary or an instance of Price": "of the form {per_call: 1}",
+    r"a (valid )?dictionary.*": "an object",
+    r"a valid (tuple|list)": "a list",
+    r", unable to .*| after validation.*": "",
+}
 
 
 class InputError(ValueError):
@@ -10,25 +20,24 @@ class InputError(ValueError):
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
-    close = get_close_matches(word.strip().lower(), list(known), n=1, cutoff=cutoff)
-    return f"; did you mean {close[0]!r}?" if close else ""
+    spellings = {name.lower(): name for name in known}
+    close = get_close_matches(word.strip().lower(), spellings, n=1, cutoff=cutoff)
+    return f"; did you mean {spellings[close[0]]!r}?" if close else ""
 
 
 def describe(error: Any, known_keys: Iterable[str] = ()) -> str:
     """One of pydantic's errors, as a place and a cause."""
     *parents, key = [str(part) for part in error["loc"]] or [""]
     if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        place, cause = parents, f"unknown key {key!r}{suggestion(key, known_keys)}"
+        place, cause = parents, f"unknown key {key!r}{suggestion(key, set(known_keys) - {key})}"
     elif error["type"] == "missing":
         place, cause = parents, f"the key {key!r} is missing"
     elif error["type"] == "value_error":
         place, cause = [*parents, key], error["msg"].removeprefix("Value error, ")
     else:
-        expectation = (
-            error["msg"]
-            .replace("Input should", "should")
-            .replace("a dictionary or an instance of Output", "an object")
-        )
+        expectation = error["msg"]
+        for theirs, ours in _PLAIN_WORDS.items():
+            expectation = re.sub(theirs, ours, expectation)
         place, cause = [*parents, key], f"{expectation}, not {shorten(error['input'])}"
     return f"{'.'.join(place)}: {cause}" if any(place) else cause
 

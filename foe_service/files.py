@@ -1,8 +1,10 @@
 """JSON Lines in and out, plain or gzipped, and writes that a crash cannot leave half done."""
 
+import glob
 import gzip
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,19 +13,35 @@ from typing import IO, Any
 
 from foe_service.errors import InputError
 
+_OTHER_FORMATS = {".csv", ".tsv", ".parquet", ".xls", ".xlsx", ".zip", ".bz2", ".xz", ".zst"}
+
+
+def check_format(path: Path) -> None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _OTHER_FORMATS:
+        raise InputError(
+            f"{path}: {suffix} files are not supported; use JSON Lines (.jsonl or .jsonl.gz), "
+            "with one object a line"
+        )
+
+
+def _is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Each value with its line number. Blank lines are skipped."""
+    check_format(path)
     number = 0
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as lines:
+        with (gzip.open if _is_gzip(path) else open)(path, "rb") as lines:
             for number, line in enumerate(lines, 1):
                 if text := line.decode("utf-8-sig").strip():
                     yield number, json.loads(text, object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
         raise InputError(f"{path}:{number}: not text in UTF-8; save it as UTF-8") from error
     except json.JSONDecodeError as error:
-        cause = f"{error.msg} at column {error.colno}"
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise InputError(f"{path}:{number}: not one JSON object a line: {cause}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}:{number}: {error}") from error
@@ -48,7 +66,7 @@ def json_line(value: Any) -> bytes:
 
 def write_json_lines(path: Path, values: Iterable[Any]) -> None:
     with replacing(path) as file:
-        if path.suffix == ".gz":
+        if _is_gzip(path):
             with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
                 packed.writelines(map(json_line, values))
         else:
@@ -58,12 +76,22 @@ def write_json_lines(path: Path, values: Iterable[Any]) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole and on disk."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    path = path.resolve()  # a link stays a link
+    draft = path.with_name(f".{path.name}.partial-{os.getpid()}")
     try:
         with draft.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Clear away what killed writers of `path` left. Only its one writer may call this."""
+    path = path.resolve()
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.partial-*"):
+        draft.unlink()

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from experts.types import Output
 from foe_service.errors import InputError
-from foe_service.files import json_line, read_json_lines
+from foe_service.files import json_line, read_json_lines, remove_drafts
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ def open_journal(records: Path) -> Iterator[Journal]:
     except Timeout:
         raise InputError(f"{records}: another `foe collect` is writing to it") from None
     try:
+        remove_drafts(records)
         with path.open("ab") as file:
             file.truncate(path.read_bytes().rfind(b"\n") + 1)  # a kill can tear the last line
             yield Journal(path, file)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from foe_service.config import Config
 from foe_service.errors import InputError
-from foe_service.files import write_json_lines
+from foe_service.files import check_format, write_json_lines
 from foe_service.inputs import digest
 from foe_service.journal import Entry, Journal
 from foe_service.records import Record, read_records
@@ -17,24 +17,27 @@ log = logging.getLogger(__name__)
 
 class Ledger:
     def __init__(self, config: Config, examples: Path, destination: Path) -> None:
+        check_format(destination)
+        if destination.exists() and not destination.is_file():
+            raise InputError(f"{destination}: is not a file; name one, such as records.jsonl")
         self.config = config
         self.destination = destination
-        self.rows = list(read_records(examples, config))
+        self.rows = list(read_records(examples, config, align=False))
         if not self.rows:
             raise InputError(f"{examples}: there are no examples in it")
         # Rows with the same id and input are one question, and share their outputs.
         self.questions: dict[str, Record] = {}
         for row in self.rows:
             row.require_input()
-            row.outputs = row.outputs or {}
             first = self.questions.setdefault(self._key(row), row)
+            _merge(first, row)
             row.outputs, row.fingerprints = first.outputs, first.fingerprints
         self.refreshed: set[tuple[str, str]] = set()
         self.others: dict[str, Record] = {}  # earlier records that are not among these examples
 
     def resume(self, journal: Journal) -> None:
         if self.destination.exists():
-            self._join(read_records(self.destination, self.config))
+            self._join(read_records(self.destination, self.config, align=False))
         for entry in journal.entries():
             self.enter(entry)
 
@@ -42,9 +45,7 @@ class Ledger:
         by_id = {row.id: row for row in self.rows if row.id is not None}
         for record in earlier:
             if row := self.questions.get(key := self._key(record)):
-                assert row.outputs is not None
-                row.outputs.update(record.outputs or {})
-                row.fingerprints.update(record.fingerprints)
+                _merge(row, record)
             elif record.id in by_id:
                 raise by_id[record.id].error(
                     f"the id {record.id!r} has another input in {record.path}:{record.line}; "
@@ -75,9 +76,7 @@ class Ledger:
 
     def write(self) -> None:
         folder = self.destination.parent
-        write_json_lines(
-            self.destination, (self._ordered(row).to_json(folder) for row in self.rows)
-        )
+        write_json_lines(self.destination, (_ordered(row).to_json(folder) for row in self.rows))
         for name, spec in self.config.experts.items():
             marks = (row.fingerprints.get(name) for row in self.rows)
             if spec.kind and (stale := sum(mark not in (None, spec.fingerprint) for mark in marks)):
@@ -86,8 +85,20 @@ class Ledger:
                     *(name, stale, name),
                 )
 
-    @staticmethod
-    def _ordered(row: Record) -> Record:
-        """Answers arrive in any order; the file should not show it."""
-        outputs = dict(sorted((row.outputs or {}).items()))
-        return replace(row, outputs=outputs, fingerprints=dict(sorted(row.fingerprints.items())))
+
+def _merge(row: Record, other: Record) -> None:
+    """Give `row` the outputs of `other`, each with its fingerprint or its lack of one."""
+    if row.outputs is None:
+        row.outputs = {}
+    for name, output in (other.outputs or {}).items():
+        row.outputs[name] = output
+        if name in other.fingerprints:
+            row.fingerprints[name] = other.fingerprints[name]
+        else:
+            row.fingerprints.pop(name, None)
+
+
+def _ordered(row: Record) -> Record:
+    """Answers arrive in any order; the file should not show it."""
+    outputs = dict(sorted((row.outputs or {}).items()))
+    return replace(row, outputs=outputs, fingerprints=dict(sorted(row.fingerprints.items())))

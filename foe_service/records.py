@@ -62,8 +62,14 @@ class Record:
         return {key: value for key, value in own if value is not None} | self.extra
 
 
-def read_records(path: Path, config: Config, targets: bool = True) -> Iterator[Record]:
-    """Checked records, with labels aligned. Without `targets`, those are not even looked at."""
+def read_records(
+    path: Path, config: Config, targets: bool = True, align: bool = True
+) -> Iterator[Record]:
+    """Checked records. Without `targets`, those are not even looked at.
+
+    Records that will be written again need their outputs as they stand, without `align`: a
+    `label_map` such as {0: 1, 1: 2} must not be applied twice.
+    """
     first_lines: dict[str, int] = {}
     strangers: set[str] = set()
     for line, data in read_json_lines(path):
@@ -72,6 +78,8 @@ def read_records(path: Path, config: Config, targets: bool = True) -> Iterator[R
             _fill(record, data, config, targets)
         except InputError as error:
             raise record.error(str(error)) from None
+        if record.outputs and not align:
+            record.outputs = parse_outputs(data["outputs"], {})
         if record.id is not None and first_lines.setdefault(record.id, line) != line:
             raise record.error(f"the id {record.id!r} is also on line {first_lines[record.id]}")
         for name in sorted((record.outputs or {}).keys() - config.experts.keys() - strangers):
@@ -85,11 +93,12 @@ def _fill(record: Record, data: Any, config: Config, targets: bool) -> None:
         raise InputError(f"expected an object with `input` or `outputs`, not {shorten(data)}")
     record.extra = {key: value for key, value in data.items() if key not in KEYS}
     for key in record.extra:
-        if hint := suggestion(key, KEYS - data.keys(), cutoff=0.8):
+        # Short keys, such as `idx` and `uid`, are near to `id` without being slips.
+        if hint := suggestion(key, KEYS - data.keys(), cutoff=0.8 if len(key) > 3 else 1):
             raise InputError(f"unknown key {key!r}{hint}")
     record.id, record.domain = _name(data, "id"), _name(data, "domain")
     if data.get("input") is not None:
-        record.input = check_input(data["input"], record.path.parent)
+        record.input = check_input(data["input"], in_file=True)
     if targets and (target := _name(data, "target")) is not None:
         try:
             record.target = config.target_labels.match(target)
