@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from unicodedata import normalize
 
 from experts.types import Output, SetupError, as_name
 
 
 def _spelling(label: str) -> str:
     """The form in which `Positive ` equals `positive`, and `1.0` equals `1`."""
-    label = label.strip().casefold()
+    label = normalize("NFC", label).strip().casefold()  # macOS stores accents apart in folder names
     if "." in label:
         with suppress(ValueError):
             return str(as_name(float(label)))

@@ -42,6 +42,8 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
         raise InputError(f"{path}:{number}: not text in UTF-8; save it as UTF-8") from error
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        if error.doc.startswith("["):
+            cause = "this looks like a JSON array; `jq -c '.[]'` converts one"
         raise InputError(f"{path}:{number}: not one JSON object a line: {cause}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}:{number}: {error}") from error

@@ -8,7 +8,12 @@ SENTIMENT = ["negative", "neutral", "positive"]
 
 @pytest.mark.parametrize(
     ("labels", "given", "meant"),
-    [(SENTIMENT, " Positive", "positive"), (["0", "1"], "1.0", "1"), (["us", "US"], "US", "US")],
+    [
+        (SENTIMENT, " Positive", "positive"),
+        (["0", "1"], "1.0", "1"),
+        (["café", "bar"], "cafe\u0301", "café"),
+        (["us", "US"], "US", "US"),
+    ],
 )
 def test_spelling_does_not_matter(labels, given, meant):
     assert Labels(labels).match(given) == meant

@@ -75,6 +75,7 @@ def test_as_other_programs_save_it(read, content, name):
         (b'{"outputs": {"a": {"probs": {"yes": 93}}}}', "outputs.a.probs.yes: should be less"),
         (b'{"outputs": {"a": {"probs": [0.1, 0.9]}}}', "outputs.a.probs: should be an object"),
         (b'{"input": "cut o', "not one JSON object a line"),
+        (b"[\n{}\n]", "looks like a JSON array"),
         (b"[1, 2]", "expected an object"),
         (b'{"input": "caf\xe9"}', "UTF-8"),
         pytest.param(b"[" * 100_000, "recursion", id="deep"),
