@@ -2,13 +2,14 @@
 
 import json
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import FastAPI, Response
 
 from foe_service.errors import InputError, suggestion
 from foe_service.inputs import check_input
 from foe_service.records import parse_outputs
+from foe_service.rest.examples import example_bodies
 from foe_service.rest.problems import MEDIA_TYPE, handle_errors, problem, problem_reply
 from foe_service.rest.schemas import (
     BatchBody,
@@ -40,7 +41,7 @@ def _reply(body: Any) -> Response:
 
 
 def create_app(service: Service) -> FastAPI:
-    # Experts load and curves are measured now, so that a server that listens is ready.
+    # Experts load and curves are measured now, so that a server that answers is ready.
     offer = service.live_offer if service.pool else service.offer
     app = FastAPI(
         title="foe-service",
@@ -48,9 +49,10 @@ def create_app(service: Service) -> FastAPI:
         version=version("foe-service"),
     )
     handle_errors(app)
+    for_predict, for_batch, for_plan = example_bodies(offer)
 
     @app.post("/v1/predict", response_model=PredictionBody, responses=REFUSED | UNANSWERED)
-    async def predict(body: PredictBody) -> Response:
+    async def predict(body: Annotated[PredictBody, for_predict]) -> Response:
         """Answer one input under a policy."""
         prediction = await service.predict(check_input(body.input), body, body.id)
         if not prediction.answered:
@@ -58,7 +60,7 @@ def create_app(service: Service) -> FastAPI:
         return _reply(prediction.to_json())
 
     @app.post("/v1/predict/batch", response_model=Predictions, responses=REFUSED)
-    async def predict_batch(body: BatchBody) -> Response:
+    async def predict_batch(body: Annotated[BatchBody, for_batch]) -> Response:
         """Answer many inputs, each under the same policy. A bad one fails alone."""
         service.live_offer.check(body)
         ids = [None] * len(body.inputs) if body.ids is None else body.ids
@@ -82,7 +84,7 @@ def create_app(service: Service) -> FastAPI:
         return _reply({"predictions": [p async for p in in_order(map(one, body.inputs, ids))]})
 
     @app.post("/v1/plan", response_model=PlanReply, responses=REFUSED)
-    async def plan(body: PlanBody) -> Response:
+    async def plan(body: Annotated[PlanBody, for_plan]) -> Response:
         """For callers who run the experts themselves: the answer so far, and whom to ask next."""
         known = [name for name in service.bundle.names if name in service.config.experts]
         for name in sorted(body.outputs.keys() - known):
@@ -110,7 +112,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/readyz")
     async def readyz() -> dict[str, str]:
-        """The bundle and the experts are loaded; the server listens only once they are."""
+        """The bundle and the experts are loaded; the server answers only once they are."""
         return {"status": "ready"}
 
     return app

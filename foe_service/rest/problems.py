@@ -3,14 +3,13 @@
 import json
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, get_type_hints
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from foe_service.errors import InputError, describe
-from foe_service.rest.schemas import BatchBody, PlanBody
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -38,11 +37,13 @@ def handle_errors(app: FastAPI) -> None:
             return problem_reply(400, f"the body is not valid JSON: {error['ctx']['error']}")
         if isinstance(failure.body, bytes | None):
             return problem_reply(415, "send a JSON object, with Content-Type: application/json")
-        known = PlanBody.model_fields | BatchBody.model_fields
+        known = get_type_hints(request.scope["endpoint"])["body"].model_fields
         return problem_reply(422, describe(error | {"loc": error["loc"][1:]}, known))
 
     @app.exception_handler(HTTPException)
-    async def unrouted(request: Request, error: HTTPException) -> Response:
+    async def turned_away(request: Request, error: HTTPException) -> Response:
+        if isinstance(error.__cause__, UnicodeDecodeError):
+            return problem_reply(400, "the body is not text in UTF-8")
         return problem_reply(error.status_code, error.detail, error.headers)
 
     @app.exception_handler(Exception)

@@ -17,30 +17,17 @@ AnyInput = Annotated[
 Id = Annotated[Name | None, Field(description="Echoed in the reply, and seeds a budget's draw.")]
 
 
-def _examples(*examples: Any) -> ConfigDict:
-    return ConfigDict(json_schema_extra={"examples": list(examples)})
-
-
 class PredictBody(Policy):
-    model_config = _examples({"input": "A lovely, slow film.", "budget": 2})
-
     input: AnyInput
     id: Id = None
 
 
 class BatchBody(Policy):
-    model_config = _examples({"inputs": ["A lovely film.", "It broke in a week."], "max_cost": 3})
-
     inputs: Annotated[list[AnyInput], Field(max_length=MOST_INPUTS)]
     ids: Annotated[list[Id] | None, Field(max_length=MOST_INPUTS)] = None
 
 
 class PlanBody(Policy):
-    model_config = _examples(
-        {"outputs": {}, "budget": 2},
-        {"outputs": {"rules": {"label": "positive", "confidence": 0.6}}, "budget": 2},
-    )
-
     outputs: dict[str, SkipValidation[Output | None]] = Field(
         {}, description="What each expert has said so far; null if it failed."
     )
@@ -59,19 +46,20 @@ class Problem(BaseModel):
     detail: str
 
 
+_PREDICTION: dict[str, Any] = {
+    "id": "7",
+    "output": "positive",
+    "confidence": 0.97,
+    "cost": 1.01,
+    "queried": ["rules", "tweets"],
+    "failed": [],
+    "stop": "confident",
+    "probs": {"negative": 0.03, "positive": 0.97},
+}
+
+
 class PredictionBody(BaseModel):
-    model_config = _examples(
-        {
-            "id": "7",
-            "output": "positive",
-            "confidence": 0.97,
-            "cost": 1.01,
-            "queried": ["rules", "tweets"],
-            "failed": [],
-            "stop": "confident",
-            "probs": {"negative": 0.03, "positive": 0.97},
-        }
-    )
+    model_config = ConfigDict(json_schema_extra={"examples": [_PREDICTION]})
 
     id: str | None
     output: str | None
@@ -91,4 +79,6 @@ class Predictions(BaseModel):
 
 
 class PlanReply(PredictionBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [_PREDICTION | {"next": []}]})
+
     next: list[str] = Field(description="Whom to ask now; empty when done.")
