@@ -6,9 +6,8 @@ idle model adds no wait. A batch that raises is halved until the bad input stand
 
 import asyncio
 from collections.abc import Callable, Sequence
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
-from experts.threads import Threads
 from experts.types import ExpertError, Input, Output
 
 Model = Callable[[Sequence[Input]], Sequence[Output]]
@@ -18,7 +17,7 @@ class BatchedExpert:
     def __init__(self, model: Model, batch_size: int) -> None:
         self._model = model
         self._batch_size = batch_size
-        self._thread = Threads(1)
+        self._thread = ThreadPoolExecutor(1)
         self._waiting: list[tuple[Input, asyncio.Future[Output | ExpertError]]] = []
         self._runner: asyncio.Task[None] | None = None
 
@@ -31,13 +30,14 @@ class BatchedExpert:
         return await asyncio.gather(*futures)
 
     async def _drain(self) -> None:
+        loop = asyncio.get_running_loop()
         while self._waiting:
             # Inputs of like length share a batch, which saves padding.
             queue, self._waiting = sorted(self._waiting, key=lambda entry: len(entry[0])), []
             for start in range(0, len(queue), self._batch_size):
                 batch = [e for e in queue[start : start + self._batch_size] if not e[1].done()]
                 inputs = [item for item, _ in batch]
-                results = await self._thread.run(partial(self._run, inputs))
+                results = await loop.run_in_executor(self._thread, self._run, inputs)
                 for (_, future), result in zip(batch, results, strict=True):
                     if not future.done():
                         future.set_result(result)

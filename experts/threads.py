@@ -1,10 +1,12 @@
-"""Threads for experts' code, which may hang.
+"""Threads for the user's code, which may hang.
 
 Python waits at exit for every thread of a ThreadPoolExecutor, so one call that timed out would keep
-a finished command, or a stopped server, alive for ever. It does not wait for these.
+a finished command, or a stopped server, alive for ever. These get a moment, no more.
 """
 
 import asyncio
+import atexit
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,19 +17,30 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 
+GRACE_S = 1  # native code, such as torch, can abort if Python exits in the middle of a call
+
 
 class Threads:
     def __init__(self, count: int) -> None:
         self._jobs: Jobs = SimpleQueue()
+        threads = [Thread(target=_work, args=[self._jobs], daemon=True) for _ in range(count)]
+        for thread in threads:
+            thread.start()
         weakref.finalize(self, self._jobs.put, None)
-        for _ in range(count):
-            Thread(target=_work, args=[self._jobs], daemon=True).start()
+        atexit.register(_finish, self._jobs, threads)
 
     async def run(self, job: Callable[[], T]) -> T:
         """A job that is cancelled while it waits for a thread never runs."""
         future: Future[T] = Future()
         self._jobs.put((future, job))
         return await asyncio.wrap_future(future)
+
+
+def _finish(jobs: Jobs, threads: list[Thread]) -> None:
+    jobs.put(None)
+    deadline = time.monotonic() + GRACE_S
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
 
 
 def _work(jobs: Jobs) -> None:
