@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
+from threadpoolctl import threadpool_limits
 
 Pixels = Any  # [images, 8, 8], from 0 to 16
 
@@ -34,7 +35,8 @@ def specialist(model: Any, view: Callable[[Pixels], Pixels], knows: range = rang
 
     images, _, labels, _ = digits()
     known = np.isin(labels, knows)
-    model.fit(look(images[known]), labels[known])
+    with threadpool_limits(1):  # on so little data, threads only wait for each other
+        model.fit(look(images[known]), labels[known])
 
     def predict(inputs: list[list[float]]) -> list[dict[str, Any]]:
         rows = model.predict_proba(look(inputs)).round(4)
