@@ -12,6 +12,9 @@ from threading import Event, Thread
 FOE = Path(sysconfig.get_path("scripts"), "foe")
 PATIENCE_S = 180
 
+# A shell's background job ignores Ctrl-C, and the processes started here would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @contextmanager
 def serving(*arguments, **options):
