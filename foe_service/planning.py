@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from foe_service.explain import explain_step
 from foe_service.offer import ROUNDING
 from foe_service.request import Decision, Request
 from frugal.planner import EVERYONE, Limits, Planner, Steps, decide
+
+MOST_OPENINGS = 1024
 
 
 def plan(planner: Planner, requests: Sequence[Request]) -> list[Decision]:
@@ -50,7 +52,7 @@ def _limits(requests: Sequence[Request]) -> Limits:
 def _reason(request: Request, steps: Steps, row: int) -> str:
     if not request.outputs:
         return "no_answer"
-    if steps.candidates[row].any():
+    if np.count_nonzero(steps.candidates[row]):
         return "confident"
     if steps.affordable[row].any() or request.time_left_ms <= 0:
         return "deadline"
@@ -59,19 +61,35 @@ def _reason(request: Request, steps: Steps, row: int) -> str:
     return "all" if request.rate == EVERYONE else "exhausted"
 
 
+def _opening_key(request: Request) -> Hashable:
+    """All that a first decision depends on, where that is so little that it is worth remembering."""
+    policy = request.policy
+    if request.attempts or request.context.size or policy.deadline_ms or policy.explain:
+        return None
+    return request.offer, request.rate, policy.max_cost, request.unasked.tobytes()
+
+
 class Planning:
     """Plans together all the requests that come to a decision in one turn of the event loop."""
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self._waiting: list[tuple[Request, asyncio.Future[Decision]]] = []
+        self._openings: dict[Hashable, Decision] = {}
 
-    def decide(self, request: Request) -> asyncio.Future[Decision]:
+    async def decide(self, request: Request) -> Decision:
+        if (key := _opening_key(request)) in self._openings:
+            return self._openings[key]
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._flush)
         self._waiting.append((request, future := loop.create_future()))
-        return future
+        decision = await future
+        if key:
+            if len(self._openings) >= MOST_OPENINGS:
+                self._openings.clear()
+            self._openings[key] = decision
+        return decision
 
     def _flush(self) -> None:
         waiting, self._waiting = [entry for entry in self._waiting if not entry[1].done()], []

@@ -43,6 +43,7 @@ def train(
     _check_choice("fuser", fuser, SCORERS)
     _check_choice("planner", planner, FORECASTERS)
     names = list(config.experts)
+    prices = {name: spec.cost for name, spec in config.experts.items()}
     fitting, held_out = _split(config, records, seed)
 
     task = Classes.fit(config.settings.labels, [usable(r, names) for r in fitting], len(names))
@@ -56,7 +57,8 @@ def train(
         log.info("Choosing the fuser by cross-validation on %d rows", len(fitting))
         crossfit, losses = choose_fuser(task, examples.take(slice(len(fitting))), seed, fuser)
         log.info("Training the planner for the fuser %r", crossfit.fusers[0].scorer.name)
-        forecasters = FORECASTERS[planner or DEFAULT_FORECASTER].fit_folds(crossfit, seed)
+        kind = FORECASTERS[planner or DEFAULT_FORECASTER]
+        forecasters = kind.fit_folds(crossfit, Tariff.of(prices, names, dataset).expected, seed)
     folds = Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
     if not crossfit.examples.evidence.context.size:
         sketch, examples = (
@@ -67,7 +69,7 @@ def train(
     log.info("Measuring the cost-quality curve")
     dataset = replace(dataset, examples=examples)
     trained, held = map(dataset.take, _rows_to_keep(dataset, len(fitting), folds))
-    tariff = Tariff.of({name: spec.cost for name, spec in config.experts.items()}, names, trained)
+    tariff = Tariff.of(prices, names, trained)
     merit = merits(task, crossfit.examples)
     return Bundle(
         settings=config.settings.model_dump(mode="json"),

@@ -34,11 +34,10 @@ class Folds:
         return Planner(replace(first.fuser, scorer=scorer), forecaster)
 
     def replay(self, rows: Priced, rates: Floats) -> Outcomes:
-        parts = []
-        for fold, planner in enumerate(self.planners):
-            own = slice(fold, None, len(self.planners))
-            parts.append(replay(planner, rows.take(own), rates))
-        return Outcomes.joined(parts)
+        folds = len(self.planners)
+        own = [np.arange(fold, len(rows), folds) for fold in range(folds)]
+        parts = [replay(p, rows.take(i), rates) for p, i in zip(self.planners, own, strict=True)]
+        return Outcomes.joined(parts, order=np.concatenate(own).argsort())
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,7 @@ class Calibration:
         if len(held_out):
             served = replay(folds.pooled, held_out, rates)
             shortfalls = served.quality[-1] - served.quality
-            apart = [replay(p, held_out, rates).cost for p in folds.planners]
-            shift = _cost_of_pooling(served.cost - np.mean(apart, axis=0))
+            shift = _cost_of_pooling(served.cost - folds.replay(held_out, rates).cost)
             outcomes = replace(outcomes, cost=outcomes.cost + shift[:, None])
         return cls(curve_of(rates, outcomes), shortfalls)
 

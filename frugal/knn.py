@@ -46,7 +46,7 @@ class Knn:
     merit: Floats  # [experts]
 
     @classmethod
-    def fit_folds(cls, crossfit: CrossFit, seed: int) -> list[Self]:
+    def fit_folds(cls, crossfit: CrossFit, prices: Floats, seed: int) -> list[Self]:
         examples, folds = crossfit.examples, len(crossfit.fusers)
         rows = np.arange(min(len(examples), Index.capacity(examples.evidence)))
         merit = merits(crossfit.task, examples)

@@ -1,17 +1,26 @@
-"""What a forecaster learns from: states, sets of further experts, and what each set gained."""
+"""What a forecaster learns from: states, sets of further experts, and what each set gained.
 
-from dataclasses import dataclass
+Some states are drawn at random, so that any prices and any failures are covered. The others are
+those that a first draft of the planner comes to, since among many experts few of those would be
+drawn by chance.
+"""
+
+from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
 
+from frugal.planner import Forecaster, Limits, Outlook, decide
 from fuser.arrays import Bools, Floats, Ints, chunks, in_parallel
 from fuser.evidence import random_places, random_subsets
 from fuser.fuser import CrossFit
 
-MOST_STATES = 60_000
-MOST_WORK = 1.2e11  # multiplications spent on asking the fuser
+FEWEST_STATES, MOST_STATES = 2000, 45_000  # of each of the two sorts
+MOST_WORK = 8e10  # multiplications spent on asking the fuser about each sort
 SINGLES, SETS = 12, 4  # at most, for each state
+LONGEST_WALK = 10
+
+States = tuple[Ints, Bools]  # rows, and who has been asked about each
 
 
 @dataclass(frozen=True)
@@ -23,18 +32,9 @@ class Lessons:
     gains: Floats  # [states, sets]
 
     @classmethod
-    def draw(cls, crossfit: CrossFit, seed: int) -> Self:
-        rng = np.random.default_rng([seed, 3])
-        examples, task = crossfit.examples, crossfit.task
-        evidence = examples.evidence
-        singles = min(SINGLES, evidence.experts)
-        work = (singles + SETS) * (crossfit.fusers[0].scorer.work + 30 * evidence.numbers_per_row)
-        count = int(np.clip(MOST_WORK / work, 4000, MOST_STATES))
-        count = min(count, len(examples) * 4 * evidence.experts)
-
-        rows = rng.permutation(np.resize(rng.permutation(len(examples)), count))
-        asked = _states(examples.asked[rows], rng)
-        extra = _extras(examples.asked[rows] & ~asked, singles, rng)
+    def at(cls, states: States, crossfit: CrossFit, rng: np.random.Generator) -> Self:
+        (rows, asked), examples, task = states, crossfit.examples, crossfit.task
+        extra = _extras(examples.asked[rows] & ~asked, rng)
 
         def learn(part: slice) -> tuple[Floats, Floats]:
             informed = crossfit.belief(rows[part], examples.asked[rows[part]])
@@ -45,26 +45,69 @@ class Lessons:
             ]
             return belief, task.regret(belief, informed)[:, None] - np.stack(after, axis=1)
 
-        beliefs, gains = zip(*in_parallel(learn, chunks(count, evidence.width)), strict=True)
+        parts = chunks(len(rows), examples.evidence.width)
+        beliefs, gains = zip(*in_parallel(learn, parts), strict=True)
         return cls(rows, asked, np.concatenate(beliefs), extra, np.concatenate(gains))
 
+    def joined(self, other: Self) -> Self:
+        pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+        return type(self)(*map(np.concatenate, pairs))
 
-def _states(available: Bools, rng: np.random.Generator) -> Bools:
+
+def random_states(crossfit: CrossFit, rng: np.random.Generator) -> States:
     """Subsets that leave somebody to ask. Most are small, and a few are empty."""
+    examples = crossfit.examples
+    rows = np.resize(rng.permutation(len(examples)), _count(crossfit))
+    available = examples.asked[rows]
     asked = random_subsets(available, rng)
     thinned = (asked.sum(1) > 8) & (rng.random(len(asked)) < 0.7)
     asked[thinned] = random_subsets(asked[thinned], rng)
     whole = (asked == available).all(1)
     asked[whole] &= random_places(asked[whole], rng) > 0
     asked[rng.random(len(asked)) < 0.08] = False
-    return asked
+    return rows, asked
 
 
-def _extras(unasked: Bools, singles: int, rng: np.random.Generator) -> Bools:
+def visited_states(
+    crossfit: CrossFit, draft: Forecaster, prices: Floats, rng: np.random.Generator
+) -> States:
+    """Where the draft goes at random rates, with prices shaken so that it tries near-ties too."""
+    examples, wanted = crossfit.examples, _count(crossfit)
+    starts = np.resize(rng.permutation(len(examples)), wanted // 2)
+    visited: list[States] = []
+    for part in chunks(len(starts), examples.evidence.numbers_per_row):
+        rows = starts[part]
+        rate = 10 ** rng.uniform(-2.5, -1, len(rows)) / (prices.mean() or 1)
+        asked = np.zeros((len(rows), len(prices)), bool)
+        for step in range(LONGEST_WALK):
+            visited.append((rows, asked))
+            evidence, belief = examples.evidence.take(rows, asked), crossfit.belief(rows, asked)
+            forecast = draft.forecast(crossfit.fusers[0], evidence, belief)
+            price = prices * rng.lognormal(0, 0.1 if step else 0, asked.shape)
+            limits = Limits(rate, examples.asked[rows] & ~asked, price, price)
+            steps = decide(Outlook(belief, evidence.answerable, forecast), limits)
+            if not (going := ~steps.last & (steps.ask.sum(1) > 0)).any():
+                break
+            rows, rate, asked = rows[going], rate[going], (asked | steps.ask)[going]
+        if sum(len(rows) for rows, _ in visited) >= wanted:
+            break
+    all_rows, all_asked = zip(*visited, strict=True)
+    return np.concatenate(all_rows), np.concatenate(all_asked)
+
+
+def _count(crossfit: CrossFit) -> int:
+    evidence = crossfit.examples.evidence
+    each = crossfit.fusers[0].scorer.work + 30 * evidence.numbers_per_row
+    affordable = MOST_WORK / (each * (min(SINGLES, evidence.experts) + SETS))
+    count = int(np.clip(affordable, FEWEST_STATES, MOST_STATES))
+    return min(count, len(evidence) * 3 * evidence.experts)
+
+
+def _extras(unasked: Bools, rng: np.random.Generator) -> Bools:
     """For each state, single experts in turn and then some larger sets."""
     left = np.maximum(unasked.sum(1, keepdims=True), 1)
     places = random_places(unasked, rng)
-    extra = [places == turn % left for turn in range(singles)]
+    extra = [places == turn % left for turn in range(min(SINGLES, unasked.shape[1]))]
     for _ in range(SETS):
         sizes = 2 * ((left + 1) / 2) ** rng.random(left.shape)
         extra.append(random_places(unasked, rng) < sizes.astype(int))

@@ -1,7 +1,7 @@
 """The default forecaster: a network that prices every set of experts at once.
 
-The fuser's doubt is split into a few *causes*. For the state at hand, the network gives each cause
-a size and a resistance, and each expert a push against it. A set of experts removes
+The fuser's doubt is split into *causes*, one from each fold's network. For the state at hand, a
+cause has a size and a resistance, and each expert a push against it. A set of experts removes
 
     size × (σ(resistance) − σ(resistance − the sum of their pushes))
 
@@ -11,13 +11,14 @@ what that fuser says once it has heard everyone, which is far less noisy than th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
+from scipy.special import expit
 
 from frugal.graph import Graph, subsets
-from frugal.lessons import Lessons
+from frugal.lessons import Lessons, random_states, visited_states
 from fuser.arrays import Bools, Floats, Ints, in_parallel
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
@@ -27,12 +28,7 @@ from fuser.task import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
-CAUSES = 2  # for each fold; the pooled forecaster has those of all folds
 SHORTLIST = 5  # experts whose every subset is searched at each step
-
-
-def _sigmoid(x: Floats) -> Floats:
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
 
 
 def _read(task: Task, evidence: Evidence, belief: Floats) -> Floats:
@@ -51,9 +47,9 @@ class Causes:
 
     def graph(self, candidates: Bools, tolls: Floats) -> Graph:
         members = self._shortlist(candidates, tolls)
-        nodes = subsets(members.shape[1], members.shape[1]).astype(self.push.dtype, copy=False)
+        nodes = subsets(members.shape[1], members.shape[1])
         push = self.push[np.arange(len(members))[:, None], members]
-        left = (_sigmoid(self.resistance[:, None] - nodes @ push) @ self.size[:, :, None])[:, :, 0]
+        left = np.vecdot(expit(self.resistance[:, None] - nodes @ push), self.size[:, None])
         return Graph(members, nodes, left + (self.doubt[:, None] - left[:, :1]))
 
     def _shortlist(self, candidates: Bools, tolls: Floats) -> Ints:
@@ -61,10 +57,10 @@ class Causes:
         if experts <= SHORTLIST:
             return np.arange(experts)[None].repeat(rows, 0)
         # What an expert would gain were there no resistance, so that pairs are found too.
-        at_stake = self.size * _sigmoid(self.resistance)
-        promise = (-np.expm1(-self.push) @ at_stake[:, :, None])[:, :, 0] + 1e-12
+        at_stake = self.size * expit(self.resistance)
+        promise = np.vecdot(np.tanh(self.push / 2), at_stake[:, None]) + 1e-12
         # Ranks by promise where tolls are slight, and by promise per toll where they are not.
-        worth = promise / (tolls + 0.1 * promise.max(1, keepdims=True))
+        worth = promise / (tolls + 0.1 * np.maximum.reduce(promise, 1, keepdims=True))
         return np.where(candidates, -worth, 1).argpartition(SHORTLIST - 1, axis=1)[:, :SHORTLIST]
 
 
@@ -74,58 +70,32 @@ class Lookahead:
     network: Network  # its outputs are [2 + experts, causes]: sizes, resistances, pushes
 
     @classmethod
-    def fit_folds(cls, crossfit: CrossFit, seed: int) -> list[Self]:
-        lessons = Lessons.draw(crossfit, seed)
-        folds = len(crossfit.fusers)
+    def fit_folds(cls, crossfit: CrossFit, prices: Floats, seed: int) -> list[Self]:
+        rng, folds = np.random.default_rng([seed, 3]), len(crossfit.fusers)
+        schedule = schedule_for(crossfit.examples.evidence)
+        lessons = Lessons.at(random_states(crossfit, rng), crossfit, rng)
+        brief = replace(schedule, steps=schedule.steps // 3)
+        draft = cls(_fit(crossfit, lessons, np.arange(len(lessons.rows)), brief, rng))
+        visited = visited_states(crossfit, draft, prices, rng)
+        lessons = lessons.joined(Lessons.at(visited, crossfit, rng))
 
         def fit(fold: int) -> Network:
             usable = np.flatnonzero(lessons.rows % folds != fold)
-            return cls._fit(crossfit, lessons, usable, np.random.default_rng([seed, 4, fold]))
+            return _fit(crossfit, lessons, usable, schedule, np.random.default_rng([seed, 4, fold]))
 
         return [cls(network) for network in in_parallel(fit, range(folds))]
-
-    @classmethod
-    def _fit(
-        cls, crossfit: CrossFit, lessons: Lessons, usable: Ints, rng: np.random.Generator
-    ) -> Network:
-        import torch
-
-        task, known = crossfit.task, crossfit.examples.evidence
-
-        def next_batch() -> Batch:
-            chosen = rng.choice(usable, BATCH)
-            belief = lessons.belief[chosen]
-            evidence = known.take(lessons.rows[chosen], lessons.asked[chosen])
-            doubt = torch.from_numpy(task.doubt(belief)[:, None] + 1e-4)
-            extra = torch.from_numpy(lessons.extra[chosen]).float()
-            gains = torch.from_numpy(lessons.gains[chosen])
-
-            def loss(outputs: "Tensor") -> "Tensor":
-                outputs = outputs.view(BATCH, -1, CAUSES)
-                size = outputs[:, :1].sigmoid() * doubt[:, None] * (2 / CAUSES)
-                resistance, push = outputs[:, 1:2], torch.nn.functional.softplus(outputs[:, 2:])
-                removed = resistance.sigmoid() - (resistance - extra @ push).sigmoid()
-                # Gains vary about as much as there is doubt.
-                return (((size * removed).sum(2) - gains) ** 2 / (doubt + 0.05)).mean()
-
-            return _read(task, evidence, belief), loss
-
-        start = np.zeros((2 + known.experts, CAUSES))
-        start[1] = np.linspace(-1, 1, CAUSES)
-        return Network.fit(next_batch, start.ravel(), schedule_for(len(known)), rng)
 
     @classmethod
     def pooled(cls, members: Sequence[Self]) -> Self:
         """The mean of their forecasts, which is their causes side by side."""
         networks = []
-        for place, member in enumerate(members):
-            # Averaging divides by the number of members, and each has outputs of its own.
-            own = np.eye(len(members), dtype=np.float32)[place][:, None] * len(members)
+        # Averaging divides by the number of members, and each has outputs of its own.
+        for member, own in zip(
+            members, np.eye(len(members), dtype="f4") * len(members), strict=True
+        ):
             net = member.network
-            hidden = len(net.hidden_bias)
-            weights = (net.output_weights.reshape(hidden, -1, 1, CAUSES) * own).reshape(hidden, -1)
-            bias = (net.output_bias.reshape(-1, 1, CAUSES) * own).ravel()
-            networks.append(Network(net.hidden_weights, net.hidden_bias, weights, bias))
+            weights, bias = np.kron(net.output_weights, own), np.kron(net.output_bias, own)
+            networks.append(replace(net, output_weights=weights, output_bias=bias))
         return cls(Network.averaged(networks))
 
     def work(self, fuser: Fuser) -> int:
@@ -135,14 +105,42 @@ class Lookahead:
         outputs = self.network(_read(fuser.task, evidence, belief))
         outputs = outputs.reshape(len(evidence), 2 + evidence.experts, -1)
         doubt = fuser.task.doubt(belief)
-        size = _sigmoid(outputs[:, 0]) * ((doubt[:, None] + 1e-4) * (2 / outputs.shape[2]))
+        size = expit(outputs[:, 0]) * ((doubt[:, None] + 1e-4) * (2 / outputs.shape[2]))
         return Causes(doubt, size, outputs[:, 1], np.logaddexp(0, outputs[:, 2:]))
 
 
-def schedule_for(rows: int) -> Schedule:
+def _fit(
+    crossfit: CrossFit, lessons: Lessons, usable: Ints, schedule: Schedule, rng: np.random.Generator
+) -> Network:
+    import torch
+
+    task, known = crossfit.task, crossfit.examples.evidence
+
+    def next_batch() -> Batch:
+        chosen = rng.choice(usable, BATCH)
+        belief = lessons.belief[chosen]
+        evidence = known.take(lessons.rows[chosen], lessons.asked[chosen])
+        doubt = torch.from_numpy(task.doubt(belief)[:, None] + 1e-4)
+        extra = torch.from_numpy(lessons.extra[chosen]).float()
+        gains = torch.from_numpy(lessons.gains[chosen])
+
+        def loss(outputs: "Tensor") -> "Tensor":
+            size, resistance = outputs[:, :1].sigmoid() * 2 * doubt, outputs[:, 1:2]
+            pushes = (extra * torch.nn.functional.softplus(outputs[:, None, 2:])).sum(2)
+            removed = size * (resistance.sigmoid() - (resistance - pushes).sigmoid())
+            # Gains vary about as much as there is doubt.
+            return ((removed - gains) ** 2 / (doubt + 0.05)).mean()
+
+        return _read(task, evidence, belief), loss
+
+    return Network.fit(next_batch, np.zeros(2 + known.experts), schedule, rng)
+
+
+def schedule_for(evidence: Evidence) -> Schedule:
+    rows = len(evidence)
     return Schedule(
-        hidden=64,
-        steps=int(np.clip(rows / 3, 150, 1500)),
-        learning_rate=0.006,
-        weight_decay=float(np.clip(3000 / rows, 0.1, 5)),
+        hidden=int(np.clip(6 * evidence.experts, 48, 128)),
+        steps=int(np.clip(rows / 3, 200, min(2000, 250 * evidence.experts))),
+        learning_rate=0.003,
+        weight_decay=float(np.clip(800 / rows, 0.1, 5)),
     )

@@ -17,6 +17,7 @@ from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
 
 EVERYONE = -1.0  # the rate of the policy that asks all experts without planning
+BARRED = 1e200  # the toll of an expert who cannot be asked; infinity times zero would be NaN
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,15 @@ class Limits:
 @dataclass(frozen=True)
 class Steps:
     ask: Bools  # [rows, experts]; nobody means stop
-    last: Bools  # [rows]: whatever comes back, nobody is asked after these
     graph: Graph
     lengths: Floats  # [rows, nodes]; the least is the path that was chosen
     affordable: Bools  # [rows, experts]: unasked, and within `max_cost`
     candidates: Bools  # [rows, experts]: of those, the ones expected in time
+
+    @property
+    def last(self) -> Bools:
+        """[rows]: whatever comes back, nobody is asked after these."""
+        return (self.candidates & ~self.ask).sum(1) == 0
 
 
 class Forecast(Protocol):
@@ -54,8 +59,8 @@ class Forecaster(Protocol):
     name: ClassVar[str]
 
     @classmethod
-    def fit_folds(cls, crossfit: CrossFit, seed: int) -> list[Self]:
-        """For each fold, a forecaster that did not train on it."""
+    def fit_folds(cls, crossfit: CrossFit, prices: Floats, seed: int) -> list[Self]:
+        """For each fold, a forecaster that did not train on it. It must work at other prices too."""
         ...
 
     @classmethod
@@ -99,8 +104,9 @@ def decide(outlook: Outlook, limits: Limits) -> Steps:
     graph = outlook.forecast.graph(candidates, tolls)
     rows = np.arange(len(tolls))[:, None]
     members = rows, graph.members
-    lengths = graph.lengths(tolls[members])
-    closed = ~candidates[members] @ graph.nodes.T > 0
+    tolls = np.where(candidates, tolls, BARRED)[members]
+    lengths = graph.lengths(tolls)
+    closed = lengths > BARRED / 2
     if limits.money_left is not None:
         closed |= limits.reserve[members] @ graph.nodes.T > limits.money_left[:, None]
     closed[:, 0] = ~outlook.answerable
@@ -109,20 +115,20 @@ def decide(outlook: Outlook, limits: Limits) -> Steps:
 
     # Of the path's experts, first ask the one with the most gain for its price.
     gains = graph.loss[:, :1] - graph.loss[:, 1 : 1 + path.shape[1]]
-    first = np.where(path, (gains + 1e-9) / tolls[members], -np.inf).argmax(1)
+    first = np.where(path, (gains + 1e-9) / tolls, -np.inf).argmax(1)
     now = path & (np.arange(path.shape[1]) == first[:, None])
     if limits.latency_ms is not None and limits.time_left_ms is not None:
         now |= path & _cannot_wait(limits.latency_ms[members], path, first, limits.time_left_ms)
-    ask = np.zeros(tolls.shape, bool)
+    ask = np.zeros(candidates.shape, bool)
     ask[members] = now
 
     everyone = limits.rate == EVERYONE
-    if everyone.any():
+    if np.count_nonzero(everyone):
         # Under a cap that not everyone fits, the path above spends it best.
         if limits.money_left is not None:
             everyone &= (limits.reserve * candidates).sum(1) <= limits.money_left
         ask[everyone] = candidates[everyone]
-    return Steps(ask, (candidates & ~ask).sum(1) == 0, graph, lengths, affordable, candidates)
+    return Steps(ask, graph, lengths, affordable, candidates)
 
 
 def _in_time(affordable: Bools, answerable: Bools, limits: Limits) -> Bools:

@@ -35,11 +35,11 @@ class Outcomes:
     calls: Floats
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
+    def joined(cls, parts: Sequence[Self], order: Ints | slice = slice(None)) -> Self:
         return cls(
-            np.concatenate([part.quality for part in parts], axis=1),
-            np.concatenate([part.cost for part in parts], axis=1),
-            np.concatenate([part.calls for part in parts], axis=1),
+            np.concatenate([part.quality for part in parts], axis=1)[:, order],
+            np.concatenate([part.cost for part in parts], axis=1)[:, order],
+            np.concatenate([part.calls for part in parts], axis=1)[:, order],
         )
 
 

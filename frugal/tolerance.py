@@ -8,6 +8,7 @@ holds for any number of rows, and assumes only that they are drawn as future req
 """
 
 import math
+from bisect import bisect_left
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from fuser.arrays import Floats
 RISK = 0.05
 # The wealth is split evenly among bets of these sizes, as shares of the largest that is safe.
 STAKES = np.array([0.1, 0.25, 0.5, 0.9])
+_GOAL = math.log(len(STAKES) / RISK)
 
 
 def passes(shortfalls: Floats, tolerance: float, loss_range: float) -> bool:
@@ -24,7 +26,7 @@ def passes(shortfalls: Floats, tolerance: float, loss_range: float) -> bool:
         return True
     margins = (tolerance - np.minimum(shortfalls, loss_range)) / (loss_range - tolerance)
     log_wealth = np.log1p(STAKES[:, None] * margins).cumsum(1)
-    return bool((np.logaddexp.reduce(log_wealth) >= math.log(len(STAKES) / RISK)).any())
+    return bool((np.logaddexp.reduce(log_wealth) >= _GOAL).any())
 
 
 def count_certified(shortfalls: Floats, tolerance: float, loss_range: float) -> int:
@@ -35,9 +37,7 @@ def count_certified(shortfalls: Floats, tolerance: float, loss_range: float) -> 
     return len(shortfalls)
 
 
-def rows_needed(tolerance: float, loss_range: float) -> float:
-    """About the fewest rows that can certify anything: those of a policy that never falls short."""
-    if tolerance <= 0:
-        return math.inf
-    best_growth = math.log1p(STAKES.max() * tolerance / max(loss_range - tolerance, 1e-12))
-    return math.ceil(math.log(len(STAKES) / RISK) / best_growth)
+def rows_needed(tolerance: float, loss_range: float) -> int:
+    """The rows that it takes to certify a policy that always answers as everyone would."""
+    growth = np.log1p(STAKES * tolerance / (loss_range - tolerance))
+    return bisect_left(range(2**60), _GOAL, key=lambda rows: np.logaddexp.reduce(rows * growth))

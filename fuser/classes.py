@@ -1,6 +1,6 @@
 """The task of answering with one of a fixed list of labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from heapq import nlargest
@@ -22,6 +22,12 @@ MOST_LABELS_KEPT = 16  # of one output's probabilities, so that memory doesn't g
 
 def _confidence(output: Output) -> float | None:
     return max(output.probs.values()) if output.probs else output.confidence
+
+
+def sureness(belief: Floats) -> Floats:
+    """[rows, 4]: how far the two likeliest answers are from certain, on two scales."""
+    short = 1.001 - np.sort(belief, axis=1)[:, -2:]
+    return np.concatenate([np.log(short) / 2 + 1, 4 * short - 2], axis=1)
 
 
 @dataclass(frozen=True)
@@ -58,15 +64,16 @@ class Classes:
             for expert, output in outputs.items():
                 seen[row, expert] = True
                 signals[row, expert] = self.scales.signals(expert, _confidence(output))
-                for place, (weight, answer) in enumerate(self._backed(output)):
-                    answers[row, expert, place], weights[row, expert, place] = answer, weight
+                weights[row, expert], answers[row, expert] = self._backed(output)
         return Evidence(seen, answers, weights, signals, context, len(self.labels))
 
-    def _backed(self, output: Output) -> list[tuple[float, int]]:
+    def _backed(self, output: Output) -> Iterable[Any]:
+        """Weights and answers, the favourite first."""
         if not output.probs:
-            return [(1.0, self._positions[output.label])]
+            return 1.0, self._positions[output.label]
         backed = ((p, self._positions[label]) for label, p in output.probs.items())
-        return nlargest(self.top, backed, key=lambda pair: (pair[0], -pair[1]))
+        best = nlargest(self.top, backed, key=lambda pair: (pair[0], -pair[1]))
+        return zip(*best, *best[:1] * (self.top - len(best)), strict=True)
 
     def truth(self, targets: Sequence[Any]) -> Array:
         return np.array([self._positions[target] for target in targets])
@@ -102,8 +109,8 @@ class Classes:
         return minimise(surprise, 2)
 
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
-        outputs = np.maximum(evidence.seen.sum(1, keepdims=True, dtype=scores.dtype), 1)
-        log_sharpness, power = calibration.tolist()
+        outputs = np.maximum(np.add.reduce(evidence.seen, 1, scores.dtype, keepdims=True), 1)
+        log_sharpness, power = calibration.tolist() or (0, 0)
         return softmax(scores * (2.0**log_sharpness * outputs**power))
 
     def alone(self, evidence: Evidence, expert: int) -> Floats:
@@ -118,17 +125,14 @@ class Classes:
         return (brier + (belief.argmax(1) != truth)) / 2
 
     def doubt(self, belief: Floats) -> Floats:
-        return 1 - ((belief * belief).sum(1) + belief.max(1)) / 2
+        return 1 - (np.vecdot(belief, belief) + np.maximum.reduce(belief, 1)) / 2
 
     def regret(self, belief: Floats, informed: Floats) -> Floats:
         missed = informed.max(1) - pick(informed, belief.argmax(1))
         return (((belief - informed) ** 2).sum(1) + missed) / 2
 
     def summary(self, belief: Floats, evidence: Evidence) -> Floats:
-        ranked = np.sort(belief, axis=1)
-        first, second = ranked[:, -1:], ranked[:, -2:-1]
-        sureness = [np.log(1.001 - first) / 2 + 1, 4 * (1 - first), 4 * (first - second) - 2]
-        return np.concatenate([2 * belief, 2 * np.sqrt(belief), *sureness], axis=1)
+        return np.concatenate([2 * belief, 2 * np.sqrt(belief), sureness(belief)], axis=1)
 
     def answer(self, belief: Floats, outputs: Outputs) -> dict[str, Any]:
         probs = dict(zip(self.labels, belief.round(6).tolist(), strict=True))

@@ -10,13 +10,13 @@ from typing import Self
 
 import numpy as np
 
-from fuser.arrays import Bools, Floats, Ints, pick
+from fuser.arrays import Bools, Floats, Ints
 
 
 @dataclass(frozen=True)
 class Evidence:
     seen: Bools  # [rows, experts]: who gave a usable output
-    answers: Ints  # [rows, experts, top]: the answers that each backs, its favourite first
+    answers: Ints  # [rows, experts, top]: the answers that each backs; repeats fill the row
     weights: Floats  # [rows, experts, top]: how much it backs each
     signals: Floats  # [rows, experts, signals]: standardised; the first is the confidence's rank
     context: Floats  # [rows, dimensions]: a sketch of the input
@@ -70,9 +70,8 @@ class Evidence:
         """[rows, experts, width]: how much each expert backs each answer."""
         slots = self.seen.size
         support = np.zeros((slots, self.width), self.weights.dtype)
-        # Backwards, so that a real entry overwrites the padding behind it.
-        answers = self.answers.reshape(slots, -1)[:, ::-1]
-        support[np.arange(slots)[:, None], answers] = self.weights.reshape(slots, -1)[:, ::-1]
+        answers = self.answers.reshape(slots, -1)
+        support[np.arange(slots)[:, None], answers] = self.weights.reshape(slots, -1)
         return support.reshape(*self.seen.shape, self.width)
 
     @cached_property
@@ -81,23 +80,30 @@ class Evidence:
         return ((1 + 0.3 * self.signals[:, None, :, 0]) @ self.support)[:, 0]
 
     @cached_property
+    def _total(self) -> Floats:
+        return np.add.reduce(self.votes, 1, keepdims=True) + 1e-6
+
+    @cached_property
+    def shares(self) -> Floats:
+        """[rows, width]: each answer's share of the votes."""
+        return self.votes / self._total
+
+    @cached_property
     def features(self) -> Floats:
         """Who spoke, how surely and in agreement with whom. It names no particular answer."""
         votes, support, rank = self.votes, self.support, self.signals[:, :, 0]
-        leader = votes.argmax(1)
-        total = votes.sum(1, keepdims=True) + 1e-6
-        lead = pick(votes, leader)[:, None]
-        backs_leader = support[np.arange(len(self)), :, leader]
+        rows, leader = np.arange(len(votes)), votes.argmax(1)
+        lead, backs_leader = votes[rows, leader, None], support[rows, :, leader]
         return np.concatenate(
             [
                 self.seen,
                 self.signals.reshape(len(self), -1),
-                (support @ (votes / total)[:, :, None])[:, :, 0],
+                (support @ self.shares[:, :, None])[:, :, 0],
                 backs_leader,
                 backs_leader * rank,
                 np.log1p(lead),
-                np.log1p(total - lead),
-                lead / total,
+                np.log1p(self._total - lead),
+                lead / self._total,
                 self.context,
             ],
             axis=1,

@@ -103,9 +103,8 @@ class Gate(NeuralScorer):
 
     @classmethod
     def read(cls, task: Task, evidence: Evidence) -> Floats:
-        support, votes, rows = evidence.support, evidence.votes, len(evidence)
+        support, shares, rows = evidence.support, evidence.shares, len(evidence)
         surely = support * evidence.signals[:, :, :1]
-        shares = votes / (votes.sum(1, keepdims=True) + 1e-6)
         parts = [evidence.features, support.reshape(rows, -1), surely.reshape(rows, -1), shares]
         return np.concatenate(parts, axis=1)
 

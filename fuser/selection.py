@@ -33,7 +33,7 @@ class Candidate:
     examples: Examples
     scorers: list[Scorer] = field(default_factory=list)
     scores: list[Floats] = field(default_factory=list)  # for each fold's judged rows
-    calibration: Floats = field(default_factory=lambda: np.zeros(2))
+    calibration: Floats = field(default_factory=lambda: np.zeros(0))
     losses: Floats = field(default_factory=lambda: np.zeros(0))
 
     @property

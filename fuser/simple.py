@@ -40,7 +40,7 @@ class Single:
 
             def loss(trust: Floats) -> float:
                 scores = np.exp(trust[0] + trust[1] * rank) * basis
-                belief = task.believe(scores, own.evidence, np.zeros(2))
+                belief = task.believe(scores, own.evidence, np.zeros(0))
                 return float(task.loss(belief, own.truth).mean() + trust @ trust / len(own) / 10)
 
             return minimise(loss, 2)

@@ -64,7 +64,9 @@ class Task(Protocol):
         """Fit what `believe` needs, on scores for rows that the scorer did not train on."""
         ...
 
-    def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats: ...
+    def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
+        """An empty `calibration` takes the scores as they are."""
+        ...
 
     def alone(self, evidence: Evidence, expert: int) -> Floats:
         """The belief of someone who takes this expert's word."""

@@ -1,4 +1,87 @@
-def test_training_twice_with_one_seed_writes_the_same_bytes(project, foe, tmp_path):
-    assert foe("train", project.records, "-c", project.config, "-o", tmp_path).status == 0
-    files = {path.name: path.read_bytes() for path in project.bundle.iterdir()}
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+import json
+import shutil
+from pathlib import Path
+
+import crowd
+import numpy as np
+import pytest
+
+from foe_service import files
+from foe_service.bundle import VERSION, load_bundle, save_bundle
+from foe_service.errors import InputError
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def small(tmp_path):
+    return crowd.write_lines(tmp_path / "small.jsonl", crowd.records(120))
+
+
+def test_one_seed_writes_the_same_bytes_and_another_replaces_them(project, foe, small, tmp_path):
+    def trained(seed):
+        ran = foe("train", small, "-c", project.config, "-o", tmp_path / "bundle", "--seed", seed)
+        assert "everyone fused" in ran.stdout
+        return contents(tmp_path / "bundle")
+
+    first, other, again = trained(1), trained(2), trained(1)
+    assert first == again != other
+    assert len(other) == 2
+
+
+def test_a_bundle_is_json_and_arrays_and_holds_no_input_or_path(project, bundle, tmp_path):
+    save_bundle(bundle, tmp_path)
+    assert contents(tmp_path) == contents(project.bundle)
+    manifest = (tmp_path / "manifest.json").read_text()
+    assert json.loads(manifest)["version"] == VERSION
+    assert not any(text in manifest for text in ("ticket", "crowd", str(project.config.parent)))
+    with np.load(next(tmp_path.glob("*.npz")), allow_pickle=False) as arrays:
+        assert {array.dtype.kind for array in arrays.values()} <= set("bif")
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_a_save_that_dies_leaves_the_old_bundle(project, tmp_path, monkeypatch, failing):
+    shutil.copytree(FIXTURES / "v1" / "bundle", tmp_path, dirs_exist_ok=True)
+    syncs = iter(range(1, 9))
+
+    def fsync(descriptor):
+        if next(syncs) == failing:
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(files.os, "fsync", fsync)
+    with pytest.raises(OSError, match="No space"):
+        save_bundle(load_bundle(project.bundle), tmp_path)
+    assert load_bundle(tmp_path).training == load_bundle(FIXTURES / "v1" / "bundle").training
+
+
+def test_a_bundle_from_a_later_release_is_refused_by_name(project, tmp_path):
+    shutil.copytree(project.bundle, tmp_path, dirs_exist_ok=True)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"version": VERSION + 1}))
+    with pytest.raises(InputError, match=f"format version {VERSION + 1}.*upgrade"):
+        load_bundle(tmp_path)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_format_version_opens_and_answers_as_it_did(foe, version):
+    folder = FIXTURES / f"v{version}"
+    ran = foe("predict", folder / "bundle", folder / "records.jsonl", "--budget", 1)
+    then = (folder / "predictions.jsonl").read_text().splitlines()
+    for line, old in zip(ran.stdout.splitlines(), map(json.loads, then), strict=True):
+        new = json.loads(line)
+        assert (new["output"], new["queried"]) == (old["output"], old["queried"])
+        assert new["probs"] == pytest.approx(old["probs"], abs=1e-5)
+
+
+def test_the_published_fuser_and_planner_train_save_and_answer(project, foe, small, tmp_path):
+    flags = ("--fuser", "neighbours", "--planner", "knn")
+    assert foe("train", small, "-c", project.config, "-o", tmp_path / "knn", *flags).status == 0
+    unseen = crowd.write_lines(tmp_path / "unseen.jsonl", crowd.records(100, start=9000))
+    ran = foe("predict", tmp_path / "knn", unseen, "--budget", 5.1)
+    predictions = [json.loads(line) for line in ran.stdout.splitlines()]
+    assert {p["queried"][0] for p in predictions if p["stop"] != "all"} == {"dear"}
+    assert np.mean([p["output"] == crowd.row(f"ticket {p['id']}")[0] for p in predictions]) > 0.8

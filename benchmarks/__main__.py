@@ -1,0 +1,26 @@
+"""Run the benchmarks, and write their tables and plots into the docs."""
+
+import argparse
+import importlib
+import re
+from pathlib import Path
+
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+PARTS = ("quality", "guarantees", "speed", "scaling")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with one folder for each recorded set")
+    parser.add_argument("--only", choices=PARTS, action="append", help="default: all parts")
+    args = parser.parse_args()
+    for part in args.only or PARTS:
+        text = importlib.import_module(f"benchmarks.{part}").run(args.data)
+        print(text, flush=True)
+        marked = re.compile(f"(?<=<!-- {part} -->\n).*(?=<!-- /{part} -->)", re.DOTALL)
+        before, after = marked.split(PAGE.read_text())
+        PAGE.write_text(f"{before}{text}\n{after}")
+
+
+if __name__ == "__main__":
+    main()

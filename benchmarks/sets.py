@@ -1,0 +1,61 @@
+"""A recorded set: a folder with foe.yaml, train.jsonl.gz and test.jsonl.gz."""
+
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from foe_service.bundle import Bundle, load_bundle
+from foe_service.config import load_config
+from foe_service.dataset import Dataset, read_labelled
+from foe_service.records import Record
+from frugal.replay import Priced
+
+FOE = Path(sys.executable).with_name("foe")
+SCRATCH = TemporaryDirectory(prefix="foe-benchmarks-")
+# Runs a command, then prints its peak memory. A child of this big process would inherit our peak.
+METER = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    seconds: float
+    peak_gb: float
+
+    @cached_property
+    def bundle(self) -> Bundle:
+        return load_bundle(self.folder)
+
+
+@cache
+def train(folder: Path, *flags: str) -> Trained:
+    """`foe train` in a process of its own, as a user would run it."""
+    print(f"Training on {folder.name}", *flags, file=sys.stderr)
+    bundle = Path(SCRATCH.name, "-".join([folder.name, *flags]))
+    command = [FOE, "train", folder / "train.jsonl.gz", "-c", folder / "foe.yaml", "-o", bundle]
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", METER, *command, *flags], capture_output=True)
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return Trained(bundle, time.perf_counter() - started, int(done.stdout.split()[-1]) / 2**20)
+
+
+def records(folder: Path, split: str) -> list[Record]:
+    return read_labelled(folder / f"{split}.jsonl.gz", load_config(folder / "foe.yaml"))
+
+
+def priced(bundle: Bundle, rows: list[Record]) -> Priced:
+    dataset = Dataset.encode(rows, bundle.names, bundle.task, bundle.sketch)
+    return bundle.tariff(bundle.own_config()).apply(dataset)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -1,0 +1,100 @@
+"""One contract for every fuser, and how the default is chosen."""
+
+import crowd
+import numpy as np
+import pytest
+
+from experts.types import Output
+from fuser.classes import Classes
+from fuser.evidence import random_subsets
+from fuser.fuser import Fuser
+from fuser.network import one_thread_each
+from fuser.selection import SCORERS, choose_fuser
+from fuser.sketch import Sketch
+from fuser.task import Examples
+
+
+def encode(rows, targets, labels, experts, context=None):
+    task = Classes.fit(labels, rows, experts)
+    evidence = task.encode(rows, np.zeros((len(rows), 0)) if context is None else context).compact()
+    return task, Examples(evidence, task.truth(targets), evidence.seen)
+
+
+def choose(task, examples, name=None):
+    with one_thread_each():
+        return choose_fuser(task, examples, 0, name)[0]
+
+
+@pytest.fixture(scope="module")
+def gappy():
+    """The crowd, with one output in five missing."""
+    records = crowd.records(2600)
+    rows = [
+        {k: Output(**said) for k, said in enumerate(r["outputs"].values()) if (i + k) % 5}
+        for i, r in enumerate(records)
+    ]
+    task, examples = encode(rows, [r["target"] for r in records], crowd.LABELS, 4)
+    return task, examples.take(slice(600)), examples.take(slice(600, None))
+
+
+@pytest.mark.parametrize("name", SCORERS)
+def test_a_fuser_answers_from_any_subset_with_calibrated_confidence(gappy, name):
+    task, known, unseen = gappy
+    folds = choose(task, known, name).fusers
+    fuser = Fuser(task, SCORERS[name].pooled([fold.scorer for fold in folds]), folds[0].calibration)
+    asked = random_subsets(unseen.evidence.seen, np.random.default_rng(0), whole=0.5)
+    belief = fuser(unseen.evidence.take(slice(None), asked))
+    accuracy = task.quality(belief, unseen.truth).mean()
+    assert belief.sum(1) == pytest.approx(1, abs=1e-5)
+    assert accuracy > 0.76  # the cheap experts get 0.70
+    assert belief.max(1).mean() == pytest.approx(accuracy, abs=0.035)
+
+
+def test_where_only_one_expert_knows_anything_its_word_is_taken():
+    rng = np.random.default_rng(0)
+    truth = rng.integers(3, size=(300, 1))
+    said = np.hstack(
+        [np.where(rng.random((300, 1)) < 0.9, truth, 0), rng.integers(3, size=(300, 3))]
+    )
+    rows = [{k: Output(label=str(label)) for k, label in enumerate(row)} for row in said]
+    task, examples = encode(rows, truth[:, 0].astype(str), ["0", "1", "2"], 4)
+    belief = choose(task, examples).belief(np.arange(300), examples.asked)
+    assert (belief.argmax(1) == said[:, 0]).mean() > 0.99
+
+
+@pytest.mark.parametrize("telling", [True, False])
+def test_the_input_is_kept_only_where_it_tells_who_is_right(telling):
+    rng = np.random.default_rng(0)
+    topics, truth = rng.integers(2, size=(2, 500))
+    shown = topics if telling else rng.integers(2, size=500)
+    inputs = [f"{['tax law', 'sea birds'][topic]} question {rng.integers(40)}" for topic in shown]
+    said = np.where(np.arange(2) == topics[:, None], truth[:, None], rng.integers(2, size=(500, 2)))
+    rows = [{k: Output(label=str(label)) for k, label in enumerate(row)} for row in said]
+    sketch = Sketch.fit(inputs, seed=0)
+    context = np.stack([sketch(item) for item in inputs])
+    task, examples = encode(rows, truth.astype(str), ["0", "1"], 2, context)
+    assert bool(choose(task, examples).examples.evidence.context.size) == telling
+
+
+def test_lone_labels_and_partial_probabilities_keep_their_support_side_by_side():
+    rows = [
+        {0: Output(label="a"), 1: Output(probs={"c": 0.25, "a": 0.75})},
+        {1: Output(probs={"a": 0.125, "b": 0.375, "c": 0.5})},
+    ]
+    support = encode(rows, ["a", "b"], ["a", "b", "c"], 2)[1].evidence.support
+    assert support.tolist() == [[[1, 0, 0], [0.75, 0, 0.25]], [[0, 0, 0], [0.125, 0.375, 0.5]]]
+
+
+def test_a_confidence_counts_by_its_rank_not_its_size():
+    def ranks(scale):
+        rows = [{0: Output(label="a", confidence=scale * c)} for c in (0.1, 0.2, 0.9)]
+        return encode(rows, ["a"] * 3, ["a", "b"], 1)[1].evidence.signals[:, 0, 0]
+
+    assert ranks(0.08).tolist() == ranks(100).tolist() == sorted(set(ranks(1).tolist()))
+
+
+@pytest.mark.parametrize("other", [None, "text", [1.0], {"image": "data:image/png;base64,AAAA"}])
+def test_an_input_of_another_form_sketches_as_zeros(other):
+    sketch = Sketch.fit(np.random.default_rng(0).random((100, 3)).tolist(), seed=0)
+    assert sketch([0.0, 0.5, 1.0]).any()
+    assert sketch(other).tolist() == [0, 0, 0]

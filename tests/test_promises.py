@@ -1,0 +1,157 @@
+"""What every request is promised, whatever its outputs and its policy."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import crowd
+import httpx
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from experts.types import Output
+from foe_service.dataset import Dataset, read_labelled
+from foe_service.policy import Policy
+from foe_service.records import Record
+from foe_service.rest.app import create_app
+from foe_service.service import Service
+from frugal.replay import replay
+
+NAMES = list(crowd.PRICES)
+
+label = st.sampled_from(crowd.LABELS)
+latency = st.floats(0, 100)
+output = st.one_of(
+    st.none(),
+    st.builds(Output, label=label, confidence=st.none() | st.floats(-5, 5), latency_ms=latency),
+    st.builds(Output, probs=st.dictionaries(label, st.floats(0.001, 1), min_size=1)),
+)
+outputs = st.dictionaries(st.sampled_from(NAMES), output, min_size=2)
+aim = st.one_of(
+    st.just({}),
+    st.just({"all": True}),
+    st.fixed_dictionaries({"budget": st.floats(0.1, 7)}),
+    st.fixed_dictionaries({"tolerance": st.sampled_from([0.001, 0.03, 0.2])}),
+)
+cap = st.floats(0.1, 7) | st.sampled_from([0.1, 0.3, 1.1, 1.3, 5.3, 6.3])
+deadline = st.none() | st.floats(1, 200)
+
+
+@pytest.fixture(scope="module")
+def service(bundle, config):
+    return Service(bundle, config)
+
+
+def predict(service, record, **policy):
+    return asyncio.run(service.predict_record(record, Policy(**policy))).to_json()
+
+
+@settings(max_examples=300)
+@given(outputs, aim, cap, deadline)
+def test_no_replay_passes_max_cost(service, outputs, aim, cap, deadline):
+    record = Record("1", outputs=outputs)
+    prediction = predict(service, record, max_cost=cap, deadline_ms=deadline, **aim)
+    assert prediction["cost"] <= cap
+    assert prediction["cost"] == pytest.approx(sum(crowd.PRICES[n] for n in prediction["queried"]))
+    assert len(set(prediction["queried"])) == len(prediction["queried"])
+
+
+@given(st.integers(0, 999), st.sets(st.sampled_from(NAMES)), aim, cap)
+def test_no_live_request_passes_max_cost_whoever_fails(service, number, broken, aim, cap):
+    item = " ".join([f"ticket {number}", *(f"break {name}" for name in sorted(broken))])
+    before = {name: member.calls for name, member in service.pool.items()}
+    prediction = predict(service, Record(input=item), max_cost=cap, **aim)
+    called = {name: member.calls - before[name] for name, member in service.pool.items()}
+    assert called == {name: prediction["queried"].count(name) for name in NAMES}
+    assert sum(crowd.PRICES[name] * calls for name, calls in called.items()) <= cap + 1e-12
+    assert set(prediction["failed"]) == broken & set(prediction["queried"])
+
+
+@settings(max_examples=200)
+@given(outputs, st.lists(output, min_size=4, max_size=4), aim, st.none() | cap, deadline)
+def test_outputs_never_asked_for_change_nothing(service, outputs, others, aim, cap, deadline):
+    policy = {"max_cost": cap, "deadline_ms": deadline, "explain": True, **aim}
+    first = predict(service, Record("1", outputs=outputs), **policy)
+    swapped = {
+        name: said if name in first["queried"] else other
+        for (name, said), other in zip(outputs.items(), others, strict=False)
+    }
+    assert predict(service, Record("1", outputs=swapped), **policy) == first
+
+
+@given(outputs, label, st.text(max_size=5), aim)
+def test_a_rows_own_target_and_domain_change_nothing(service, outputs, target, domain, aim):
+    blind = Record("1", outputs=outputs)
+    told = replace(blind, target=target, domain=domain)
+    assert predict(service, told, explain=True, **aim) == predict(
+        service, blind, explain=True, **aim
+    )
+
+
+async def over_rest(service, rows, policy):
+    """Each row's prediction from /v1/predict, /v1/predict/batch and a walk along /v1/plan."""
+    transport = httpx.ASGITransport(create_app(service))
+    async with httpx.AsyncClient(transport=transport, base_url="http://foe") as client:
+
+        async def post(route, **body):
+            return (await client.post(route, json=body | policy)).raise_for_status().json()
+
+        async def walk(row):
+            said = {}
+            while (reply := await post("/v1/plan", id=row["id"], input=row["input"], outputs=said))[
+                "next"
+            ]:
+                said |= {name: row["outputs"][name] for name in reply["next"]}
+            del reply["next"]
+            return reply
+
+        singly = [await post("/v1/predict", id=row["id"], input=row["input"]) for row in rows]
+        inputs, ids = [row["input"] for row in rows], [row["id"] for row in rows]
+        batch = await post("/v1/predict/batch", inputs=inputs, ids=ids)
+        return singly, batch["predictions"], [await walk(row) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [{}, {"all": True}, {"budget": 0.9}, {"max_cost": 1.2}, {"tolerance": 0.05, "max_cost": 5.1}],
+    ids=str,
+)
+def test_rest_predict_and_eval_agree_row_for_row(project, service, foe, tmp_path, policy):
+    rows = crowd.records(60, start=5000)
+    recorded = crowd.write_lines(tmp_path / "records.jsonl", rows)
+    live = crowd.write_lines(tmp_path / "examples.jsonl", crowd.examples(60, start=5000))
+    flags = ["-c", project.config]
+    for name, value in policy.items():
+        flags += ["--all"] if name == "all" else [f"--{name.replace('_', '-')}", value]
+
+    def printed(*command):
+        return [json.loads(line) for line in foe(*command, *flags).stdout.splitlines()]
+
+    expected = printed("predict", project.bundle, recorded)
+    assert [prediction["id"] for prediction in expected] == [row["id"] for row in rows]
+    assert printed("predict", project.bundle, live) == expected
+    for predictions in asyncio.run(over_rest(service, rows, policy)):
+        assert predictions == expected
+    (evaluation,) = printed("eval", project.bundle, recorded, "--json")
+    right = [p["output"] == row["target"] for p, row in zip(expected, rows, strict=True)]
+    assert evaluation["policy"]["quality"] == pytest.approx(np.mean(right))
+    assert evaluation["policy"]["cost"] == pytest.approx(np.mean([p["cost"] for p in expected]))
+
+
+def test_the_curve_is_what_the_request_loop_does_row_for_row(service, bundle, config, tmp_path):
+    rows = crowd.records(80, start=6000)
+    for i, row in enumerate(rows):  # some gaps, and some failures
+        row["outputs"].pop(NAMES[i % 7] if i % 7 < 4 else "nobody", None)
+        row["outputs"] |= {NAMES[i % 4]: None} if i % 5 == 0 else {}
+    records = read_labelled(crowd.write_lines(tmp_path / "records.jsonl", rows), config)
+    priced = service.offer.tariff.apply(Dataset.encode(records, NAMES, bundle.task, bundle.sketch))
+    points = service.offer.curve.frontier
+    outcomes = replay(bundle.folds.pooled, priced, np.array([point.rate for point in points]))
+    for point, costs, qualities in zip(points, outcomes.cost, outcomes.quality, strict=True):
+        served = [predict(service, record, budget=max(point.cost, 0.1)) for record in records]
+        assert [p["cost"] for p in served] == pytest.approx(costs)
+        assert [p["output"] == r.target for p, r in zip(served, records, strict=True)] == list(
+            qualities
+        )
