@@ -22,19 +22,22 @@ class Labels:
     """Turns the labels of one source (an expert, or the targets) into the configured ones."""
 
     def __init__(self, labels: Sequence[str], label_map: Mapping[str, str] | None = None) -> None:
-        self._labels = labels
+        self.names = labels
         self._exact = {label: label for label in labels} | dict(label_map or {})
         self._loose: dict[str, set[str]] = defaultdict(set)
         for theirs, ours in self._exact.items():
             self._loose[_spelling(theirs)].add(ours)
 
-    def match(self, label: str) -> str:
+    def find(self, label: str) -> str | None:
         if label in self._exact:
             return self._exact[label]
         matches = self._loose.get(_spelling(label), set())
-        if len(matches) == 1:
-            return next(iter(matches))
-        known = ", ".join(self._labels[:12]) + (", …" if len(self._labels) > 12 else "")
+        return next(iter(matches)) if len(matches) == 1 else None
+
+    def match(self, label: str) -> str:
+        if (found := self.find(label)) is not None:
+            return found
+        known = ", ".join(self.names[:12]) + (", …" if len(self.names) > 12 else "")
         raise SetupError(
             f"the label {label[:80]!r} is not one of the configured labels ({known}); "
             "add it to `labels`, or to the `label_map` of the expert that gives it"

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from experts.labels import Labels
+from experts.reader import Reader
 from experts.types import Expert, Price, SetupError
 
 
@@ -22,6 +22,7 @@ class Spec(BaseModel):
     cost: Price = Price()
     label_map: dict[str, str] = {}
     version: str | None = None
+    domain: str | None = None  # what it is the expert for, under `metric: domain`; else its name
     timeout_s: Annotated[float, Field(gt=0)] = 60
     batch_size: Annotated[int, Field(ge=1)] = 32
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 4
@@ -34,7 +35,7 @@ class Spec(BaseModel):
         settings = self.model_dump(include=self.identity, exclude_defaults=True)
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
-    def start(self, folder: Path, labels: Labels) -> Expert:
+    def start(self, folder: Path, reader: Reader) -> Expert:
         """Load the expert. Paths are relative to `folder`."""
         raise SetupError("it has no `kind`, so it exists only in records")
 
@@ -45,7 +46,7 @@ class PythonSpec(Spec):
     kind: Literal["python"]
     call: str
 
-    def start(self, folder: Path, labels: Labels) -> Expert:
+    def start(self, folder: Path, reader: Reader) -> Expert:
         from experts.function import FunctionExpert
         from experts.loading import load_function
 
@@ -60,7 +61,7 @@ class TransformersSpec(Spec):
     device: str = "auto"
     max_input_tokens: Annotated[int, Field(ge=1)] | None = None
 
-    def start(self, folder: Path, labels: Labels) -> Expert:
+    def start(self, folder: Path, reader: Reader) -> Expert:
         from experts.batching import BatchedExpert
         from experts.transformer import load_classifier
 
@@ -70,7 +71,7 @@ class TransformersSpec(Spec):
         source = str(local) if local.is_dir() else self.model
         classifier = load_classifier(source, self.device, self.max_input_tokens)
         for label in classifier.labels:
-            labels.match(label)
+            reader.labels.match(label)
         return BatchedExpert(classifier, self.batch_size)
 
 

@@ -37,7 +37,10 @@ class Output:
 
     probs: dict[Name, Probability] | None = None
     label: Name | None = None
-    confidence: Number | None = None
+    value: Number | None = None
+    text: str | None = None
+    score: Number | None = None  # how good the text is: it teaches and judges, and never decides
+    confidence: Number | None = None  # on any scale; for a text, its mean log-probability
     embedding: list[Number] | None = None
     cost: Amount | None = None
     latency_ms: Amount | None = None
@@ -46,13 +49,21 @@ class Output:
     def _says_something(self) -> Self:
         if self.probs is not None and not any(self.probs.values()):
             raise ValueError("`probs` gives no label any probability")
-        if self.probs is None and self.label is None:
-            raise ValueError("an output needs `probs` or `label`")
+        if not self.usable and self.text is None:
+            raise ValueError("an output needs `probs`, `label`, `value` or `text`")
         return self
+
+    @property
+    def usable(self) -> bool:
+        """Whether, once the `Reader` has aligned it, it holds an answer and not only a text."""
+        return self.probs is not None or self.label is not None or self.value is not None
 
     def to_json(self) -> dict[str, Any]:
         fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
-        return {name: value for name, value in fields if value is not None}
+        said = {name: value for name, value in fields if value is not None}
+        if self.text is not None and self.label == self.text:
+            del said["label"]  # the reader derives it again
+        return said
 
 
 @dataclass(frozen=True, config=STRICT)

@@ -16,11 +16,12 @@ import numpy as np
 
 from experts.specs import Spec
 from experts.types import Price
-from foe_service.config import Config, Settings
+from foe_service.config import Config
 from foe_service.dataset import Dataset
 from foe_service.errors import InputError
 from foe_service.files import replacing
 from foe_service.packing import pack, unpack
+from foe_service.settings import Settings
 from foe_service.tariff import Tariff
 from frugal.calibration import Calibration, Folds
 from frugal.curve import Curve, Point

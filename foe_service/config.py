@@ -7,31 +7,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from experts.labels import Labels
+from experts.reader import Reader
 from experts.specs import KINDS, Spec
 from experts.types import Price
 from foe_service.errors import InputError, describe, suggestion
+from foe_service.settings import Settings
 
 Place = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _DEEPEST = 10
-
-
-class Settings(BaseModel):
-    """The keys of the config that hold for all experts."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
-
-    task: Literal["classify"]
-    labels: Annotated[tuple[str, ...], Field(min_length=2)]
-    read_input: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,15 +33,13 @@ class Config:
     lines: Mapping[Place, int] = field(default_factory=dict)
 
     @cached_property
-    def target_labels(self) -> Labels:
-        return Labels(self.settings.labels)
+    def plain_reader(self) -> Reader:
+        """For targets, and for outputs that have been through their `label_map` already."""
+        return self.settings.reader({})
 
     @cached_property
-    def expert_labels(self) -> dict[str, Labels]:
-        return {
-            name: Labels(self.settings.labels, spec.label_map)
-            for name, spec in self.experts.items()
-        }
+    def readers(self) -> dict[str, Reader]:
+        return {name: self.settings.reader(spec.label_map) for name, spec in self.experts.items()}
 
     def error(self, place: Place, message: str) -> InputError:
         return _error(self.path, self.lines, place, message)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from experts.labels import Labels
+from experts.reader import Reader
 from experts.specs import Spec
 from experts.types import Expert, ExpertError, Input, OutageError, Output, SetupError
 from foe_service.config import Config
@@ -21,7 +21,7 @@ Result = Output | ExpertError | SetupError
 class Member:
     spec: Spec
     expert: Expert
-    labels: Labels
+    reader: Reader
     calls: int = 0
     failures: int = 0
     healthy: bool = True  # its last call succeeded
@@ -57,7 +57,7 @@ class Member:
 
     def _aligned(self, result: Output | ExpertError) -> Result:
         try:
-            return self.labels.align(result) if isinstance(result, Output) else result
+            return self.reader.align(result) if isinstance(result, Output) else result
         except SetupError as error:
             return error
 
@@ -72,9 +72,9 @@ Pool = dict[str, Member]
 def start_pool(config: Config, names: Iterable[str]) -> Pool:
     pool = {}
     for name in names:
-        spec, labels = config.experts[name], config.expert_labels[name]
+        spec, reader = config.experts[name], config.readers[name]
         try:
-            pool[name] = Member(spec, spec.start(config.path.parent.resolve(), labels), labels)
+            pool[name] = Member(spec, spec.start(config.path.parent.resolve(), reader), reader)
         except SetupError as error:
             raise config.error(("experts", name), f"expert {name}: {error}") from error
     return pool

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from experts.labels import Labels
-from experts.types import Input, Output, SetupError, as_name
+from experts.reader import Reader
+from experts.types import Input, Number, Output, SetupError, as_name
 from foe_service.config import Config
 from foe_service.errors import InputError, describe, shorten, suggestion
 from foe_service.files import read_json_lines
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 KEYS = ("id", "input", "target", "domain", "outputs", "fingerprints")
 _OUTPUT = TypeAdapter(Output)
+_NUMBER: TypeAdapter[float] = TypeAdapter(Number)
 
 
 @dataclass(slots=True)
@@ -100,29 +101,35 @@ def _fill(record: Record, data: Any, config: Config, targets: bool) -> None:
     if data.get("input") is not None:
         record.input = check_input(data["input"], in_file=True)
     if targets and (target := _name(data, "target")) is not None:
-        try:
-            record.target = config.target_labels.match(target)
-        except SetupError as error:
-            raise InputError(f"target: {error}") from None
+        record.target = _target(target, config.plain_reader)
     record.fingerprints = {name: str(mark) for name, mark in _object(data, "fingerprints").items()}
     if data.get("outputs") is not None:
         # What `collect` wrote has a fingerprint, and has been through `label_map` already.
-        labels = config.expert_labels
-        if record.fingerprints:
-            labels = labels | dict.fromkeys(
-                labels.keys() & record.fingerprints, config.target_labels
-            )
-        record.outputs = parse_outputs(_object(data, "outputs"), labels)
+        readers = config.readers
+        if collected := readers.keys() & record.fingerprints:
+            readers = readers | dict.fromkeys(collected, config.plain_reader)
+        record.outputs = parse_outputs(_object(data, "outputs"), readers)
+
+
+def _target(target: str, reader: Reader) -> str | float:
+    try:
+        if reader.task == "regress":
+            return _NUMBER.validate_python(target)
+        return target if reader.task == "generate" else reader.labels.match(target)
+    except ValidationError:
+        raise InputError(f"`target` should be a number, not {shorten(target)}") from None
+    except SetupError as error:
+        raise InputError(f"target: {error}") from None
 
 
 def parse_outputs(
-    data: Mapping[str, Any], labels: Mapping[str, Labels]
+    data: Mapping[str, Any], readers: Mapping[str, Reader]
 ) -> dict[str, Output | None]:
     outputs: dict[str, Output | None] = {}
     for name, value in data.items():
         try:
             output = None if value is None else _OUTPUT.validate_python(value)
-            outputs[name] = labels[name].align(output) if output and name in labels else output
+            outputs[name] = readers[name].align(output) if output and name in readers else output
         except ValidationError as failure:
             error = failure.errors()[0]
             error["loc"] = ("outputs", name, *error["loc"])

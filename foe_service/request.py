@@ -18,6 +18,10 @@ class Attempt:
     output: Output | None
     cost: float
 
+    @property
+    def failed(self) -> bool:
+        return self.output is None or not self.output.usable
+
 
 @dataclass(frozen=True, slots=True)
 class Decision:
@@ -55,7 +59,7 @@ class Request:
         self.attempts += attempts
         for attempt in attempts:
             self.unasked[attempt.expert] = False
-            if attempt.output is not None:
+            if attempt.output and not attempt.failed:
                 self.outputs[attempt.expert] = attempt.output
 
 
@@ -87,7 +91,7 @@ class Prediction:
             "confidence": answer.pop("confidence"),
             "cost": self.cost,
             "queried": [names[a.expert] for a in request.attempts],
-            "failed": [names[a.expert] for a in request.attempts if a.output is None],
+            "failed": [names[a.expert] for a in request.attempts if a.failed],
             "stop": self.decision.stop,
         } | answer
         if request.note:

@@ -89,7 +89,7 @@ def create_app(service: Service) -> FastAPI:
         known = [name for name in service.bundle.names if name in service.config.experts]
         for name in sorted(body.outputs.keys() - known):
             raise InputError(f"outputs: no expert is called {name!r}{suggestion(name, known)}")
-        outputs = parse_outputs(body.outputs, service.config.expert_labels)
+        outputs = parse_outputs(body.outputs, service.config.readers)
         item = None if body.input is None else check_input(body.input)
         prediction = service.plan(outputs, item, body, body.id)
         ask = [service.bundle.names[expert] for expert in prediction.decision.ask]
