@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from experts.threads import Threads
-from experts.types import ExpertError, Input, OutageError, Output
+from experts.types import ExpertError, Input, Options, OutageError, Output
 
 _OUTPUT = TypeAdapter(Output)
 
@@ -23,7 +23,9 @@ class FunctionExpert:
         self._function = function
         self._threads = None if inspect.iscoroutinefunction(function) else Threads(concurrency)
 
-    async def ask(self, inputs: Sequence[Input]) -> list[Output | ExpertError]:
+    async def ask(
+        self, inputs: Sequence[Input], options: Options | None = None
+    ) -> list[Output | ExpertError]:
         def call() -> Any:
             return self._function([deepcopy(item) for item in inputs])  # others get the same inputs
 

@@ -1,6 +1,7 @@
 """The vocabulary that every layer shares: inputs, outputs, prices and an expert's failures."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Protocol, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
@@ -28,6 +29,7 @@ def as_name(value: Any) -> Any:
 Name = Annotated[str, BeforeValidator(as_name)]
 Amount = Annotated[float, Field(ge=0, le=1e15)]
 Number = Annotated[float, Field(ge=-1e15, le=1e15)]
+Count = Annotated[int, Field(ge=0, le=10**12)]
 Probability = Annotated[float, Field(ge=0, le=1.0001)]  # float32 softmax can round past 1
 
 
@@ -44,6 +46,10 @@ class Output:
     embedding: list[Number] | None = None
     cost: Amount | None = None
     latency_ms: Amount | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    truncated: bool | None = None  # the text was cut off at the cap on output tokens
+    message: dict[str, Any] | None = None  # a chat reply as it came, where it calls tools
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -77,6 +83,23 @@ class Price:
         return self.per_call if output is None or output.cost is None else output.cost
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the caller of a chat route asks of the experts, under OpenAI's names."""
+
+    sampling: dict[str, Any] = dataclasses.field(default_factory=dict)  # temperature, stop, seed…
+    max_output_tokens: int | None = None
+    features: dict[str, Any] = dataclasses.field(default_factory=dict)  # tools, response_format…
+    # Takes each piece of the text as it is written, on the event loop. An expert may ignore it.
+    on_text: Callable[[str], None] | None = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
+
+    def cap(self, own: int) -> int:
+        """A caller can lower an expert's cap on output tokens, and cannot raise it."""
+        return min(own, self.max_output_tokens or own)
+
+
 class SetupError(Exception):
     """The expert is configured wrongly, so asking again cannot help."""
 
@@ -84,12 +107,26 @@ class SetupError(Exception):
 class ExpertError(Exception):
     """The expert was asked and gave nothing usable."""
 
+    def __init__(self, message: str, unread: bool = False) -> None:
+        super().__init__(message)
+        self.unread = unread  # the model surely never saw the input, so no tokens are owed
+
 
 class OutageError(ExpertError):
     """The expert could not be reached in time. It may answer the same input later."""
 
 
+class BusyError(OutageError):
+    """Its server turned the call away or broke off, and a retry may succeed."""
+
+    def __init__(self, message: str, wait_s: float | None = None, unread: bool = False) -> None:
+        super().__init__(message, unread)
+        self.wait_s = wait_s  # as the server asked
+
+
 class Expert(Protocol):
-    async def ask(self, inputs: Sequence[Input]) -> Sequence[Output | ExpertError]:
+    async def ask(
+        self, inputs: Sequence[Input], options: Options | None = None
+    ) -> Sequence[Output | ExpertError]:
         """One result for each input, in order. Raises if the call fails as a whole."""
         ...
