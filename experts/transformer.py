@@ -1,4 +1,4 @@
-"""The `transformers` kind: text and image classifiers."""
+"""The `transformers` kind's text and image classifiers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from experts.inputs import image_of, text_of
-from experts.types import Input, Output, SetupError
+from experts.pretrained import load_model, load_tokenizer, loading, positions
+from experts.types import Input, Output
 
 
 @dataclass
@@ -28,42 +29,18 @@ class Classifier:
         return [Output(probs=dict(zip(labels, row, strict=True))) for row in rows]
 
 
-def choose_device(device: str) -> str:
-    if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        raise SetupError(f"`device` is {device}, but torch finds no GPU; use `device: auto`")
-    return device
-
-
 def load_classifier(source: str, device: str, max_input_tokens: int | None) -> Classifier:
-    transformers.logging.disable_progress_bar()
-    device = choose_device(device)
-    try:
+    with loading(source):
         config = transformers.AutoConfig.from_pretrained(source)
         if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-            model = _model(transformers.AutoModelForImageClassification, source)
+            model = load_model(transformers.AutoModelForImageClassification, source, device)
             prepare = _images(source)
         else:
-            model = _model(transformers.AutoModelForSequenceClassification, source)
+            model = load_model(transformers.AutoModelForSequenceClassification, source, device)
             prepare = _texts(source, model, max_input_tokens)
-        return Classifier(model.to(device).eval(), prepare)
-    except Exception as error:  # each library that reads a model's files has errors of its own
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise SetupError(f"cannot load {source}: {cause}") from error
-
-
-def _model(loader: Any, source: str) -> Any:
-    # Half precision is slow on a CPU, and would make answers depend on the device and the batch.
-    model, loading = loader.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
-    if loading["missing_keys"]:
-        raise ValueError(
-            f"it has no trained weights for {min(loading['missing_keys'])}, so it would "
-            "answer at random; use a model that was fine-tuned for classification"
-        )
-    if model.config.num_labels < 2:
-        raise ValueError("it gives one score, not a probability for each class")
-    return model
+        if model.config.num_labels < 2:
+            raise ValueError("it gives one score, not a probability for each class")
+        return Classifier(model, prepare)
 
 
 def _images(source: str) -> Callable[[Sequence[Input]], Any]:
@@ -72,10 +49,8 @@ def _images(source: str) -> Callable[[Sequence[Input]], Any]:
 
 
 def _texts(source: str, model: Any, limit: int | None) -> Callable[[Sequence[Input]], Any]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
-        raise ValueError("it has no tokenizer; save the tokenizer into the model's folder")
-    limit = min(limit or tokenizer.model_max_length, _positions(model))
+    tokenizer = load_tokenizer(source)
+    limit = min(limit or tokenizer.model_max_length, positions(model))
 
     def prepare(inputs: Sequence[Input]) -> Any:
         texts = [text_of(item) for item in inputs]
@@ -86,11 +61,3 @@ def _texts(source: str, model: Any, limit: int | None) -> Callable[[Sequence[Inp
         )
 
     return prepare
-
-
-def _positions(model: Any) -> int:
-    """How many tokens the model can read. Many tokenizers are saved without that number."""
-    positions = getattr(model.config, "max_position_embeddings", 0)
-    # RoBERTa and its kin count positions from after the padding index.
-    padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1)
-    return positions - padding - 1 if positions > 0 else 512

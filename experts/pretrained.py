@@ -1,0 +1,63 @@
+"""Loading a model and its tokenizer with transformers, and saying plainly why one won't load."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from experts.types import SetupError
+
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+@contextmanager
+def loading(source: str) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # each library that reads a model's files has errors of its own
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise SetupError(f"cannot load {source}: {cause}") from error
+
+
+def is_language_model(source: str) -> bool:
+    with loading(source):
+        architectures = transformers.AutoConfig.from_pretrained(source).architectures
+    return any(name.endswith(_LANGUAGE_MODELS) for name in architectures or ())
+
+
+def choose_device(device: str) -> str:
+    if device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise SetupError(f"`device` is {device}, but torch finds no GPU; use `device: auto`")
+    return device
+
+
+def load_model(loader: Any, source: str, device: str) -> Any:
+    device = choose_device(device)
+    # Half precision is slow on a CPU, and would make answers depend on the device and the batch.
+    model, report = loader.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+    if report["missing_keys"]:
+        raise ValueError(
+            f"it has no trained weights for {min(report['missing_keys'])}, so it would "
+            "answer at random; use a model that was fine-tuned for the task"
+        )
+    return model.to(device).eval()
+
+
+def load_tokenizer(source: str) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
+        raise ValueError("it has no tokenizer; save the tokenizer into the model's folder")
+    return tokenizer
+
+
+def positions(model: Any) -> int:
+    """How many tokens the model can read. Many tokenizers are saved without that number."""
+    count = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+    # RoBERTa and its kin count positions from after the padding index.
+    padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1)
+    return count - padding - 1 if count > 0 else 512
