@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from foe_service.bundle import Bundle, load_bundle
 from foe_service.config import load_config
-from foe_service.dataset import Dataset, read_labelled
+from foe_service.dataset import Dataset, read_collected
 from foe_service.records import Record
 from frugal.replay import Priced
 
@@ -48,7 +48,7 @@ def train(folder: Path, *flags: str) -> Trained:
 
 
 def records(folder: Path, split: str) -> list[Record]:
-    return read_labelled(folder / f"{split}.jsonl.gz", load_config(folder / "foe.yaml"))
+    return read_collected(folder / f"{split}.jsonl.gz", load_config(folder / "foe.yaml"))
 
 
 def priced(bundle: Bundle, rows: list[Record]) -> Priced:

@@ -27,7 +27,9 @@ from frugal.calibration import Calibration, Folds
 from frugal.curve import Curve, Point
 from frugal.forecasters import FORECASTERS
 from frugal.planner import Planner
+from fuser.choices import Choices
 from fuser.classes import Classes
+from fuser.embeddings import Projection
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
 from fuser.neighbours import Index
@@ -36,6 +38,8 @@ from fuser.selection import SCORERS
 from fuser.signals import Scales
 from fuser.sketch import Sketch
 from fuser.task import Examples, Task
+from fuser.texts import Texts
+from fuser.values import Values
 
 FORMAT = "foe-bundle"
 VERSION = 1
@@ -49,6 +53,7 @@ class Profile:
     name: str
     cost: dict[str, float]
     label_map: dict[str, str]
+    domain: str | None
     fingerprint: str | None
     latency_ms: float | None  # what nine in ten recorded calls stayed within
     merit: float  # its mean quality alone
@@ -79,8 +84,11 @@ class Bundle:
 
     def own_config(self) -> Config:
         """The config it was trained with, as far as replay needs one."""
-        experts = {e.name: Spec(cost=Price(**e.cost), label_map=e.label_map) for e in self.experts}
-        return Config(Settings(**self.settings), experts)
+        experts = {
+            e.name: Spec(cost=Price(**e.cost), label_map=e.label_map, domain=e.domain)
+            for e in self.experts
+        }
+        return Config(Settings(**{k: v for k, v in self.settings.items() if v != []}), experts)
 
     def tariff(self, config: Config) -> Tariff:
         prices = {name: spec.cost for name, spec in config.experts.items()}
@@ -90,7 +98,8 @@ class Bundle:
 # The names of these classes and of their fields are the format. Renaming one, or changing what an
 # array means, needs a new VERSION and a migration; tests/fixtures holds a bundle of each version.
 STORED = (
-    *(Bundle, Profile, Dataset, Examples, Evidence, Sketch, Classes, Scales),
+    *(Bundle, Profile, Dataset, Examples, Evidence, Sketch),
+    *(Classes, Choices, Values, Texts, Scales, Projection),
     *(Folds, Planner, Fuser, CrossFit, Network, Index, Calibration, Curve, Point),
     *SCORERS.values(),
     *FORECASTERS.values(),

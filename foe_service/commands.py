@@ -11,7 +11,7 @@ from pathlib import Path
 from foe_service.bundle import check_destination, load_bundle, save_bundle
 from foe_service.collect import collect
 from foe_service.config import Config, load_config
-from foe_service.dataset import read_labelled
+from foe_service.dataset import read_collected
 from foe_service.evaluation import cross_validated, evaluate
 from foe_service.files import json_line
 from foe_service.policy import Policy
@@ -49,7 +49,7 @@ def run_collect(args: Namespace) -> int:
 def run_train(args: Namespace) -> None:
     config = _config(args)
     check_destination(args.output)
-    records = read_labelled(args.records, config)
+    records = read_collected(args.records, config)
     bundle = train(config, records, args.fuser, args.planner, args.seed)
     save_bundle(bundle, args.output)
     log.info("Wrote %s. By cross-validation:\n", args.output)
@@ -58,7 +58,7 @@ def run_train(args: Namespace) -> None:
 
 def run_eval(args: Namespace) -> None:
     policy, service = _policy(args), _service(args)
-    records = read_labelled(args.records, service.config)
+    records = read_collected(args.records, service.config)
     evaluation = asyncio.run(evaluate(service, records, policy))
     print(json.dumps(evaluation.to_json()) if args.json else evaluation.table())
 

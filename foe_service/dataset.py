@@ -50,14 +50,14 @@ class Dataset:
 
 def usable(record: Record, names: Sequence[str]) -> Outputs:
     outputs = record.outputs or {}
-    return {k: output for k, name in enumerate(names) if (output := outputs.get(name))}
+    return {
+        k: output for k, name in enumerate(names) if (output := outputs.get(name)) and output.usable
+    }
 
 
-def read_labelled(path: Path, config: Config) -> list[Record]:
+def read_collected(path: Path, config: Config) -> list[Record]:
     records = []
     for record in read_records(path, config):
-        if record.target is None:
-            raise record.error("this row has no `target`, so nothing can be learnt or judged by it")
         if record.outputs is None:
             raise record.error("this row has no `outputs`; run `foe collect` on the examples first")
         record.outputs = {name: o and _trimmed(o) for name, o in record.outputs.items()}

@@ -1,8 +1,7 @@
 """Quality against cost: the table that `train` ends with, and `foe eval`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,117 +9,97 @@ from foe_service.bundle import Bundle
 from foe_service.dataset import Dataset
 from foe_service.policy import Policy
 from foe_service.records import Record
+from foe_service.scores import Evaluation, Score, regression_measures
 from foe_service.service import Service, in_order
+from foe_service.tasks import labelled, quality_name
 from frugal.calibration import curve_of
-from frugal.curve import Point
-from frugal.replay import Priced, replay
-from fuser.arrays import Floats, chunks
-from fuser.simple import Vote
+from frugal.planner import EVERYONE
+from frugal.replay import Outcomes, Priced, replay
+from fuser.arrays import Array, Floats, chunks
 from fuser.task import Task
-
-
-@dataclass(frozen=True)
-class Score:
-    quality: float
-    error: float  # the standard error of `quality`
-    cost: float
-    calls: float
-
-    @classmethod
-    def of_rows(cls, quality: Floats, cost: Floats, calls: Any) -> Self:
-        error = quality.std() / np.sqrt(len(quality))
-        return cls(float(quality.mean()), float(error), float(cost.mean()), float(np.mean(calls)))
-
-    @classmethod
-    def of_point(cls, point: Point) -> Self:
-        return cls(point.quality, point.error, point.cost, point.calls)
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    rows: int
-    metric: str
-    experts: dict[str, Score]  # each alone, on the rows where it was asked
-    best_expert: str  # the one that training favours
-    vote: Score
-    all: Score
-    policy: Score
-    policy_name: str
-    curve: list[Score]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def table(self) -> str:
-        lines = {
-            f"best single expert ({self.best_expert})": self.experts[self.best_expert],
-            "vote": self.vote,
-            "everyone fused": self.all,
-            self.policy_name: self.policy,
-        }
-        width = max(map(len, lines))
-        rows = [
-            f"{name:{width}}  {s.quality:8.1%} ± {1.96 * s.error:5.1%}"
-            f"  {s.cost:9.4g}  {s.calls:5.2f}"
-            for name, s in lines.items()
-        ]
-        return "\n".join(
-            [f"{'':{width}}  {self.metric:>8}   {'95%':>5}  {'cost':>9}  calls", *rows]
-        )
+from fuser.values import Values
 
 
 def cross_validated(bundle: Bundle) -> Evaluation:
     """As training measured it: each row is answered by models that did not train on it."""
     curve = bundle.calibration.curve
     rows = bundle.tariff(bundle.own_config()).apply(bundle.trained)
-    return _evaluation(bundle, rows, curve.points, "default policy", Score.of_point(curve.default))
+    outcomes = bundle.folds.replay(rows, np.array([curve.default.rate, EVERYONE]))
+    default, everyone = (_replayed(bundle.task, rows, outcomes, place) for place in (0, 1))
+    return Evaluation(
+        len(rows),
+        bundle.training["quality"],
+        *_baselines(bundle, rows),
+        all=everyone,
+        policy=replace(default, cost=curve.default.cost),
+        policy_name="default policy",
+        curve=[Score.of_point(point) for point in curve.points],
+    )
 
 
 async def evaluate(service: Service, records: Sequence[Record], policy: Policy) -> Evaluation:
-    bundle, offer, task = service.bundle, service.offer, service.bundle.task
-    rows = offer.tariff.apply(Dataset.encode(records, bundle.names, task, bundle.sketch))
+    bundle, offer, config = service.bundle, service.offer, service.config
+    metric = config.settings.metric or bundle.settings["metric"]
+    config = replace(config, settings=config.settings.model_copy(update={"metric": metric}))
+    records = labelled(records, config, bundle.names)
+    rows = offer.tariff.apply(Dataset.encode(records, bundle.names, bundle.task, bundle.sketch))
     if not rows.examples.asked.any():
         raise records[0].error(f"no row has an output of {', '.join(bundle.names)}")
-    predictions = [p async for p in in_order(service.predict_record(r, policy) for r in records)]
-    quality = task.quality(np.stack([p.decision.belief for p in predictions]), rows.examples.truth)
-    score = Score.of_rows(
-        np.where([p.answered for p in predictions], quality, task.worst),
-        np.array([p.cost for p in predictions]),
-        [len(p.request.attempts) for p in predictions],
-    )
     rates = np.array([point.rate for point in offer.curve.points])
-    points = curve_of(rates, replay(bundle.folds.pooled, rows, rates)).points
-    given = policy.model_dump(exclude_defaults=True)
-    name = ", ".join(k if v is True else f"{k} {v:g}" for k, v in given.items()) or "default policy"
-    return _evaluation(bundle, rows, points, name, score)
+    outcomes = replay(bundle.folds.pooled, rows, rates)
+    given = policy.model_dump(exclude_defaults=True).items()
+    return Evaluation(
+        len(rows),
+        quality_name(config, records),
+        *_baselines(bundle, rows),
+        all=_replayed(bundle.task, rows, outcomes, -1),
+        policy=await _served(service, records, rows, policy),
+        policy_name=", ".join(k if v is True else f"{k} {v:g}" for k, v in given)
+        or "default policy",
+        curve=[Score.of_point(point) for point in curve_of(rates, outcomes).points],
+    )
 
 
-def _evaluation(
-    bundle: Bundle, rows: Priced, points: Sequence[Point], policy_name: str, policy: Score
-) -> Evaluation:
+async def _served(
+    service: Service, records: Sequence[Record], rows: Priced, policy: Policy
+) -> Score:
+    task, truth = service.bundle.task, rows.examples.truth
+    predictions = [p async for p in in_order(service.predict_record(r, policy) for r in records)]
+    belief = np.stack([p.decision.belief for p in predictions])
+    quality = np.where([p.answered for p in predictions], task.quality(belief, truth), task.worst)
+    calls = [len(p.request.attempts) for p in predictions]
+    score = Score.of_rows(quality, np.array([p.cost for p in predictions]), calls)
+    if isinstance(task, Values):
+        score.measures["coverage"] = float(np.mean(abs(belief[:, 0] - truth) <= belief[:, 1]))
+    return _measured(score, task, belief[:, 0], truth)
+
+
+def _replayed(task: Task, rows: Priced, outcomes: Outcomes, place: int) -> Score:
+    score = Score.of_rows(outcomes.quality[place], outcomes.cost[place], outcomes.calls[place])
+    return _measured(score, task, outcomes.value[place], rows.examples.truth)
+
+
+def _baselines(bundle: Bundle, rows: Priced) -> tuple[dict[str, Score], str, Score]:
+    """Each expert, the name of the best, and their vote."""
     task, examples = bundle.task, rows.examples
     experts = {}
     for k, asked in enumerate(examples.asked.T):
         if asked.any():
-            quality = task.quality(task.alone(examples.evidence, k), examples.truth)
-            experts[bundle.names[k]] = Score.of_rows(quality[asked], rows.charge[asked, k], 1)
+            belief, truth = task.alone(examples.evidence, k)[asked], examples.truth[asked]
+            score = Score.of_rows(task.quality(belief, truth), rows.charge[asked, k], 1)
+            experts[bundle.names[k]] = _measured(score, task, belief[:, 0], truth)
     best = max((e for e in bundle.experts if e.name in experts), key=lambda expert: expert.merit)
-    return Evaluation(
-        rows=len(rows),
-        metric="accuracy",
-        experts=experts,
-        best_expert=best.name,
-        vote=_vote(task, rows),
-        all=Score.of_point(points[-1]),
-        policy=policy,
-        policy_name=policy_name,
-        curve=[Score.of_point(point) for point in points],
+
+    parts = map(examples.evidence.take, chunks(len(rows), examples.evidence.numbers_per_row))
+    belief = np.concatenate([task.believe(task.vote(part), part, np.zeros(0)) for part in parts])
+    quality = np.where(
+        examples.evidence.answerable, task.quality(belief, examples.truth), task.worst
     )
+    vote = Score.of_rows(quality, (rows.charge * examples.asked).sum(1), examples.asked.sum(1))
+    return experts, best.name, _measured(vote, task, belief[:, 0], examples.truth)
 
 
-def _vote(task: Task, rows: Priced) -> Score:
-    examples = rows.examples
-    parts = map(examples.take, chunks(len(rows), examples.evidence.numbers_per_row))
-    quality = [task.quality(Vote().scores(task, part.evidence), part.truth) for part in parts]
-    cost = (rows.charge * examples.asked).sum(1)
-    return Score.of_rows(np.concatenate(quality), cost, examples.asked.sum(1))
+def _measured(score: Score, task: Task, values: Floats, truth: Array) -> Score:
+    if not isinstance(task, Values):
+        return score
+    return replace(score, measures=regression_measures(values, truth) | score.measures)

@@ -27,6 +27,9 @@ class Offer:
             log.info("The experts or their prices have changed: measuring the curve again")
             rows = map(self.tariff.apply, (bundle.trained, bundle.held_out))
             self.calibration = Calibration.measure(bundle.folds, *rows)
+        self._loss_range = bundle.task.loss_range
+        if config.settings.task in ("regress", "generate"):
+            self._loss_range = config.settings.loss_range or self._loss_range
         self.curve = self.calibration.curve
         # Callers choose these keys, so only the latest are remembered.
         self.certify = lru_cache(256)(self._certify)
@@ -62,7 +65,7 @@ class Offer:
         return self.curve.default.rate, None
 
     def _certify(self, tolerance: float) -> tuple[float, str | None]:
-        shortfalls, loss_range = self.calibration.shortfalls, self.bundle.task.loss_range
+        shortfalls, loss_range = self.calibration.shortfalls, self._loss_range
         if loss_range is None:
             raise InputError("`tolerance` needs `loss_range` in the config for this metric")
         dearest_first = self.curve.points[-2::-1]

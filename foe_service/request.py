@@ -83,7 +83,7 @@ class Prediction:
         request, bundle = self.request, self.request.offer.bundle
         answer: dict[str, Any] = {"output": None, "confidence": None}
         if self.answered:
-            answer = bundle.task.answer(self.decision.belief, request.outputs)
+            answer = bundle.task.answer(self.decision.belief, request.outputs, bundle.names)
         names = bundle.names
         fields = {
             "id": request.id,

@@ -156,6 +156,12 @@ def _check_fit(bundle: Bundle, config: Config) -> None:
             f"the bundle knows the experts {', '.join(bundle.names)}, and the config lists none of "
             "them; pass the config it was trained with, or train again",
         )
+    for key in ("task", "answer_pattern"):
+        if (given := getattr(config.settings, key)) != (trained := bundle.settings[key]):
+            message = (
+                f"`{key}` is {given!r}, and the bundle was trained with {trained!r}; train again"
+            )
+            raise config.error((key,), message)
     if differing := set(config.settings.labels) ^ set(bundle.settings["labels"]):
         raise config.error(
             ("labels",),

@@ -13,11 +13,11 @@ from foe_service.dataset import Dataset, commonest_fingerprint, usable
 from foe_service.errors import InputError, suggestion
 from foe_service.records import Record
 from foe_service.tariff import Tariff
+from foe_service.tasks import fit_task, labelled, quality_name, with_metric
 from frugal.calibration import Calibration, Folds
 from frugal.forecasters import DEFAULT_FORECASTER, FORECASTERS
 from frugal.planner import Planner
 from fuser.arrays import Ints
-from fuser.classes import Classes
 from fuser.network import one_thread_each
 from fuser.selection import FOLDS, SCORERS, choose_fuser
 from fuser.simple import merits
@@ -44,9 +44,10 @@ def train(
     _check_choice("planner", planner, FORECASTERS)
     names = list(config.experts)
     prices = {name: spec.cost for name, spec in config.experts.items()}
-    fitting, held_out = _split(config, records, seed)
+    config = with_metric(config, records)
+    fitting, held_out = _split(config, labelled(records, config, names), seed)
 
-    task = Classes.fit(config.settings.labels, [usable(r, names) for r in fitting], len(names))
+    task = fit_task(config, fitting, [usable(record, names) for record in fitting])
     sketch = Sketch.blank()
     if config.settings.read_input:
         sketch = Sketch.fit((record.load_input() for record in fitting), seed)
@@ -61,10 +62,8 @@ def train(
         forecasters = kind.fit_folds(crossfit, Tariff.of(prices, names, dataset).expected, seed)
     folds = Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
     if not crossfit.examples.evidence.context.size:
-        sketch, examples = (
-            Sketch.blank(),
-            replace(examples, evidence=examples.evidence.without_context()),
-        )
+        sketch = Sketch.blank()
+        examples = replace(examples, evidence=examples.evidence.without_context())
 
     log.info("Measuring the cost-quality curve")
     dataset = replace(dataset, examples=examples)
@@ -78,6 +77,7 @@ def train(
             "seed": seed,
             "rows": len(fitting),
             "held_out_rows": len(held_out),
+            "quality": quality_name(config, records),
             "fuser": crossfit.fusers[0].scorer.name,
             "planner": forecasters[0].name,
             "reads_input": bool(sketch.centre.size),
@@ -114,10 +114,6 @@ def _split(
         raise InputError(
             f"{path}: too few rows: {len(answered)} have outputs, and training needs {FEWEST_ROWS}"
         )
-    if len({record.target for record in answered}) == 1:
-        raise InputError(
-            f"{path}: every `target` is {answered[0].target!r}, so there is nothing to learn"
-        )
     if len(answered) < len(records):
         log.warning("%d rows have no usable output, and are left out", len(records) - len(answered))
     shuffled = [answered[i] for i in np.random.default_rng(seed).permutation(len(answered))]
@@ -151,6 +147,7 @@ def _profile(config: Config, records: Sequence[Record], name: str, merit: float)
         name=name,
         cost=asdict(spec.cost),
         label_map=spec.label_map,
+        domain=spec.domain,
         fingerprint=commonest_fingerprint(records, name),
         latency_ms=float(np.quantile(latencies, 0.9)) if latencies else None,
         merit=float(merit),

@@ -60,7 +60,7 @@ class Forecaster(Protocol):
 
     @classmethod
     def fit_folds(cls, crossfit: CrossFit, prices: Floats, seed: int) -> list[Self]:
-        """For each fold, a forecaster that did not train on it. It must work at other prices too."""
+        """For each fold, a forecaster that did not train on it, and works at any prices."""
         ...
 
     @classmethod

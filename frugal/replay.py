@@ -1,7 +1,7 @@
 """Running the planner over recorded outputs, at many rates at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -33,14 +33,12 @@ class Outcomes:
     quality: Floats
     cost: Floats
     calls: Floats
+    value: Floats  # the belief's first column, which is the answer where that is a number
 
     @classmethod
     def joined(cls, parts: Sequence[Self], order: Ints | slice = slice(None)) -> Self:
-        return cls(
-            np.concatenate([part.quality for part in parts], axis=1)[:, order],
-            np.concatenate([part.cost for part in parts], axis=1)[:, order],
-            np.concatenate([part.calls for part in parts], axis=1)[:, order],
-        )
+        tables = ([getattr(part, field.name) for part in parts] for field in fields(cls))
+        return cls(*(np.concatenate(table, axis=1)[:, order] for table in tables))
 
 
 def replay(planner: Planner, rows: Priced, rates: Floats) -> Outcomes:
@@ -58,7 +56,7 @@ def _replay(planner: Planner, rows: Priced, rates: Floats) -> Outcomes:
     row = np.tile(np.arange(len(examples)), len(rates))
     rate = rates.repeat(len(examples))
     asked: Bools = np.zeros((len(row), examples.evidence.experts), bool)
-    quality = np.zeros(len(row))
+    quality, value = np.zeros((2, len(row)))
     going = np.arange(len(row))
     state = row.copy()  # runs of one row at different rates often stand at the same place
     while len(going):
@@ -70,12 +68,12 @@ def _replay(planner: Planner, rows: Priced, rates: Floats) -> Outcomes:
         unasked = examples.asked[row[going]] & ~asked[going]
         ask = decide(outlook.take(shared), Limits(rate[going], unasked, price, price)).ask
         quality[going] = np.where(outlook.answerable, reached, planner.fuser.task.worst)[shared]
+        value[going] = outlook.belief[shared, 0]
         asked[going] |= ask
         state[going] = _successors(shared, ask)
         going = going[ask.any(1)]
-    shape = (len(rates), len(examples))
-    cost = (asked * rows.charge[row]).sum(1)
-    return Outcomes(quality.reshape(shape), cost.reshape(shape), asked.sum(1).reshape(shape))
+    columns = quality, (asked * rows.charge[row]).sum(1), asked.sum(1), value
+    return Outcomes(*(column.reshape(len(rates), -1) for column in columns))
 
 
 def _successors(state: Ints, ask: Bools) -> Ints:

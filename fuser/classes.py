@@ -38,6 +38,7 @@ class Classes:
 
     worst: ClassVar[float] = 0.0
     loss_range: ClassVar[float] = 1.0
+    answers_recur: ClassVar[bool] = True
 
     @classmethod
     def fit(cls, labels: Sequence[str], rows: Sequence[Outputs], experts: int) -> Self:
@@ -89,6 +90,10 @@ class Classes:
         np.add.at(counts, (np.arange(len(truths))[:, None], truths), 1)
         return np.log(counts)
 
+    def vote(self, evidence: Evidence) -> Floats:
+        """One expert, one vote, shared out by its probabilities. Confidence only breaks ties."""
+        return evidence.support.sum(1) + evidence.votes / 1000
+
     def basis(self, evidence: Evidence) -> Floats:
         # Log-probabilities, squeezed into [0, 1]: a sum of these multiplies the experts' opinions.
         return evidence.support if self.top == 1 else np.log1p(100 * evidence.support) / 4.615
@@ -109,9 +114,8 @@ class Classes:
         return minimise(surprise, 2)
 
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
-        outputs = np.maximum(np.add.reduce(evidence.seen, 1, scores.dtype, keepdims=True), 1)
         log_sharpness, power = calibration.tolist() or (0, 0)
-        return softmax(scores * (2.0**log_sharpness * outputs**power))
+        return softmax(scores * (2.0**log_sharpness * evidence.count**power))
 
     def alone(self, evidence: Evidence, expert: int) -> Floats:
         return evidence.support[:, expert]
@@ -134,7 +138,7 @@ class Classes:
     def summary(self, belief: Floats, evidence: Evidence) -> Floats:
         return np.concatenate([2 * belief, 2 * np.sqrt(belief), sureness(belief)], axis=1)
 
-    def answer(self, belief: Floats, outputs: Outputs) -> dict[str, Any]:
+    def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
         probs = dict(zip(self.labels, belief.round(6).tolist(), strict=True))
         label = self.labels[belief.argmax()]
         return {"output": label, "confidence": probs[label], "probs": probs}

@@ -21,6 +21,7 @@ class Evidence:
     signals: Floats  # [rows, experts, signals]: standardised; the first is the confidence's rank
     context: Floats  # [rows, dimensions]: a sketch of the input
     width: int  # the number of possible answers
+    answers_are_outputs: bool = False  # answer j is expert j's output, and is hidden with it
 
     def __len__(self) -> int:
         return len(self.seen)
@@ -35,18 +36,24 @@ class Evidence:
         return np.logical_or.reduce(self.seen, axis=1)
 
     @property
+    def count(self) -> Floats:
+        """[rows, 1]: how many experts were seen, but at least 1."""
+        return np.maximum(np.add.reduce(self.seen, 1, self.weights.dtype, keepdims=True), 1)
+
+    @property
     def numbers_per_row(self) -> int:
-        return self.experts * (2 * self.width + 8)
+        return self.experts * (2 * self.width + 5 + self.signals.shape[2])
 
     def take(self, rows: Ints | slice, asked: Bools | None = None) -> Self:
         """These rows, as they would look had only the `asked` experts been asked."""
         seen = self.seen[rows] if asked is None else self.seen[rows] & asked
         shown = seen[:, :, None]
+        backed = shown & seen[:, None, :] if self.answers_are_outputs else shown
         return replace(
             self,
             seen=seen,
             answers=self.answers[rows] * shown,
-            weights=self.weights[rows] * shown,
+            weights=self.weights[rows] * backed,
             signals=self.signals[rows] * shown,
             context=self.context[rows],
         )

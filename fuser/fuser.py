@@ -37,7 +37,7 @@ class Fuser:
     calibration: Floats
 
     def __call__(self, evidence: Evidence) -> Floats:
-        """The belief, [rows, width]."""
+        """The belief about each row."""
         scores = self.scorer.scores(self.task, evidence)
         return self.task.believe(scores, evidence, self.calibration)
 
@@ -56,10 +56,10 @@ class CrossFit:
     def belief(self, rows: Ints, asked: Bools) -> Floats:
         """The out-of-fold belief about each row, had only `asked` been asked."""
         evidence = self.examples.evidence
-        belief = np.empty((len(rows), evidence.width), evidence.weights.dtype)
+        parts, beliefs = [], []
         for fold, fuser in enumerate(self.fusers):
             own = np.flatnonzero(rows % len(self.fusers) == fold)
             for chunk in chunks(len(own), evidence.numbers_per_row):
-                part = own[chunk]
-                belief[part] = fuser(evidence.take(rows[part], asked[part]))
-        return belief
+                parts.append(part := own[chunk])
+                beliefs.append(fuser(evidence.take(rows[part], asked[part])))
+        return np.concatenate(beliefs)[np.concatenate(parts).argsort()]

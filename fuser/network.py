@@ -101,7 +101,7 @@ class Network:
         ramp = np.interp(np.linspace(0, 1, schedule.steps + 2)[1:-1], [0, 0.1, 1], [0, 1, 0])
         for rate in ramp * schedule.learning_rate:
             features, loss = next_batch()
-            hidden = torch.addmm(b1, torch.from_numpy(features), w1).relu()
+            hidden = torch.addmm(b1, torch.from_numpy(features).float(), w1).relu()
             loss(torch.addmm(b2, hidden, w2)).backward()
             for group in optimiser.param_groups:
                 group["lr"] = float(rate)

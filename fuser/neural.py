@@ -50,7 +50,7 @@ class NeuralScorer:
             rows = rng.integers(len(examples), size=BATCH)
             asked = random_subsets(examples.evidence.seen[rows], rng, whole=0.25)
             evidence, truth = examples.evidence.take(rows, asked), examples.truth[rows]
-            basis = torch.from_numpy(task.basis(evidence))
+            basis = torch.from_numpy(task.basis(evidence)).float()
             return cls.read(task, evidence), lambda outputs: task.training_loss(
                 cls.combine(outputs, basis), evidence, truth
             )

@@ -51,7 +51,7 @@ def choose_fuser(
 ) -> tuple[CrossFit, dict[str, float]]:
     """The winner's folds, and the loss of each candidate. `examples` must be in random order."""
     subsets = random_subsets(examples.evidence.seen, np.random.default_rng([seed, 1]))
-    candidates = _candidates(examples, name)
+    candidates = _candidates(task, examples, name)
     # Half of the folds are enough to see who is hopeless.
     _run(task, candidates, range(FOLDS // 2), subsets, seed)
     losses = {candidate.name: float(candidate.losses.mean()) for candidate in candidates}
@@ -66,12 +66,12 @@ def choose_fuser(
     return CrossFit(winner.examples, fusers), losses
 
 
-def _candidates(examples: Examples, name: str | None) -> list[Candidate]:
+def _candidates(task: Task, examples: Examples, name: str | None) -> list[Candidate]:
     evidence = examples.evidence
     kinds: list[type[Scorer]] = [Single, Vote, Agreement]
     if name is not None:
         kinds = [SCORERS[name]]
-    elif evidence.experts * evidence.width <= WIDEST:
+    elif task.answers_recur and evidence.experts * evidence.width <= WIDEST:
         kinds += [Gate, Mlp, Neighbours]
     blind = replace(examples, evidence=evidence.without_context())
     sighted = [kind for kind in kinds if kind in READ_INPUT and evidence.context.size]

@@ -66,7 +66,7 @@ class Single:
 
 @dataclass(frozen=True)
 class Vote:
-    """One expert, one vote, shared out by its probabilities. Confidence only breaks ties."""
+    """Gives each expert an equal say."""
 
     name: ClassVar[str] = "vote"
 
@@ -83,4 +83,4 @@ class Vote:
         return 1
 
     def scores(self, task: Task, evidence: Evidence) -> Floats:
-        return evidence.support.sum(1) + evidence.votes / 1000
+        return task.vote(evidence)

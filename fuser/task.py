@@ -1,6 +1,7 @@
 """What differs between tasks. Everything else in fusing and planning is shared.
 
-A fuser's *scores* become a *belief*, [rows, width]: for a class task, a probability for each label.
+A fuser's *scores*, [rows, width], become a *belief*, whose columns are the task's own affair: for a
+class task, a probability for each label.
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,11 @@ class Task(Protocol):
         """The most that one row's quality can differ by, if that is known."""
         ...
 
+    @property
+    def answers_recur(self) -> bool:
+        """An answer means the same in every row, so a fuser can learn about it."""
+        ...
+
     def encode(self, rows: Sequence[Outputs], context: Floats) -> Evidence: ...
 
     def truth(self, targets: Sequence[Any]) -> Array: ...
@@ -52,6 +58,10 @@ class Task(Protocol):
 
     def consensus(self, truths: Array) -> Floats:
         """Scores from the truths of each row's neighbours, [rows, neighbours, …]."""
+        ...
+
+    def vote(self, evidence: Evidence) -> Floats:
+        """The scores that come of giving each expert an equal say."""
         ...
 
     def basis(self, evidence: Evidence) -> Floats:
@@ -92,6 +102,6 @@ class Task(Protocol):
         """[rows, features]: the belief, as a planner reads it."""
         ...
 
-    def answer(self, belief: Floats, outputs: Outputs) -> dict[str, Any]:
+    def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
         """One row's answer, as fields of a prediction."""
         ...

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from experts.types import Output
-from foe_service.dataset import Dataset, read_labelled
+from foe_service.dataset import Dataset, read_collected
 from foe_service.policy import Policy
 from foe_service.records import Record
 from foe_service.rest.app import create_app
@@ -145,7 +145,7 @@ def test_the_curve_is_what_the_request_loop_does_row_for_row(service, bundle, co
     for i, row in enumerate(rows):  # some gaps, and some failures
         row["outputs"].pop(NAMES[i % 7] if i % 7 < 4 else "nobody", None)
         row["outputs"] |= {NAMES[i % 4]: None} if i % 5 == 0 else {}
-    records = read_labelled(crowd.write_lines(tmp_path / "records.jsonl", rows), config)
+    records = read_collected(crowd.write_lines(tmp_path / "records.jsonl", rows), config)
     priced = service.offer.tariff.apply(Dataset.encode(records, NAMES, bundle.task, bundle.sketch))
     points = service.offer.curve.frontier
     outcomes = replay(bundle.folds.pooled, priced, np.array([point.rate for point in points]))

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from foe_service.bundle import save_bundle
 from foe_service.collect import collect
 from foe_service.config import load_config
-from foe_service.dataset import read_labelled
+from foe_service.dataset import read_collected
 from foe_service.demo.specialists import digits
 from foe_service.errors import InputError
 from foe_service.evaluation import cross_validated
@@ -34,7 +34,7 @@ def run(folder: Path | None, address: tuple[str, int] | None) -> None:
         config = load_config(folder / "foe.yaml")
         log.info("Asking five specialists about each digit")
         collect(config, folder / "examples.jsonl", folder / "records.jsonl")
-        bundle = train(config, read_labelled(folder / "records.jsonl", config))
+        bundle = train(config, read_collected(folder / "records.jsonl", config))
         save_bundle(bundle, folder / "bundle")
         print(f"\n{cross_validated(bundle).table()}\n", flush=True)
         if listener:

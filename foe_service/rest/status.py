@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from foe_service.evaluation import Score
 from foe_service.offer import Offer
+from foe_service.scores import Score
 from foe_service.service import Service
 
 
@@ -15,8 +15,8 @@ def describe_bundle(offer: Offer) -> dict[str, Any]:
         "labels": bundle.settings["labels"],
         "experts": bundle.names,
         "training": bundle.training,
-        "default": asdict(Score.of_point(offer.curve.default)),
-        "curve": [asdict(Score.of_point(point)) for point in offer.curve.frontier],
+        "default": Score.of_point(offer.curve.default).to_json(),
+        "curve": [Score.of_point(point).to_json() for point in offer.curve.frontier],
     }
 
 
