@@ -15,6 +15,11 @@ from foe_service.records import Record, read_records
 log = logging.getLogger(__name__)
 
 
+def judge_mark(name: str) -> str:
+    """The key in `fingerprints` which says that a model, and which, scored this expert's text."""
+    return f"judge:{name}"
+
+
 class Ledger:
     def __init__(self, config: Config, examples: Path, destination: Path) -> None:
         check_format(destination)
@@ -64,6 +69,7 @@ class Ledger:
                 row.outputs = {}
             row.outputs[entry.expert] = entry.output
             row.fingerprints[entry.expert] = entry.fingerprint
+            row.fingerprints.pop(judge_mark(entry.expert), None)
             spec = self.config.experts.get(entry.expert)
             if entry.refreshed and spec and spec.fingerprint == entry.fingerprint:
                 self.refreshed.add((entry.example, entry.expert))
@@ -92,10 +98,11 @@ def _merge(row: Record, other: Record) -> None:
         row.outputs = {}
     for name, output in (other.outputs or {}).items():
         row.outputs[name] = output
-        if name in other.fingerprints:
-            row.fingerprints[name] = other.fingerprints[name]
-        else:
-            row.fingerprints.pop(name, None)
+        for key in (name, judge_mark(name)):
+            if key in other.fingerprints:
+                row.fingerprints[key] = other.fingerprints[key]
+            else:
+                row.fingerprints.pop(key, None)
 
 
 def _ordered(row: Record) -> Record:
