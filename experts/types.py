@@ -72,15 +72,36 @@ class Output:
         return said
 
 
-@dataclass(frozen=True, config=STRICT)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class Price:
     """What a call costs, in any one unit."""
 
     per_call: Amount = 1.0
+    per_million_input_tokens: Amount | None = None
+    per_million_output_tokens: Amount | None = None
 
-    def of(self, output: Output | None) -> float:
-        """The charge for a finished call. An output that reports its own cost is believed."""
-        return self.per_call if output is None or output.cost is None else output.cost
+    @model_validator(mode="before")
+    @classmethod
+    def _tokens_replace_the_call(cls, data: Any) -> Any:
+        """With a token price, `per_call` is 0 unless it is given."""
+        given = getattr(data, "kwargs", data)
+        if isinstance(given, dict) and any(price is not None for price in given.values()):
+            given = {"per_call": 0} | given
+            return given if isinstance(data, dict) else type(data)((), given)
+        return data
+
+    @property
+    def by_token(self) -> bool:
+        return bool(self.per_million_input_tokens or self.per_million_output_tokens)
+
+    def of(self, input_tokens: Any, output_tokens: Any) -> Any:
+        """For counts, or for arrays of them."""
+        reading = input_tokens * (self.per_million_input_tokens or 0)
+        writing = output_tokens * (self.per_million_output_tokens or 0)
+        return self.per_call + (reading + writing) / 1e6
+
+    def to_json(self) -> dict[str, float]:
+        return {name: price for name, price in vars(self).items() if price is not None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +111,7 @@ class Options:
     sampling: dict[str, Any] = dataclasses.field(default_factory=dict)  # temperature, stop, seed…
     max_output_tokens: int | None = None
     features: dict[str, Any] = dataclasses.field(default_factory=dict)  # tools, response_format…
+    needs: frozenset[str] = frozenset()  # what an expert must declare to be asked
     # Takes each piece of the text as it is written, on the event loop. An expert may ignore it.
     on_text: Callable[[str], None] | None = dataclasses.field(
         default=None, compare=False, repr=False

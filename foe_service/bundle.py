@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from experts.specs import Spec
+from experts.base_spec import Spec
+from experts.meter import Meter
 from experts.types import Price
 from foe_service.config import Config
 from foe_service.dataset import Dataset
@@ -51,7 +52,7 @@ class Profile:
     """An expert as training knew it."""
 
     name: str
-    cost: dict[str, float]
+    meter: Meter
     label_map: dict[str, str]
     domain: str | None
     fingerprint: str | None
@@ -60,6 +61,16 @@ class Profile:
 
     def changed(self, fingerprint: str | None) -> bool:
         return None not in (fingerprint, self.fingerprint) and fingerprint != self.fingerprint
+
+
+class _Remembered(Spec):
+    """An expert with the bounds on its tokens, but not the prompt that they came from."""
+
+    known: Meter
+
+    @property
+    def meter(self) -> Meter:
+        return self.known
 
 
 @dataclass(frozen=True)
@@ -85,20 +96,21 @@ class Bundle:
     def own_config(self) -> Config:
         """The config it was trained with, as far as replay needs one."""
         experts = {
-            e.name: Spec(cost=Price(**e.cost), label_map=e.label_map, domain=e.domain)
+            e.name: _Remembered(
+                known=e.meter, cost=e.meter.price, label_map=e.label_map, domain=e.domain
+            )
             for e in self.experts
         }
         return Config(Settings(**{k: v for k, v in self.settings.items() if v != []}), experts)
 
     def tariff(self, config: Config) -> Tariff:
-        prices = {name: spec.cost for name, spec in config.experts.items()}
-        return Tariff.of(prices, self.names, self.trained)
+        return Tariff.of(config.experts, self.names, self.trained)
 
 
 # The names of these classes and of their fields are the format. Renaming one, or changing what an
 # array means, needs a new VERSION and a migration; tests/fixtures holds a bundle of each version.
 STORED = (
-    *(Bundle, Profile, Dataset, Examples, Evidence, Sketch),
+    *(Bundle, Profile, Meter, Price, Dataset, Examples, Evidence, Sketch),
     *(Classes, Choices, Values, Texts, Scales, Projection),
     *(Folds, Planner, Fuser, CrossFit, Network, Index, Calibration, Curve, Point),
     *SCORERS.values(),

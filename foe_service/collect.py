@@ -7,14 +7,17 @@ import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from tqdm import tqdm
 
+from experts.meter import Meter, size_of
 from experts.types import ExpertError, OutageError, Output, SetupError
-from foe_service.config import Config
-from foe_service.errors import InputError, suggestion
+from foe_service.config import JUDGE, Config
+from foe_service.errors import InputError, shorten, suggestion
 from foe_service.journal import Entry, Journal, open_journal
+from foe_service.judge import Docket
 from foe_service.ledger import Ledger
 from foe_service.pool import Pool, Result, start_pool
 
@@ -29,7 +32,7 @@ PATIENCE = 40
 class Tally:
     spent: float = 0.0
     answers: Counter[str] = field(default_factory=Counter)
-    failures: Counter[str] = field(default_factory=Counter)  # recorded as null
+    failures: Counter[str] = field(default_factory=Counter)  # recorded, and of no use
     outages: Counter[str] = field(default_factory=Counter)  # left absent
     missing: int = 0  # answers that a rerun would ask for
     capped: bool = False
@@ -43,9 +46,9 @@ def collect(
     refresh: Collection[str] = (),
 ) -> Tally:
     live = [name for name, spec in config.experts.items() if spec.kind]
-    if not live:
+    if not live and not config.judge:
         raise config.error(("experts",), "no expert has a `kind`, so there is nobody to ask")
-    for name in set(refresh) - set(live):
+    for name in set(refresh) - set(live) - ({JUDGE} if config.judge else set()):
         raise InputError(
             f"--refresh: no expert with a `kind` is called {name!r}{suggestion(name, live)}"
         )
@@ -55,42 +58,66 @@ def collect(
         ledger.resume(journal)
         wanted = {name: ledger.wanted(name, name in refresh) for name in live}
         pool = start_pool(config, (name for name in live if wanted[name]))
+        docket = Docket(ledger, journal, JUDGE in refresh) if config.judge else None
+        if docket and (pool or docket.wanted()):
+            pool |= start_pool(docket.config, [JUDGE])
         with tqdm(total=sum(map(len, wanted.values())), unit="call", mininterval=1) as progress:
-            run = Run(pool, ledger, journal, progress, max_spend, refresh)
-            asyncio.run(run.ask_all({name: wanted[name] for name in pool}))
+            run = Run(pool, docket or ledger, journal, progress, max_spend, refresh)
+            work = {name: keys for name, keys in wanted.items() if keys}
+            asyncio.run(run.ask_and_judge(work, docket) if docket else run.ask_all(work))
+        if docket:
+            docket.fill_scores()
         ledger.write()
+        missing = {name: len(ledger.wanted(name, name in refresh)) for name in live}
+        missing |= {JUDGE: len(docket.wanted())} if docket else {}
         # The journal of an unfinished refresh is what tells the new answers from the old.
-        if not any(ledger.wanted(name, refresh=True) for name in refresh):
+        if not any(missing[name] for name in refresh):
             journal.clear()
-    run.tally.missing = sum(len(ledger.wanted(name, name in refresh)) for name in live)
+    run.tally.missing = sum(missing.values())
     return run.tally
 
 
 @dataclass
 class Run:
     pool: Pool
-    ledger: Ledger
+    ledger: Ledger | Docket
     journal: Journal
     progress: tqdm
     max_spend: float
     refresh: Collection[str]
     tally: Tally = field(default_factory=Tally)
     fault: InputError | None = None
-    dearest: dict[str, float] = field(default_factory=dict)  # the most that one output has cost
+    # The most that one output has cost beyond its meter's worst case.
+    surplus: dict[str, float] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
     down_for: Counter[str] = field(default_factory=Counter)  # outages in a row
+
+    async def ask_and_judge(self, work: dict[str, list[str]], docket: Docket) -> None:
+        unasked = {name: set(keys) for name, keys in work.items()}
+        for rows in docket.rounds(work, lambda: self.max_spend - self.tally.spent):
+            await self.ask_all({name: [k for k in rows if k in unasked[name]] for name in work})
+            cases = docket.wanted(rows)
+            self.progress.total += len(cases)
+            await self.ask_all({JUDGE: cases})
+            if self.tally.capped:
+                break
 
     async def ask_all(self, work: dict[str, list[str]]) -> None:
         if self.max_spend < math.inf:
             # An output may report more than the configured price, so one call finds that out.
             work = await self._ask_first(work, dict.fromkeys(work, 1))
-            # Each expert takes the same share of its questions, so that rows end up whole.
-            total = sum(self._price(name) * len(keys) for name, keys in work.items())
-            share = max(self.max_spend - self.tally.spent, 0) / total if total else 1
-            counts = {name: int(len(keys) * min(share, 1) + 1e-9) for name, keys in work.items()}
-            work = await self._ask_first(work, counts)
+            # Calls often cost less than was reserved, which pays for another round.
+            while any((counts := self._shares(work)).values()):
+                work = await self._ask_first(work, counts)
         await self._ask_first(work, {name: len(keys) for name, keys in work.items()})
         if self.fault:
             raise self.fault
+
+    def _shares(self, work: dict[str, list[str]]) -> dict[str, int]:
+        """Each expert takes the same share of its questions, so that rows end up whole."""
+        total = sum(self._worst(name, key) for name, keys in work.items() for key in keys)
+        share = max(self.max_spend - self.tally.spent, 0) / total if total else 1
+        return {name: int(len(keys) * min(share, 1) + 1e-9) for name, keys in work.items()}
 
     async def _ask_first(
         self, work: dict[str, list[str]], counts: dict[str, int]
@@ -109,10 +136,10 @@ class Run:
 
         await asyncio.gather(*(work() for _ in range(spec.concurrency)))
 
-    async def _ask_batch(self, name: str, keys: list[str]) -> None:
-        reserved = self._price(name)
-        if self.fault or self._given_up(name) or not (keys := self._reserve(keys, reserved)):
+    async def _ask_batch(self, name: str, keys: list[str], attempt: int = 1) -> None:
+        if self.fault or self._given_up(name) or not (reserved := self._reserve(name, keys)):
             return
+        keys = list(reserved)
         inputs = [self.ledger.questions[key].load_input() or "" for key in keys]
         started = time.monotonic()
         try:
@@ -127,44 +154,70 @@ class Run:
         # A share of the batch's time is too little for a lone call, but a server soon learns that.
         # Too much it would never learn, because a deadline would keep it from asking.
         latency_ms = round((time.monotonic() - started) * 1000 / len(keys), 2)
-        timed = [_timed(result, latency_ms) for result in results]
-        entries = [self._settle(name, reserved, *pair) for pair in zip(keys, timed, strict=True)]
+        entries, waits_s = [], {}
+        for key, result in zip(keys, results, strict=True):
+            self._settle(name, key, reserved[key], result)
+            if (wait_s := self.pool[name].spec.retry_in_s(result, attempt)) is None:
+                entries.append(self._enter(name, key, _timed(result, latency_ms)))
+            else:
+                waits_s[key] = wait_s
         self.journal.append(filter(None, entries))
         self.progress.set_postfix_str(f"spent {self.tally.spent:.6g}", refresh=False)
-        self.progress.update(len(keys))
+        self.progress.update(len(entries))
+        if waits_s:
+            await asyncio.sleep(max(waits_s.values()))
+            await self._ask_batch(name, list(waits_s), attempt + 1)
 
-    def _price(self, name: str) -> float:
-        return self.dearest.get(name, self.pool[name].spec.cost.per_call)
+    def _size(self, key: str) -> int:
+        if key not in self.sizes:
+            self.sizes[key] = size_of(self.ledger.questions[key].input or "")
+        return self.sizes[key]
+
+    def _worst(self, name: str, key: str) -> float:
+        return self.meters[name].worst(self._size(key)) + self.surplus.get(name, 0)
+
+    @cached_property
+    def meters(self) -> dict[str, Meter]:
+        return {name: member.spec.meter for name, member in self.pool.items()}
 
     def _given_up(self, name: str) -> bool:
         broken = self.tally.failures[name] >= PATIENCE and not self.tally.answers[name]
         return broken or self.down_for[name] >= PATIENCE
 
-    def _reserve(self, keys: list[str], each: float) -> list[str]:
+    def _reserve(self, name: str, keys: list[str]) -> dict[str, float]:
         """As many as the cap allows, charged before the call so that calls in flight count."""
         left = self.max_spend * (1 + 1e-12) - self.tally.spent
-        if each * len(keys) > left:
-            self.tally.capped = True
-            keys = keys[: int(left / each)] if left > 0 else []
-        self.tally.spent += each * len(keys)
-        return keys
+        reserved = {}
+        for key in keys:
+            if (left := left - (worst := self._worst(name, key))) < 0:
+                self.tally.capped = True
+                break
+            reserved[key] = worst
+        self.tally.spent += math.fsum(reserved.values())
+        return reserved
 
-    def _settle(self, name: str, reserved: float, key: str, result: Result) -> Entry | None:
+    def _settle(self, name: str, key: str, reserved: float, result: Result) -> None:
+        meter, size = self.meters[name], self._size(key)
+        cost = meter.charge(result, size)
+        self.tally.spent += cost - reserved
+        self.surplus[name] = max(self.surplus.get(name, 0), cost - meter.worst(size))
+
+    def _enter(self, name: str, key: str, result: Result) -> Entry | None:
         row, spec, tally = self.ledger.questions[key], self.pool[name].spec, self.tally
         output = result if isinstance(result, Output) else None
-        tally.spent += spec.cost.of(output) - reserved
-        self.dearest[name] = max(self._price(name), spec.cost.of(output))
         if isinstance(result, SetupError):
             self.fault = self.fault or row.error(f"expert {name}: {result}")
             return None
-        if not output and tally.failures[name] + tally.outages[name] < 3:
-            log.warning("%s:%d: expert %s failed: %s", row.path, row.line, name, result)
+        answered = output is not None and output.usable
+        if not answered and tally.failures[name] + tally.outages[name] < 3:
+            cause = f"no answer can be read from {shorten(output.text)}" if output else result
+            log.warning("%s:%d: expert %s failed: %s", row.path, row.line, name, cause)
         if isinstance(result, OutageError):
             tally.outages[name] += 1
             self.down_for[name] += 1
             return None
         self.down_for[name] = 0
-        (tally.answers if output else tally.failures)[name] += 1
+        (tally.answers if answered else tally.failures)[name] += 1
         entry = Entry(key, name, spec.fingerprint or "", output, name in self.refresh)
         self.ledger.enter(entry)
         return entry

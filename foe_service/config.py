@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from experts.base_spec import Spec
 from experts.reader import Reader
-from experts.specs import KINDS, Spec
+from experts.specs import KINDS
 from experts.types import Price
 from foe_service.errors import InputError, describe, suggestion
 from foe_service.settings import Settings
@@ -24,6 +25,8 @@ Model = TypeVar("Model", bound=BaseModel)
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _DEEPEST = 10
 
+JUDGE = "judge"
+
 
 @dataclass(frozen=True)
 class Config:
@@ -31,6 +34,7 @@ class Config:
     experts: Mapping[str, Spec]
     path: Path = Path("foe.yaml")
     lines: Mapping[Place, int] = field(default_factory=dict)
+    judge: Spec | None = None  # not among the settings, which go into bundles
 
     @cached_property
     def plain_reader(self) -> Reader:
@@ -50,22 +54,24 @@ def load_config(path: Path) -> Config:
     data = document.read()
     if not isinstance(data, dict):
         raise document.error((), "expected the keys `task`, `labels` and `experts`")
-    listed = data.pop("experts", None)
+    listed, judge = data.pop("experts", None), data.pop(JUDGE, None)
     settings = document.validate(Settings, data, ())
     if not isinstance(listed, dict) or not listed:
         raise document.error(
             ("experts",), "`experts` should map each expert's name to its settings"
         )
-    experts = {name: _spec(document, name, entry) for name, entry in listed.items()}
-    config = Config(settings, experts, path, document.lines)
+    experts = {name: _spec(document, ("experts", name), entry) for name, entry in listed.items()}
+    judge = None if judge is None else _spec(document, (JUDGE,), judge)
+    config = Config(settings, experts, path, document.lines, judge)
     _check_labels(config)
+    _check_judge(config)
     return config
 
 
-def _spec(document: "_Document", name: str, entry: Any) -> Spec:
-    place, entry = ("experts", name), entry or {}
+def _spec(document: "_Document", place: tuple[str, ...], entry: Any) -> Spec:
+    entry = entry or {}
     if not isinstance(entry, dict):
-        raise document.error(place, f"experts.{name} should hold settings, such as `kind`")
+        raise document.error(place, f"{'.'.join(place)} should hold settings, such as `kind`")
     kind, kinds = entry.get("kind"), [known for known in KINDS if known]
     if kind not in (None, *kinds):
         message = f"unknown kind {kind!r}: the kinds are {', '.join(kinds)}"
@@ -91,6 +97,19 @@ def _check_labels(config: Config) -> None:
                     f"{theirs!r} maps to {ours!r}, which is not in `labels`"
                     + suggestion(ours, labels),
                 )
+
+
+def _check_judge(config: Config) -> None:
+    if config.judge is None:
+        return
+    if config.settings.task != "generate":
+        raise config.error(
+            (JUDGE,), f"`judge` has no meaning for the task `{config.settings.task}`"
+        )
+    if config.judge.kind is None:
+        raise config.error((JUDGE,), "the judge needs a `kind`")
+    if JUDGE in config.experts:
+        raise config.error(("experts", JUDGE), "with a `judge`, no expert may have that name")
 
 
 def _error(path: Path, lines: Mapping[Place, int], place: Place, message: str) -> InputError:
@@ -130,7 +149,7 @@ class _Document:
             # A misspelt key also makes the right one missing; the misspelling is the cause.
             error = min(failure.errors(), key=lambda error: error["type"] == "missing")
             error["loc"] = (*place, *error["loc"])
-            known = [*model.model_fields, *Price.__dataclass_fields__, "experts"]
+            known = [*model.model_fields, *Price.__dataclass_fields__, "experts", JUDGE]
             raise self.error(error["loc"], describe(error, known)) from None
 
     def _value(self, node: yaml.Node, place: Place) -> Any:

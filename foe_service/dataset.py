@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from experts.meter import size_of
 from experts.types import Output
 from foe_service.config import Config
 from foe_service.errors import InputError
@@ -22,13 +23,14 @@ from fuser.task import Examples, Outputs, Task
 @dataclass(frozen=True)
 class Dataset:
     examples: Examples
-    reported_cost: Floats  # [rows, experts]: NaN where an output names no cost of its own
+    reported: Floats  # [rows, experts, 3]: cost, input tokens, output tokens; NaN where not given
+    size: Floats  # [rows]: the most tokens that the input makes; 0 where there is none
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def take(self, rows: Any) -> Self:
-        return type(self)(self.examples.take(rows), self.reported_cost[rows])
+        return type(self)(self.examples.take(rows), self.reported[rows], self.size[rows])
 
     @classmethod
     def encode(
@@ -40,12 +42,13 @@ class Dataset:
             context = np.stack([sketch(record.load_input()) for record in records])
         asked = np.array([[name in (r.outputs or ()) for name in names] for r in records])
         truth = task.truth([record.target for record in records])
-        reported = np.full(asked.shape, np.nan)
-        for row, said in enumerate(outputs):
-            for expert, output in said.items():
-                if output.cost is not None:
-                    reported[row, expert] = output.cost
-        return cls(Examples(task.encode(outputs, context), truth, asked), reported)
+        reported = np.full((*asked.shape, 3), np.nan)
+        for row, record in enumerate(records):
+            for expert, output in enumerate(map((record.outputs or {}).get, names)):
+                if output:
+                    reported[row, expert] = output.cost, output.input_tokens, output.output_tokens
+        size = np.array([0.0 if r.input is None else size_of(r.input) for r in records])
+        return cls(Examples(task.encode(outputs, context), truth, asked), reported, size)
 
 
 def usable(record: Record, names: Sequence[str]) -> Outputs:

@@ -21,7 +21,7 @@ WHY = {
 
 
 def explain_step(request: Request, steps: Steps, row: int, stop: str | None) -> dict[str, Any]:
-    names, prices = request.offer.bundle.names, request.offer.tariff.expected
+    names, prices = request.offer.bundle.names, request.quote.expected
     graph, lengths = steps.graph, steps.lengths[row]
     ask = [names[expert] for expert in steps.ask[row].nonzero()[0]]
 

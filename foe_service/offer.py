@@ -4,14 +4,17 @@ import logging
 from collections.abc import Callable
 from functools import lru_cache
 
+from experts.types import Input, Options
 from foe_service.bundle import Bundle
 from foe_service.config import Config
 from foe_service.errors import InputError
 from foe_service.policy import Policy
+from foe_service.tariff import Quote
 from frugal.calibration import Calibration
 from frugal.planner import EVERYONE
 from frugal.steering import Steering
 from frugal.tolerance import count_certified, rows_needed
+from fuser.arrays import Bools
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +24,7 @@ ROUNDING = 1 + 1e-13  # 0.1 and 0.2 fit within 0.3
 class Offer:
     def __init__(self, bundle: Bundle, config: Config) -> None:
         self.bundle = bundle
+        self._specs = config.experts
         self.tariff = bundle.tariff(config)
         self.calibration = bundle.calibration
         if self.tariff != bundle.tariff(bundle.own_config()):
@@ -37,11 +41,10 @@ class Offer:
             lambda budget, max_cost, deadline_ms: Steering(budget)
         )
 
-    def check(self, policy: Policy) -> None:
+    def check(self, policy: Policy, quote: Quote, available: Bools) -> None:
         """Refuse a policy that affords no expert, naming the least that would do."""
-        available = self.tariff.available
         for name, given, least in (
-            ("max_cost", policy.max_cost, self.tariff.reserve),
+            ("max_cost", policy.max_cost, quote.reserve),
             ("budget", policy.budget, self.tariff.expected),
         ):
             if given is not None and given * ROUNDING < (cheapest := least[available].min()):
@@ -49,6 +52,21 @@ class Offer:
                     f"`{name}` is {given:.12g}, which affords no expert; "
                     f"the least that would do is {cheapest:.12g}"
                 )
+
+    def check_input(self, policy: Policy, item: Input | None) -> None:
+        self.check(policy, self.tariff.quote(item), self.tariff.available)
+
+    def able(self, options: Options | None) -> Bools:
+        """[experts]: available, and declaring all that a chat needs."""
+        able = self.tariff.available.copy()
+        for need in sorted(options.needs) if options else ():
+            able &= [
+                name in self._specs and self._specs[name].honours(need)
+                for name in self.bundle.names
+            ]
+            if not able.any():
+                raise InputError(f"`{need}` cannot be honoured: no expert lists it in `supports`")
+        return able
 
     def rate(
         self, policy: Policy, draw: float, steering: Steering | None
@@ -63,6 +81,10 @@ class Offer:
         if policy.all or policy.max_cost is not None:
             return EVERYONE, None
         return self.curve.default.rate, None
+
+    def routes(self, rate: float) -> bool:
+        """Whether, at this rate, no training row went on to a second expert."""
+        return any(point.rate == rate and point.calls <= 1 for point in self.curve.points)
 
     def _certify(self, tolerance: float) -> tuple[float, str | None]:
         shortfalls, loss_range = self.calibration.shortfalls, self._loss_range

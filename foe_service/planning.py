@@ -1,13 +1,11 @@
 """Between requests and the planner, which works on arrays and is cheaper by the batch."""
 
 import asyncio
-import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from foe_service.explain import explain_step
-from foe_service.offer import ROUNDING
 from foe_service.request import Decision, Request
 from frugal.planner import EVERYONE, Limits, Planner, Steps, decide
 
@@ -20,20 +18,20 @@ def plan(planner: Planner, requests: Sequence[Request]) -> list[Decision]:
     steps = decide(outlook, _limits(requests))
     decisions = []
     for row, request in enumerate(requests):
+        if request.streamed:
+            steps.ask[row] = False
         ask = steps.ask[row].nonzero()[0].tolist()
         stop = None if ask else _reason(request, steps, row)
         explanation = explain_step(request, steps, row, stop) if request.policy.explain else None
-        decisions.append(Decision(ask, outlook.belief[row], stop, explanation))
+        final = request.options is not None and len(ask) == 1 and _is_final(request, steps, row)
+        decisions.append(Decision(ask, outlook.belief[row], stop, explanation, final))
     return decisions
 
 
 def _limits(requests: Sequence[Request]) -> Limits:
     money_left = latency_ms = time_left_ms = None
     if any(r.policy.max_cost is not None for r in requests):
-        caps = (math.inf if r.policy.max_cost is None else r.policy.max_cost for r in requests)
-        money_left = np.array(
-            [cap * ROUNDING - r.spent for cap, r in zip(caps, requests, strict=True)]
-        )
+        money_left = np.array([r.money_left for r in requests])
     if any(r.latency_ms is not None for r in requests):
         instant = np.zeros(len(requests[0].unasked))
         latency_ms = np.array([instant if r.latency_ms is None else r.latency_ms for r in requests])
@@ -41,12 +39,17 @@ def _limits(requests: Sequence[Request]) -> Limits:
     return Limits(
         rate=np.array([r.rate for r in requests]),
         unasked=np.array([r.unasked for r in requests]),
-        price=np.array([r.offer.tariff.expected for r in requests]),
-        reserve=np.array([r.offer.tariff.reserve for r in requests]),
+        price=np.array([r.quote.expected for r in requests]),
+        reserve=np.array([r.quote.reserve for r in requests]),
         money_left=money_left,
         latency_ms=latency_ms,
         time_left_ms=time_left_ms,
     )
+
+
+def _is_final(request: Request, steps: Steps, row: int) -> bool:
+    """No other text is at hand, and none will be asked for."""
+    return not request.outputs and bool(steps.last[row] or request.offer.routes(request.rate))
 
 
 def _reason(request: Request, steps: Steps, row: int) -> str:
@@ -62,9 +65,11 @@ def _reason(request: Request, steps: Steps, row: int) -> str:
 
 
 def _opening_key(request: Request) -> Hashable:
-    """All that a first decision depends on, where that is so little that it is worth remembering."""
+    """All that a first decision depends on, where that is little enough to be worth remembering."""
     policy = request.policy
     if request.attempts or request.context.size or policy.deadline_ms or policy.explain:
+        return None
+    if request.options or not request.offer.tariff.flat:
         return None
     return request.offer, request.rate, policy.max_cost, request.unasked.tobytes()
 

@@ -1,12 +1,13 @@
 """One request on its way through the loop, and the prediction that it ends in."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from experts.types import Output
-from foe_service.offer import Offer
+from experts.types import Options, Output
+from foe_service.offer import ROUNDING, Offer
 from foe_service.policy import Policy
+from foe_service.tariff import Quote
 from fuser.arrays import Bools, Floats
 
 
@@ -29,6 +30,7 @@ class Decision:
     belief: Floats
     stop: str | None  # why nobody is asked
     explanation: dict[str, Any] | None
+    final: bool  # the one expert to be asked gives the answer, whatever it says
 
 
 @dataclass(slots=True)
@@ -40,6 +42,9 @@ class Request:
     note: str | None
     context: Floats
     unasked: Bools  # [experts]
+    quote: Quote
+    options: Options | None = None
+    streamed: bool = False  # the caller has some of an expert's text, which commits us to it
     latency_ms: Floats | None = None  # [experts], under a deadline
     elapsed_ms: float = 0.0
     attempts: list[Attempt] = field(default_factory=list)
@@ -51,9 +56,25 @@ class Request:
         return math.fsum(attempt.cost for attempt in self.attempts)
 
     @property
+    def money_left(self) -> float:
+        max_cost = self.policy.max_cost
+        return math.inf if max_cost is None else max_cost * ROUNDING - self.spent
+
+    @property
     def time_left_ms(self) -> float:
         deadline_ms = self.policy.deadline_ms
         return math.inf if deadline_ms is None else deadline_ms - self.elapsed_ms
+
+    def options_for(self, decision: Decision) -> Options | None:
+        """An expert's text goes straight to the caller only if it is sure to be the answer."""
+        if not self.options or not (on_text := self.options.on_text):
+            return self.options
+
+        def relay(piece: str) -> None:
+            self.streamed = True
+            on_text(piece)
+
+        return replace(self.options, on_text=relay if decision.final else None)
 
     def absorb(self, attempts: list[Attempt]) -> None:
         self.attempts += attempts

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from typing import TypeVar
 
-from experts.types import Input, Output
+from experts.types import Input, Options, Output
 from foe_service.bundle import Bundle
 from foe_service.config import Config
 from foe_service.errors import InputError
@@ -36,7 +36,6 @@ class Service:
         self.config = config or bundle.own_config()
         self.steer = steer
         _check_fit(bundle, self.config)
-        self._prices = {name: spec.cost for name, spec in self.config.experts.items()}
         self._planning = Planning(bundle.folds.pooled)
 
     @cached_property
@@ -64,12 +63,15 @@ class Service:
             self.config, [n for n in self.bundle.names if n in experts and experts[n].kind]
         )
 
-    async def predict(self, item: Input, policy: Policy, id: str | None = None) -> Prediction:
+    async def predict(
+        self, item: Input, policy: Policy, id: str | None = None, options: Options | None = None
+    ) -> Prediction:
         offer, steering = self.live_offer, None
         if self.steer and policy.budget:
             steering = offer.steering(policy.budget, policy.max_cost, policy.deadline_ms)
         panel = LivePanel(self.bundle, self.pool, item)
-        prediction = await self._answer(self._start(offer, item, id, policy, steering), panel)
+        request = self._start(offer, item, id, policy, steering, options)
+        prediction = await self._answer(request, panel)
         if steering:
             steering.settle(prediction.request.spent, offer.curve)
         return prediction
@@ -81,14 +83,15 @@ class Service:
                 record.require_input()
                 if not self.pool:
                     raise record.error("this row has no `outputs`, and no expert has a `kind`")
-            (self.live_offer if record.outputs is None else self.offer).check(policy)
+            offer = self.live_offer if record.outputs is None else self.offer
+            offer.check_input(policy, record.input)
 
     async def predict_record(self, record: Record, policy: Policy) -> Prediction:
         """Replay a row that has outputs, and ask the live experts about any other."""
         item = record.load_input()
         if record.outputs is None:
             return await self.predict(item or "", policy, record.id)
-        panel = RecordedPanel(self.bundle, self._prices, record.outputs)
+        panel = RecordedPanel(self.bundle, record.outputs)
         return await self._answer(self._start(self.offer, item, record.id, policy), panel)
 
     def plan(
@@ -100,12 +103,10 @@ class Service:
     ) -> Prediction:
         """One turn of the loop for callers who run the experts. `deadline_ms` is what is left."""
         request = self._start(self.offer, item, id, policy)
-        names = self.bundle.names
-        request.absorb(
-            [Attempt(names.index(n), o, self._prices[n].of(o)) for n, o in outputs.items()]
-        )
+        said = {self.bundle.names.index(name): output for name, output in outputs.items()}
+        request.absorb([Attempt(k, o, request.quote.charge(k, o)) for k, o in said.items()])
         if policy.deadline_ms is not None:
-            request.latency_ms = RecordedPanel(self.bundle, self._prices, outputs).latency_ms()
+            request.latency_ms = RecordedPanel(self.bundle, outputs).latency_ms()
         (decision,) = plan(self._planning.planner, [request])
         request.steps += filter(None, [decision.explanation])
         return Prediction(request, decision)
@@ -115,7 +116,7 @@ class Service:
         if request.policy.deadline_ms is not None:
             request.latency_ms = panel.latency_ms()
         while (decision := await self._planning.decide(request)).ask:
-            attempts = await panel.ask(decision.ask, request.time_left_ms)
+            attempts = await panel.ask(request, decision)
             request.absorb(attempts)
             request.elapsed_ms = panel.elapsed_ms()
             if decision.explanation:
@@ -130,15 +131,17 @@ class Service:
         id: str | None,
         policy: Policy,
         steering: Steering | None = None,
+        options: Options | None = None,
     ) -> Request:
-        offer.check(policy)
+        quote, able = offer.tariff.quote(item, options), offer.able(options)
+        offer.check(policy, quote, able)
         draw = 0.0
         if policy.budget is not None:
             key = digest(self.bundle.training["seed"], item if id is None else id)
             draw = int.from_bytes(key[:6]) / 2**48
         rate, note = offer.rate(policy, draw, steering)
         context = self.bundle.sketch(item)
-        return Request(id, offer, policy, rate, note, context, offer.tariff.available.copy())
+        return Request(id, offer, policy, rate, note, context, able, quote, options)
 
 
 async def in_order(jobs: Iterable[Awaitable[T]]) -> AsyncIterator[T]:

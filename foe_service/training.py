@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,6 @@ def train(
     _check_choice("fuser", fuser, SCORERS)
     _check_choice("planner", planner, FORECASTERS)
     names = list(config.experts)
-    prices = {name: spec.cost for name, spec in config.experts.items()}
     config = with_metric(config, records)
     fitting, held_out = _split(config, labelled(records, config, names), seed)
 
@@ -59,7 +58,8 @@ def train(
         crossfit, losses = choose_fuser(task, examples.take(slice(len(fitting))), seed, fuser)
         log.info("Training the planner for the fuser %r", crossfit.fusers[0].scorer.name)
         kind = FORECASTERS[planner or DEFAULT_FORECASTER]
-        forecasters = kind.fit_folds(crossfit, Tariff.of(prices, names, dataset).expected, seed)
+        prices = Tariff.of(config.experts, names, dataset).expected
+        forecasters = kind.fit_folds(crossfit, prices, seed)
     folds = Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
     if not crossfit.examples.evidence.context.size:
         sketch = Sketch.blank()
@@ -68,7 +68,7 @@ def train(
     log.info("Measuring the cost-quality curve")
     dataset = replace(dataset, examples=examples)
     trained, held = map(dataset.take, _rows_to_keep(dataset, len(fitting), folds))
-    tariff = Tariff.of(prices, names, trained)
+    tariff = Tariff.of(config.experts, names, trained)
     merit = merits(task, crossfit.examples)
     return Bundle(
         settings=config.settings.model_dump(mode="json"),
@@ -145,7 +145,7 @@ def _profile(config: Config, records: Sequence[Record], name: str, merit: float)
     latencies = [o.latency_ms for o in outputs if o and o.latency_ms is not None]
     return Profile(
         name=name,
-        cost=asdict(spec.cost),
+        meter=spec.meter,
         label_map=spec.label_map,
         domain=spec.domain,
         fingerprint=commonest_fingerprint(records, name),

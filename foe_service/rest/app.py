@@ -9,6 +9,7 @@ from fastapi import FastAPI, Response
 from foe_service.errors import InputError, suggestion
 from foe_service.inputs import check_input
 from foe_service.records import parse_outputs
+from foe_service.rest.chat import add_chat_routes
 from foe_service.rest.examples import example_bodies
 from foe_service.rest.problems import MEDIA_TYPE, handle_errors, problem, problem_reply
 from foe_service.rest.schemas import (
@@ -62,14 +63,14 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/predict/batch", response_model=Predictions, responses=REFUSED)
     async def predict_batch(body: Annotated[BatchBody, for_batch]) -> Response:
         """Answer many inputs, each under the same policy. A bad one fails alone."""
-        service.live_offer.check(body)
+        service.live_offer.check_input(body, "")
         ids = [None] * len(body.inputs) if body.ids is None else body.ids
         if len(ids) != len(body.inputs):
             raise InputError(f"there are {len(ids)} `ids` for {len(body.inputs)} `inputs`")
 
         async def one(item: Any, id: str | None) -> dict[str, Any]:
             try:
-                item = check_input(item)
+                return (await service.predict(check_input(item), body, id)).to_json()
             except InputError as error:
                 nothing: dict[str, Any] = {
                     "output": None,
@@ -79,7 +80,6 @@ def create_app(service: Service) -> FastAPI:
                     "failed": [],
                 }
                 return {"id": id, **nothing, "stop": "error", "error": problem(422, str(error))}
-            return (await service.predict(item, body, id)).to_json()
 
         return _reply({"predictions": [p async for p in in_order(map(one, body.inputs, ids))]})
 
@@ -94,6 +94,8 @@ def create_app(service: Service) -> FastAPI:
         prediction = service.plan(outputs, item, body, body.id)
         ask = [service.bundle.names[expert] for expert in prediction.decision.ask]
         return _reply(prediction.to_json() | {"next": ask})
+
+    add_chat_routes(app, service)
 
     @app.get("/v1/bundle")
     async def bundle() -> dict[str, Any]:

@@ -13,7 +13,9 @@ def example_bodies(offer: Offer) -> tuple[Any, Any, Any]:
     """For /v1/predict, /v1/predict/batch and /v1/plan."""
     bundle = offer.bundle
     budget = float(f"{1.5 * offer.curve.default.cost:.2g}")
-    said = {"label": bundle.settings["labels"][0], "confidence": 0.6}
+    said: dict[str, Any] = {"value": 0.6} if bundle.settings["task"] == "regress" else {"text": "…"}
+    if labels := bundle.settings["labels"]:
+        said = {"label": labels[0], "confidence": 0.6}
     expert = bundle.names[offer.tariff.available.argmax()]
     return (
         _body(

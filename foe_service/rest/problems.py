@@ -1,6 +1,7 @@
-"""Every error as RFC 9457 problem details."""
+"""Every error as RFC 9457 problem details, or on OpenAI's routes in OpenAI's shape."""
 
 import json
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, get_type_hints
@@ -9,9 +10,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from foe_service.errors import InputError, describe
+from foe_service.errors import InputError, describe, suggestion
+from foe_service.policy import Policy
 
 MEDIA_TYPE = "application/problem+json"
+CHAT_ROUTES = ("/v1/chat/", "/v1/models")
 
 
 def problem(status: int, detail: str, **more: Any) -> dict[str, Any]:
@@ -25,29 +28,79 @@ def problem_reply(
     return Response(json.dumps(problem(status, detail, **more)), status, headers, MEDIA_TYPE)
 
 
+def chat_error(
+    status: int, message: str, param: str | None = None, code: str | None = None, **more: Any
+) -> dict[str, Any]:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code, **more}}
+
+
+def chat_error_reply(
+    status: int, message: str, headers: Mapping[str, str] | None = None, **more: Any
+) -> Response:
+    # The official client would repeat a 5xx twice, and with it every paid call.
+    headers = {**(headers or {}), "x-should-retry": "false"}
+    body = json.dumps(chat_error(status, message, **more))
+    return Response(body, status, headers, "application/json")
+
+
+def _is_chat(request: Request) -> bool:
+    return any(route in request.scope["path"] for route in CHAT_ROUTES)
+
+
+def _reply(
+    request: Request,
+    status: int,
+    detail: str,
+    headers: Mapping[str, str] | None = None,
+    param: str | None = None,
+) -> Response:
+    if _is_chat(request):
+        return chat_error_reply(status, detail, headers, param=param)
+    return problem_reply(status, detail, headers)
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(InputError)
     async def refused(request: Request, error: InputError) -> Response:
-        return problem_reply(422, str(error))
+        named = re.match(r"`(\w+)`", str(error))
+        param = named[1] if named else None
+        # OpenAI's clients expect 400 for a setting of theirs; a policy is refused as on any route.
+        is_theirs = _is_chat(request) and param not in Policy.model_fields
+        return _reply(request, 400 if is_theirs else 422, str(error), param=param)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, failure: RequestValidationError) -> Response:
         error = min(failure.errors(), key=lambda error: error["type"] == "missing")
         if error["type"] == "json_invalid":
-            return problem_reply(400, f"the body is not valid JSON: {error['ctx']['error']}")
+            return _reply(request, 400, f"the body is not valid JSON: {error['ctx']['error']}")
         if isinstance(failure.body, bytes | None):
-            return problem_reply(415, "send a JSON object, with Content-Type: application/json")
+            return _reply(request, 415, "send a JSON object, with Content-Type: application/json")
+        place = error["loc"][1:]
         known = get_type_hints(request.scope["endpoint"])["body"].model_fields
-        return problem_reply(422, describe(error | {"loc": error["loc"][1:]}, known))
+        if not _is_chat(request):
+            return problem_reply(422, describe(error | {"loc": place}, known))
+        param, message = (
+            ".".join(map(str, place)),
+            describe(error | {"loc": place}, Policy.model_fields),
+        )
+        if error["type"] == "extra_forbidden" and len(place) == 1:
+            hint = (
+                "; put it in the `foe` object"
+                if param in Policy.model_fields
+                else suggestion(param, known)
+            )
+            message = f"`{param}` is not supported{hint}"
+        return chat_error_reply(400, message, param=param or None)
 
     @app.exception_handler(HTTPException)
     async def turned_away(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, UnicodeDecodeError):
-            return problem_reply(400, "the body is not text in UTF-8")
-        return problem_reply(error.status_code, error.detail, error.headers)
+            return _reply(request, 400, "the body is not text in UTF-8")
+        return _reply(request, error.status_code, error.detail, error.headers)
 
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> Response:
-        return problem_reply(
-            500, "this is a bug in foe-service; the server's log has the traceback"
+        return _reply(
+            request, 500, "this is a bug in foe-service; the server's log has the traceback"
         )

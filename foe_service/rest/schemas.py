@@ -62,13 +62,15 @@ class PredictionBody(BaseModel):
     model_config = ConfigDict(json_schema_extra={"examples": [_PREDICTION]})
 
     id: str | None
-    output: str | None
+    output: str | float | None
     confidence: float | None
     cost: float
     queried: list[str] = Field(description="Every charged attempt in order, failed ones too.")
     failed: list[str]
     stop: str | None
     probs: dict[str, float] | None = None
+    chosen: str | None = Field(None, description="For `generate`: whose text it is.")
+    interval: list[float] | None = Field(None, description="For `regress`.")
     note: str | None = None
     explain: list[dict[str, Any]] | None = None
     error: Problem | None = Field(None, description="Only for a bad item of a batch.")

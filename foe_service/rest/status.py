@@ -1,6 +1,5 @@
 """What the server says about itself. No path, address or input is in it."""
 
-from dataclasses import asdict
 from typing import Any
 
 from foe_service.offer import Offer
@@ -32,7 +31,7 @@ def describe_experts(service: Service) -> dict[str, Any]:
             {
                 "name": profile.name,
                 "kind": spec and spec.kind,
-                "cost": asdict(spec.cost) if spec else None,
+                "cost": spec.cost.to_json() if spec else None,
                 "quality": profile.merit,
                 "status": status,
                 "changed": profile.changed(fingerprint),

@@ -1,0 +1,54 @@
+"""The settings that every kind of expert has."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from experts.meter import Meter
+from experts.reader import Reader
+from experts.types import Expert, Output, Price, SetupError
+
+
+class Spec(BaseModel):
+    """An expert without a `kind`, which exists only in records."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+    # The settings that change what the expert answers.
+    identity: ClassVar[set[str]] = {"kind", "label_map", "version"}
+
+    kind: str | None = None
+    cost: Price = Price()
+    label_map: dict[str, str] = {}
+    version: str | None = None
+    domain: str | None = None  # what it is the expert for, under `metric: domain`; else its name
+    timeout_s: Annotated[float, Field(gt=0)] = 60
+    batch_size: Annotated[int, Field(ge=1)] = 32
+    concurrency: Annotated[int, Field(ge=1, le=1024)] = 4
+    max_output_tokens: Annotated[int, Field(ge=1, le=10**9)] = 1024
+
+    @property
+    def fingerprint(self) -> str | None:
+        if self.kind is None:
+            return None
+        # Defaults are left out, so that a setting added later changes no stored fingerprint.
+        settings = self.model_dump(include=self.identity, exclude_defaults=True)
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+
+    @property
+    def meter(self) -> Meter:
+        return Meter.of(self.cost, self.max_output_tokens, getattr(self, "prompt", None))
+
+    def honours(self, need: str) -> bool:
+        """Whether a chat that needs this, such as `tools`, may be sent to it."""
+        return False
+
+    def retry_in_s(self, result: Output | Exception, attempts: int) -> float | None:
+        """How long to wait before asking again, or None to let this result stand."""
+        return None
+
+    def start(self, folder: Path, reader: Reader) -> Expert:
+        """Load the expert. Paths are relative to `folder`."""
+        raise SetupError("it has no `kind`, so it exists only in records")

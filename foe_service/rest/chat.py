@@ -1,0 +1,97 @@
+"""The routes that OpenAI's clients speak to."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import Body, FastAPI, Response
+from fastapi.responses import StreamingResponse
+
+from experts.types import Options
+from foe_service.errors import InputError
+from foe_service.request import Prediction
+from foe_service.rest.chat_reply import Answer, Completion, event
+from foe_service.rest.chat_schema import MODEL, ChatBody
+from foe_service.rest.problems import chat_error, chat_error_reply
+from foe_service.service import Service
+
+NO_ANSWER = "no expert gave a usable output"
+EXAMPLE = {"model": MODEL, "messages": [{"role": "user", "content": "A lovely, slow film."}]}
+REFUSED: dict[int | str, dict[str, Any]] = {"4XX": {"description": "Refused, in OpenAI's shape."}}
+
+# A request whose caller hung up runs on, so that what it spends is counted toward its budget.
+_running: set[asyncio.Task[Prediction]] = set()
+
+
+def add_chat_routes(app: FastAPI, service: Service) -> None:
+    model = {"id": MODEL, "object": "model", "created": int(time.time()), "owned_by": "foe-service"}
+    settings = service.config.settings
+    # Elsewhere an answer is read out of the text, so there may be none in it.
+    takes_any_text = settings.task == "generate" and settings.answer_pattern is None
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        """The one model, `foe`."""
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}", response_model=None, include_in_schema=False)
+    async def one_model(name: str) -> dict[str, Any] | Response:
+        return model if name == MODEL else _no_such_model(name)
+
+    @app.post("/v1/chat/completions", responses=REFUSED)
+    async def chat(body: Annotated[ChatBody, Body(examples=[EXAMPLE])]) -> Response:
+        """Answer a chat, under the policy in `foe`."""
+        if body.model != MODEL:
+            return _no_such_model(body.model)
+        options = body.options()
+        for name in () if takes_any_text else sorted(options.needs - {"images"}):
+            raise InputError(f"`{name}` needs the task `generate`, with no `answer_pattern`")
+        if body.stream:
+            return await _stream(service, body, options, live=takes_any_text and not body.tools)
+        answer = Answer(await service.predict(body.messages, body.foe, body.foe.id, options))
+        if not answer.prediction.answered:
+            return _unanswered(answer)
+        return Response(json.dumps(Completion().whole(answer)), media_type="application/json")
+
+
+async def _stream(service: Service, body: ChatBody, options: Options, live: bool) -> Response:
+    pieces: asyncio.Queue[str | None] = asyncio.Queue()
+    options = replace(options, on_text=pieces.put_nowait if live else None)
+    work = asyncio.create_task(service.predict(body.messages, body.foe, body.foe.id, options))
+    _running.add(work)
+    work.add_done_callback(_running.discard)
+    work.add_done_callback(lambda _: pieces.put_nowait(None))
+
+    # The status waits for the first text, so that a refusal or a failure can still be one.
+    first = await pieces.get()
+    if first is None and not work.result().answered:
+        return _unanswered(Answer(work.result()))
+
+    async def events(piece: str | None) -> AsyncIterator[str]:
+        completion, sent = Completion(), ""
+        yield completion.chunk(role="assistant", content=None if body.tools else "")
+        while piece is not None:
+            yield completion.chunk(content=piece)
+            sent, piece = sent + piece, await pieces.get()
+        answer = Answer(work.result())
+        if not answer.prediction.answered:
+            yield event(chat_error(503, "the expert broke off its answer", foe=answer.foe))
+            return
+        with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        for chunk in completion.last_chunks(answer, sent, with_usage):
+            yield chunk
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events(first), headers=headers, media_type="text/event-stream")
+
+
+def _unanswered(answer: Answer) -> Response:
+    return chat_error_reply(503, NO_ANSWER, code="no_answer", foe=answer.foe)
+
+
+def _no_such_model(name: str) -> Response:
+    message = f"the model {name!r} does not exist: the one model here is {MODEL!r}"
+    return chat_error_reply(404, message, param="model", code="model_not_found")

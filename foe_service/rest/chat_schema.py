@@ -1,0 +1,107 @@
+"""The body of a chat request. A setting is honoured, or is harmless to drop, or is refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from experts.prompts import media_in
+from experts.types import Name, Options
+from foe_service.inputs import check_input
+from foe_service.policy import Policy
+
+MODEL = "foe"
+
+SAMPLING = {"temperature", "top_p", "stop", "seed", "presence_penalty", "frequency_penalty"}
+TOOLS = {"tools", "tool_choice", "parallel_tool_calls"}
+# Each is taken only at the value that clients send when they mean nothing by it.
+IDLE = {
+    "n": 1,
+    "logprobs": False,
+    "top_logprobs": 0,
+    "logit_bias": {},
+    "store": False,
+    "modalities": ["text"],
+    "service_tier": "auto",
+}
+
+Penalty = Annotated[float | None, Field(ge=-2, le=2)]
+Cap = Annotated[int | None, Field(ge=1)]
+
+
+class ChatPolicy(Policy):
+    id: Name | None = Field(None, description="Echoed in the reply, and seeds a budget's draw.")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    model: str = MODEL
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    foe: ChatPolicy = ChatPolicy.of()
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    max_tokens: Cap = None
+    max_completion_tokens: Cap = None
+    temperature: Annotated[float | None, Field(ge=0, le=2)] = None
+    top_p: Annotated[float | None, Field(ge=0, le=1)] = None
+    stop: str | list[str] | None = None
+    seed: int | None = None
+    presence_penalty: Penalty = None
+    frequency_penalty: Penalty = None
+
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: dict[str, Any] | None = None
+
+    # These change no answer.
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_settings(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None and v != IDLE.get(k)}
+
+    @field_validator("messages")
+    @classmethod
+    def _text_or_images(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        check_input(messages)
+        for part in (part for message in messages for part in media_in(message)):
+            if (kind := part.get("type")) != "image_url":
+                raise ValueError(
+                    f"a part of type {kind!r} is not supported: send `text` or `image_url`"
+                )
+        return messages
+
+    @field_validator("stream_options")
+    @classmethod
+    def _needs_a_stream(cls, options: StreamOptions, info: ValidationInfo) -> StreamOptions:
+        if not info.data.get("stream"):
+            raise ValueError("is allowed only with `stream: true`")
+        return options
+
+    def options(self) -> Options:
+        features = self.model_dump(include=TOOLS, exclude_none=True) if self.tools else {}
+        if self.response_format and self.response_format.get("type") != "text":
+            features["response_format"] = self.response_format
+        needs = features.keys() & {"tools", "response_format"}
+        if any(map(media_in, self.messages)):
+            needs.add("images")
+        return Options(
+            sampling=self.model_dump(include=SAMPLING, exclude_none=True),
+            max_output_tokens=min(
+                filter(None, [self.max_tokens, self.max_completion_tokens]), default=None
+            ),
+            features=features,
+            needs=frozenset(needs),
+        )
