@@ -51,6 +51,17 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("-c", "--config", type=Path, help="default: ./foe.yaml")
         return sub
 
+    init = command("init", "Write a commented config for a task.")
+    tasks = ("classify", "choose", "regress", "generate")
+    init.add_argument("--task", choices=tasks, default="classify", help="default: classify")
+
+    check = command("check", "Ask each expert about one input, and show what comes back.")
+    source = check.add_mutually_exclusive_group()
+    source.add_argument(
+        "examples", nargs="?", type=Path, metavar="EXAMPLES", help="use this file's first input"
+    )
+    source.add_argument("--input", metavar="TEXT", help="default: a short text that suits the task")
+
     collect = command("collect", "Ask every expert about every example.", "examples")
     collect.add_argument("-o", "--output", type=Path, required=True, metavar="RECORDS")
     collect.add_argument(

@@ -9,11 +9,13 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from foe_service.bundle import check_destination, load_bundle, save_bundle
+from foe_service.check import check, first_example, sample
 from foe_service.collect import collect
-from foe_service.config import Config, load_config
+from foe_service.config import JUDGE, Config, load_config
 from foe_service.dataset import read_collected
 from foe_service.evaluation import cross_validated, evaluate
 from foe_service.files import json_line
+from foe_service.init import write_config
 from foe_service.policy import Policy
 from foe_service.records import read_records
 from foe_service.service import Service, in_order
@@ -22,6 +24,28 @@ from foe_service.training import train
 log = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = Path("foe.yaml")
+
+
+def run_init(args: Namespace) -> None:
+    path = args.config or DEFAULT_CONFIG
+    write_config(args.task, path)
+    log.info("Wrote %s. Name your experts in it, and try them with `foe check`", path)
+
+
+def run_check(args: Namespace) -> int:
+    config = _config(args)
+    row = first_example(args.examples, config) if args.examples else sample(args.input, config)
+    width, stdout = max(map(len, [*config.experts, JUDGE])), sys.stdout
+
+    async def print_all() -> bool:
+        failed = False
+        async for found in check(config, row):
+            print(f"{found.name:{width}}  {found.state:7}  {found.detail}", file=stdout, flush=True)
+            failed |= found.state == "failed"
+        return failed
+
+    with redirect_stdout(sys.stderr):  # an expert's own prints are not findings
+        return int(asyncio.run(print_all()))
 
 
 def run_collect(args: Namespace) -> int:

@@ -33,7 +33,8 @@ Reply with the number alone."""
 
 # A number counts where it opens the reply or is called the score: "8/10" is 8, not 10.
 _SCORE = r"(?i)(?:\A|\b(?:score|rating)(?: is| of)?)\W*?({})(?!\.?\d)"
-_ANY_NUMBER, _FROM_0_TO_10 = r"-?\d+(?:\.\d+)?", r"(?<![-.])(?:10(?:\.0+)?|\d(?:\.\d+)?)"
+_ANY_NUMBER = r"-?\d+(?:\.\d+)?(?:e-\d+)?"
+_FROM_0_TO_10 = r"(?<![-.])(?:10(?:\.0+)?|\d(?:\.\d+)?)"
 
 
 def judge_config(config: Config) -> Config:
@@ -104,7 +105,7 @@ class Docket:
             assert row.outputs is not None
             output, verdict, mark = row.outputs[name], self._verdicts.get(key), judge_mark(name)
             if output and verdict and (verdict.refreshed or mark not in row.fingerprints):
-                score = verdict.output and verdict.output.value
+                score = verdict.output.value if verdict.output else None
                 row.outputs[name] = replace(output, score=score)
                 row.fingerprints[mark] = verdict.fingerprint
             stale += row.fingerprints.get(mark) not in (None, fingerprint)
