@@ -72,7 +72,7 @@ class Output:
         return said
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@dataclass(frozen=True, config=STRICT)
 class Price:
     """What a call costs, in any one unit."""
 
@@ -84,7 +84,7 @@ class Price:
     @classmethod
     def _tokens_replace_the_call(cls, data: Any) -> Any:
         """With a token price, `per_call` is 0 unless it is given."""
-        given = getattr(data, "kwargs", data)
+        given = None if getattr(data, "args", ()) else getattr(data, "kwargs", data)
         if isinstance(given, dict) and any(price is not None for price in given.values()):
             given = {"per_call": 0} | given
             return given if isinstance(data, dict) else type(data)((), given)

@@ -2,8 +2,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import crowd
+import llms
 import pytest
 from hypothesis import settings
+from provider import providing
 
 from foe_service.bundle import load_bundle
 from foe_service.cli import main
@@ -39,6 +41,31 @@ def bundle(project):
 @pytest.fixture(scope="session")
 def config(project):
     return load_config(project.config)
+
+
+@pytest.fixture(scope="session")
+def provider():
+    with providing() as provider:
+        yield provider
+
+
+@pytest.fixture(scope="session")
+def llm_project(tmp_path_factory, provider):
+    folder = tmp_path_factory.mktemp("llms")
+    config, records = llms.write_config(folder, provider.url), llms.write_records(folder, 100)
+    arguments = [
+        records,
+        "-c",
+        config,
+        "-o",
+        folder / "bundle",
+        "--fuser",
+        "vote",
+        "--planner",
+        "knn",
+    ]
+    assert main(["train", *map(str, arguments)]) == 0
+    return Project(config, records, folder / "bundle")
 
 
 @dataclass(frozen=True)

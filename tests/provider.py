@@ -1,0 +1,84 @@
+"""A chat server on loopback that says what a test tells it to."""
+
+import json
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+
+@dataclass
+class Said:
+    """A body that is not a dict is a stream: its items are events, or lines as they stand."""
+
+    body: object
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+
+
+def completion(content, usage=(10, 2), finish="stop", logprobs=None, **message):
+    message = {"role": "assistant", "content": content, **message}
+    choice = {"message": message, "finish_reason": finish, "logprobs": {"content": logprobs}}
+    return {"choices": [choice], "usage": usage and used(*usage)}
+
+
+def chunk(content=None, finish=None, **more):
+    return {"choices": [{"delta": {"content": content}, "finish_reason": finish}], **more}
+
+
+def used(read, written):
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def refused(status, headers=(), **error):
+    return Said({"error": {"message": "no"} | error}, status, dict(headers))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(body)
+        self.server.last = self.path, self.headers
+        said = self.server.respond(body)
+        said = said if isinstance(said, Said) else Said(said)
+        whole = isinstance(said.body, dict)
+        with suppress(ConnectionError):
+            self.send_response(said.status)
+            kind = "application/json" if whole else "text/event-stream"
+            for header in ({"Content-Type": kind} | said.headers).items():
+                self.send_header(*header)
+            self.end_headers()
+            for item in [json.dumps(said.body)] if whole else said.body:
+                line = (
+                    item
+                    if isinstance(item, str)
+                    else f"data: {json.dumps(item, ensure_ascii=False)}"
+                )
+                self.wfile.write(f"{line}\n\n".encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Provider(ThreadingHTTPServer):
+    request_queue_size = 512
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.says()
+
+    def does(self, respond):
+        self.respond, self.bodies = respond, []
+
+    def says(self, *replies):
+        """These in turn, and then the last for ever."""
+        self.does(lambda body: replies[min(len(self.bodies), len(replies)) - 1])
+
+
+@contextmanager
+def providing():
+    with Provider() as provider:
+        Thread(target=provider.serve_forever, args=[0.01], daemon=True).start()
+        yield provider
+        provider.shutdown()
