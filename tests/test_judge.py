@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from provider import completion
 
 from experts.types import Output
 from foe_service.config import load_config
@@ -113,6 +114,27 @@ def test_a_changed_judge_is_reported_and_can_be_refreshed_in_parts(collect):
     assert "judge has changed since 15" in collect("--refresh", "judge", "--max-spend", 5).stderr
     assert "changed" not in collect("--refresh", "judge").stderr
     assert len(lines("cases")) == 40
+
+
+def test_a_hosted_judge_keeps_to_the_cap_and_stays_out_of_the_bundle(collect, foe, provider):
+    provider.does(lambda body: completion("9" if "!" in body["messages"][0]["content"] else "2"))
+    price = "cost: {per_million_input_tokens: 1000, per_million_output_tokens: 1000}"
+    configure(f"judge: {{kind: openai, url: '{provider.url}', model: the-judge, {price}}}")
+    rows = [{"input": f"{{input}} {i}"} for i in range(20)]
+    collect("--max-spend", 15, rows=rows)
+    asked = sum(map(len, scores()))
+    assert 0 < asked + 0.012 * len(provider.bodies) <= 15
+    assert len(provider.bodies) >= asked - 2
+
+    assert collect(rows=rows).status == 0
+    assert scores() == [{"short": 2, "long": 9}] * 20
+    assert len(provider.bodies) == 40
+    assert '{"question": "{input} 0", ' in provider.bodies[0]["messages"][0]["content"]
+    ran = foe("train", "r.jsonl", "-o", "bundle", "--fuser", "single", "--planner", "knn")
+    assert "model-labelled" in ran.stdout
+    manifest = Path("bundle/manifest.json").read_text()
+    assert provider.url not in manifest
+    assert "the-judge" not in manifest
 
 
 def test_scores_from_elsewhere_stay_and_a_reply_without_one_is_paid_once(collect):
