@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from experts.meter import Meter
 from experts.reader import Reader
-from experts.types import Expert, Output, Price, SetupError
+from experts.types import PENALTIES, Expert, Output, Price, SetupError
 
 
 class Spec(BaseModel):
@@ -43,7 +43,7 @@ class Spec(BaseModel):
 
     def honours(self, need: str) -> bool:
         """Whether a chat that needs this, such as `tools`, may be sent to it."""
-        return False
+        return need in PENALTIES  # sampling settings mean nothing to an expert that does not sample
 
     def retry_in_s(self, result: Output | Exception, attempts: int) -> float | None:
         """How long to wait before asking again, or None to let this result stand."""

@@ -41,7 +41,7 @@ class OpenAISpec(Spec):
         return url
 
     def honours(self, need: str) -> bool:
-        return need in self.supports
+        return need in self.supports or super().honours(need)
 
     def retry_in_s(self, result: Output | Exception, attempts: int) -> float | None:
         if not isinstance(result, BusyError) or attempts > self.retries:

@@ -37,6 +37,9 @@ class TransformersSpec(Spec):
     max_output_tokens: Annotated[int, Field(ge=1)] = 256
     embedding: bool = False
 
+    def honours(self, need: str) -> bool:
+        return False  # its sampling has no penalties
+
     def start(self, folder: Path, reader: Reader) -> Expert:
         from experts.pretrained import is_language_model
 

@@ -9,6 +9,8 @@ from pydantic.dataclasses import dataclass
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+PENALTIES = frozenset({"presence_penalty", "frequency_penalty"})
+
 # Text, chat messages, a list of numbers, or {"image": "data:…"}.
 Input = str | list[dict[str, Any]] | list[float] | dict[str, str]
 
@@ -111,7 +113,7 @@ class Options:
     sampling: dict[str, Any] = dataclasses.field(default_factory=dict)  # temperature, stop, seed…
     max_output_tokens: int | None = None
     features: dict[str, Any] = dataclasses.field(default_factory=dict)  # tools, response_format…
-    needs: frozenset[str] = frozenset()  # what an expert must declare to be asked
+    needs: frozenset[str] = frozenset()  # what an expert must honour to be asked
     # Takes each piece of the text as it is written, on the event loop. An expert may ignore it.
     on_text: Callable[[str], None] | None = dataclasses.field(
         default=None, compare=False, repr=False

@@ -57,7 +57,7 @@ class Offer:
         self.check(policy, self.tariff.quote(item), self.tariff.available)
 
     def able(self, options: Options | None) -> Bools:
-        """[experts]: available, and declaring all that a chat needs."""
+        """[experts]: available, and honouring all that a chat needs."""
         able = self.tariff.available.copy()
         for need in sorted(options.needs) if options else ():
             able &= [
@@ -65,7 +65,7 @@ class Offer:
                 for name in self.bundle.names
             ]
             if not able.any():
-                raise InputError(f"`{need}` cannot be honoured: no expert lists it in `supports`")
+                raise InputError(f"`{need}` cannot be honoured: none of the experts supports it")
         return able
 
     def rate(

@@ -44,7 +44,7 @@ class Member:
         self._note(failures=sum(not isinstance(result, Output) for result in results))
         self.timings.append((now := time.monotonic(), (now - started) * 1000))
         for item, result in zip(inputs, results, strict=True):
-            if isinstance(result, Output) and result.output_tokens and not self.overran:
+            if isinstance(result, Output) and self.spec.cost.by_token and not self.overran:
                 self._check_usage(item, options, result)
         return results
 

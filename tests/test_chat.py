@@ -51,7 +51,16 @@ def test_the_one_model_is_foe(client):
 
 def test_a_reply_sums_usage_and_names_its_cost_and_experts(client, provider):
     provider.says(completion("right", finish="length"))
-    reply = chat(client, {"all": True}, temperature=0.3, stop=["x"], max_tokens=7, n=1, user="u")
+    reply = chat(
+        client,
+        {"all": True},
+        temperature=0.3,
+        presence_penalty=1,
+        stop=["x"],
+        max_tokens=7,
+        n=1,
+        user="u",
+    )
     (choice,) = reply.choices
     assert (choice.message.content, choice.finish_reason) == ("right", "length")
     assert reply.usage.to_dict() == used(30, 6)

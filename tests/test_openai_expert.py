@@ -99,7 +99,7 @@ def test_a_model_that_refuses_a_parameter_is_told_the_setting(ask, provider):
 def test_usage_over_the_cap_is_reported(ask, monkeypatch):
     warnings = []
     monkeypatch.setattr("foe_service.pool.log.warning", lambda text, *a: warnings.append(text % a))
-    assert ask(completion("yes", (10, 50)), max_output_tokens=8).output_tokens == 50
+    assert ask(completion("yes", (10, 50)), max_output_tokens=8, cost=PRICE).output_tokens == 50
     assert "wrote 50 tokens, over its cap of 8" in warnings[0]
 
 

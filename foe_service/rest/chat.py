@@ -47,7 +47,7 @@ def add_chat_routes(app: FastAPI, service: Service) -> None:
         if body.model != MODEL:
             return _no_such_model(body.model)
         options = body.options()
-        for name in () if takes_any_text else sorted(options.needs - {"images"}):
+        for name in () if takes_any_text else sorted(options.needs & options.features.keys()):
             raise InputError(f"`{name}` needs the task `generate`, with no `answer_pattern`")
         if body.stream:
             return await _stream(service, body, options, live=takes_any_text and not body.tools)

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from experts.prompts import media_in
-from experts.types import Name, Options
+from experts.types import PENALTIES, Name, Options
 from foe_service.inputs import check_input
 from foe_service.policy import Policy
 
 MODEL = "foe"
 
-SAMPLING = {"temperature", "top_p", "stop", "seed", "presence_penalty", "frequency_penalty"}
+SAMPLING = {"temperature", "top_p", "stop", "seed", *PENALTIES}
 TOOLS = {"tools", "tool_choice", "parallel_tool_calls"}
 # Each is taken only at the value that clients send when they mean nothing by it.
 IDLE = {
@@ -95,6 +95,7 @@ class ChatBody(BaseModel):
         if self.response_format and self.response_format.get("type") != "text":
             features["response_format"] = self.response_format
         needs = features.keys() & {"tools", "response_format"}
+        needs |= {name for name in PENALTIES if getattr(self, name)}
         if any(map(media_in, self.messages)):
             needs.add("images")
         return Options(
