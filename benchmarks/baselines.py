@@ -10,16 +10,15 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, ShuffleSplit, cross_val_predict
-from sklearn.neural_network import MLPClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 
-from benchmarks.methods import Method, Result
+from benchmarks.methods import Method, Result, quality
 from benchmarks.sets import priced
 from experts.inputs import text_of
 from foe_service.bundle import Bundle
 from foe_service.records import Record
 from fuser.arrays import Floats
 from fuser.fuser import CrossFit
-from fuser.simple import Vote
 
 LONGEST_CASCADE = 8
 BEAM = 3
@@ -35,13 +34,17 @@ class Split:
         self.evidence, self.truth = rows.examples.evidence, rows.examples.truth
         self.cost = rows.charge * rows.examples.asked
         beliefs = (task.alone(self.evidence, k) for k in range(self.evidence.experts))
-        self.quality = np.stack([task.quality(belief, self.truth) for belief in beliefs], axis=1)
+        self.quality = np.stack(
+            [quality(self.bundle, belief, self.truth) for belief in beliefs], axis=1
+        )
         self.confidence = np.where(self.evidence.seen, self.evidence.signals[:, :, 0], -9)
 
     @cached_property
     def stacked(self) -> Floats:
         """Every expert's probabilities, and the rank of its confidence."""
         stated = self.bundle.task.stated(self.evidence).reshape(len(self.truth), -1)
+        if self.evidence.answers_are_outputs:  # and how alike the texts are
+            stated = np.hstack([stated, self.evidence.support.reshape(len(self.truth), -1)])
         return np.hstack([stated, self.evidence.signals[:, :, 0]]).astype(np.float32)
 
     def alone(self, experts) -> Result:
@@ -50,23 +53,30 @@ class Split:
         return Result(self.quality[rows, experts], self.cost[rows, experts])
 
     def with_everyone(self, belief: Floats) -> Result:
-        return Result(self.bundle.task.quality(belief, self.truth), self.cost.sum(1))
+        return Result(quality(self.bundle, belief, self.truth), self.cost.sum(1))
 
     def rates(self) -> Floats:
         return np.append(np.geomspace(3, 1e-3, 30) / self.cost.mean(), [0, 1e9])
 
 
 def vote(train: Split, test: Split) -> Result:
-    return test.with_everyone(Vote().scores(test.bundle.task, test.evidence))
+    task = test.bundle.task
+    return test.with_everyone(task.believe(task.vote(test.evidence), test.evidence, np.zeros(0)))
 
 
-def logistic_stacker(train: Split, test: Split) -> Result:
+def linear_stacker(train: Split, test: Split) -> Result:
+    """Logistic regression for labels, and ridge regression for numbers and texts' qualities."""
+    if train.truth.dtype.kind == "f":
+        return _stack(Ridge(), {"alpha": [1, 30, 1000, 30_000]}, train, test)
     return _stack(LogisticRegression(max_iter=300), {"C": [0.03, 0.3, 3, 30]}, train, test)
 
 
 def published_mlp(train: Split, test: Split) -> Result:
     """Trained on whole rows only, as in the paper, with its penalty tuned."""
-    model = MLPClassifier(128, learning_rate_init=0.003, early_stopping=True, random_state=0)
+    kind = MLPRegressor if train.truth.dtype.kind == "f" else MLPClassifier
+    model = kind(
+        hidden_layer_sizes=128, learning_rate_init=0.003, early_stopping=True, random_state=0
+    )
     return _stack(model, {"alpha": [1e-4, 1e-2, 1e-1]}, train, test)
 
 
@@ -74,7 +84,11 @@ def _stack(model, grid: dict, train: Split, test: Split) -> Result:
     search = GridSearchCV(model, grid, cv=ShuffleSplit(1, test_size=0.25, random_state=0))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         answers = search.fit(train.stacked, train.truth).predict(test.stacked)
-    return test.with_everyone(np.eye(test.evidence.width)[answers])
+    if answers.dtype.kind != "f":
+        return test.with_everyone(np.eye(test.evidence.width)[answers])
+    if answers.ndim == 1:
+        return test.with_everyone(answers[:, None])
+    return test.with_everyone(np.where(test.evidence.seen, answers - answers.min(), -1))
 
 
 def fixed_subset(train: Split, test: Split) -> Method:
@@ -91,11 +105,11 @@ def fixed_subset(train: Split, test: Split) -> Method:
 
     def on_train(subset) -> Result:
         belief = crossfit.belief(np.arange(len(known)), known.asked & mask(subset))
-        return Result(bundle.task.quality(belief, known.truth), prices[mask(subset)].sum()[None])
+        return Result(quality(bundle, belief, known.truth), prices[mask(subset)].sum()[None])
 
     def on_test(subset) -> Result:
         belief = bundle.folds.pooled.fuser(test.evidence.take(slice(None), mask(subset)))
-        return Result(bundle.task.quality(belief, test.truth), test.cost @ mask(subset))
+        return Result(quality(bundle, belief, test.truth), test.cost @ mask(subset))
 
     tried = {
         frozenset(s): on_train(s) for size in (1, 2) for s in combinations(range(experts), size)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.quality import BUDGETS
+from benchmarks.classification import BUDGETS
 from benchmarks.recorded import live_config
 from benchmarks.sets import priced, records, table, train
 from foe_service.policy import Policy

@@ -38,8 +38,12 @@ class Method:
     def of_bundle(cls, bundle: Bundle, test: list[Record]) -> Self:
         curve = bundle.calibration.curve
         rates = np.array([point.rate for point in curve.frontier])
-        outcomes = replay(bundle.folds.pooled, priced(bundle, test), rates)
-        results = map(Result, outcomes.quality, outcomes.cost)
+        rows = priced(bundle, test)
+        outcomes = replay(bundle.folds.pooled, rows, rates)
+        qualities = outcomes.quality
+        if bundle.settings["task"] == "regress":
+            qualities = [correlation(values, rows.examples.truth) for values in outcomes.value]
+        results = map(Result, qualities, outcomes.cost)
         return cls(curve, dict(zip(curve.frontier, results, strict=True)))
 
     @classmethod
@@ -67,6 +71,19 @@ class Method:
         frontier = sorted(self.frontier, key=lambda result: result.cost.mean())
         place = np.interp(cost, [result.cost.mean() for result in frontier], range(len(frontier)))
         return frontier[int(place)].mixed(frontier[int(np.ceil(place))], place % 1)
+
+
+def correlation(values: Floats, truth: Floats) -> Floats:
+    """Each row's part in Pearson's r: their mean is r, and they vary as r does (its influence)."""
+    x, y = ((v - v.mean()) / (v.std() + 1e-12) for v in (values, truth))
+    r = np.mean(x * y)
+    return r + x * y - r * (x * x + y * y) / 2
+
+
+def quality(bundle: Bundle, belief: Floats, truth: Floats) -> Floats:
+    if bundle.settings["task"] == "regress":
+        return correlation(belief[:, 0], truth)
+    return bundle.task.quality(belief, truth)
 
 
 def interval(values: Floats) -> tuple[float, float]:

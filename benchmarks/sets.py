@@ -12,9 +12,11 @@ from foe_service.bundle import Bundle, load_bundle
 from foe_service.config import load_config
 from foe_service.dataset import Dataset, read_collected
 from foe_service.records import Record
+from foe_service.tasks import labelled
 from frugal.replay import Priced
 
 FOE = Path(sys.executable).with_name("foe")
+PUBLISHED = ("--fuser", "neighbours", "--planner", "knn")
 SCRATCH = TemporaryDirectory(prefix="foe-benchmarks-")
 # Runs a command, then prints its peak memory. A child of this big process would inherit our peak.
 METER = (
@@ -52,8 +54,11 @@ def records(folder: Path, split: str) -> list[Record]:
 
 
 def priced(bundle: Bundle, rows: list[Record]) -> Priced:
-    dataset = Dataset.encode(rows, bundle.names, bundle.task, bundle.sketch)
-    return bundle.tariff(bundle.own_config()).apply(dataset)
+    config = bundle.own_config()
+    dataset = Dataset.encode(
+        labelled(rows, config, bundle.names), bundle.names, bundle.task, bundle.sketch
+    )
+    return bundle.tariff(config).apply(dataset)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

@@ -15,9 +15,9 @@ import uvloop
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from benchmarks.quality import PUBLISHED
+from benchmarks import classification, language
 from benchmarks.recorded import live_config
-from benchmarks.sets import FOE, records, table, train
+from benchmarks.sets import FOE, PUBLISHED, records, table, train
 from foe_service.bundle import Bundle
 from foe_service.policy import Policy
 from foe_service.records import Record
@@ -59,14 +59,25 @@ def run(data: Path) -> str:
     }
     bare = next(iter(rates.values()))
     serving = [[name, f"{rate:,.0f}", f"{rate / bare:.0%}"] for name, rate in rates.items()]
+    sets = classification.BUDGETS | language.BUDGETS
+    each = [_cost_of(data / name, budgets[1]) for name, budgets in sets.items()]
     return "\n\n".join(
         [
-            "One `cifar100` request at a time through the request loop, at `budget` 3:",
+            "`foe train` with default settings, and one request at a time through the loop:",
+            table(["Set", "Training s", "Peak GB", "Budget", "Calls", "Request ms"], each),
+            "The planners side by side, on `cifar100` at `budget` 3:",
             table(["Planner", "Calls", "Mean ms", "Ratio"], planning),
             f"Instant experts on `faces` at `budget` 10, over {CONNECTIONS} connections:",
             table(["Server", "Requests a second", "Share"], serving),
         ]
     )
+
+
+def _cost_of(folder: Path, budget: float) -> list[str]:
+    trained = train(folder)
+    request_ms, calls = time_requests(trained.bundle, records(folder, "test")[:500], budget)
+    training = [f"{trained.seconds:.0f}", f"{trained.peak_gb:.2f}"]
+    return [folder.name, *training, f"{budget:g}", f"{calls:.1f}", f"{request_ms:.2f}"]
 
 
 def time_requests(bundle: Bundle, rows: list[Record], budget: float) -> tuple[float, float]:

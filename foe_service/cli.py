@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--fuser",
         metavar="NAME",
-        help="single, vote, agreement, gate, mlp or neighbours; default: by cross-validation",
+        help="single, vote, linear, agreement, gate, mlp or neighbours; default: the best",
     )
     train.add_argument("--planner", metavar="NAME", help="lookahead (the default) or knn")
     train.add_argument("--seed", type=_seed, default=0)

@@ -42,6 +42,8 @@ def train(
 ) -> Bundle:
     _check_choice("fuser", fuser, SCORERS)
     _check_choice("planner", planner, FORECASTERS)
+    if fuser == "linear" and config.settings.task != "regress":
+        raise InputError("the fuser 'linear' is only for the task `regress`")
     names = list(config.experts)
     config = with_metric(config, records)
     fitting, held_out = _split(config, labelled(records, config, names), seed)

@@ -140,7 +140,7 @@ def schedule_for(evidence: Evidence) -> Schedule:
     rows = len(evidence)
     return Schedule(
         hidden=int(np.clip(6 * evidence.experts, 48, 128)),
-        steps=int(np.clip(rows / 3, 200, min(2000, 250 * evidence.experts))),
+        steps=min(max(rows // 3, min(3 * rows, 700)), 2000, 250 * evidence.experts),
         learning_rate=0.003,
-        weight_decay=float(np.clip(800 / rows, 0.1, 5)),
+        weight_decay=float(np.clip(800 / rows, 0.1, 0.4)),
     )

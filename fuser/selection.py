@@ -12,17 +12,19 @@ import numpy as np
 from fuser.arrays import Bools, Floats, chunks, in_parallel
 from fuser.evidence import Evidence, random_subsets
 from fuser.fuser import CrossFit, Fuser, Scorer
+from fuser.linear import Linear
 from fuser.neighbours import Neighbours
 from fuser.neural import Agreement, Gate, Mlp
 from fuser.simple import Single, Vote
 from fuser.task import Examples, Task
+from fuser.values import Values
 
 FOLDS = 4
 MOST_JUDGED_PER_FOLD = 4000
 WIDEST = 4000  # experts × answers, past which a network that reads every answer isn't tried
 
 SCORERS: dict[str, type[Scorer]] = {
-    kind.name: kind for kind in (Single, Vote, Agreement, Gate, Mlp, Neighbours)
+    kind.name: kind for kind in (Single, Vote, Linear, Agreement, Gate, Mlp, Neighbours)
 }
 READ_INPUT = (Agreement, Gate)
 
@@ -68,7 +70,7 @@ def choose_fuser(
 
 def _candidates(task: Task, examples: Examples, name: str | None) -> list[Candidate]:
     evidence = examples.evidence
-    kinds: list[type[Scorer]] = [Single, Vote, Agreement]
+    kinds: list[type[Scorer]] = [Single, Vote, *[Linear] * isinstance(task, Values), Agreement]
     if name is not None:
         kinds = [SCORERS[name]]
     elif task.answers_recur and evidence.experts * evidence.width <= WIDEST:

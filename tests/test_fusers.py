@@ -37,7 +37,7 @@ def gappy():
     return task, examples.take(slice(600)), examples.take(slice(600, None))
 
 
-@pytest.mark.parametrize("name", SCORERS)
+@pytest.mark.parametrize("name", [name for name in SCORERS if name != "linear"])
 def test_a_fuser_answers_from_any_subset_with_calibrated_confidence(gappy, name):
     task, known, unseen = gappy
     folds = choose(task, known, name).fusers
