@@ -56,7 +56,10 @@ def test_a_function_cannot_change_what_other_experts_get():
         (np.array([3]), Output(label="3")),
         (np.array(["cat"]), Output(label="cat")),
         ([np.True_], Output(label="true")),
-        ([{"label": np.float64(1), "confidence": np.float32(0.5)}], Output(None, "1", 0.5)),
+        (
+            [{"label": np.float64(1), "confidence": np.float32(0.5)}],
+            Output(label="1", confidence=0.5),
+        ),
         ([{"probs": {np.int64(0): np.float32(0.25)}}], Output(probs={"0": 0.25})),
         ([{"label": "a", "embedding": np.ones(2)}], Output(label="a", embedding=[1, 1])),
     ],
@@ -69,8 +72,8 @@ def test_numpy_values_become_plain_ones(returned, meant):
     ("bad", "cause"),
     [
         (None, "returned None"),
-        ({}, "output: an output needs `probs` or `label`"),
-        ({"label": "a", "score": 0.5}, "score"),
+        ({}, "output: an output needs `probs`, `label`"),
+        ({"label": "a", "certainty": 0.5}, "certainty"),
         ({"probs": {"a": float("nan")}}, "probs.a"),
         ({"probs": {"a": 7}}, "probs.a"),
         (float("nan"), "label"),
