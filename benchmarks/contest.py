@@ -60,9 +60,10 @@ def _hold(folder: Path, budgets: list[float]) -> Contest:
         "Confidence cascade": baselines.cascade(known, test),
         "Input-only router": baselines.router(known, test),
     }
+    stacker = "Ridge stacker" if known.truth.dtype.kind == "f" else "Logistic stacker"
     everyone = {
         "Vote": baselines.vote(known, test),
-        "Linear stacker": baselines.linear_stacker(known, test),
+        stacker: baselines.linear_stacker(known, test),
         "Published MLP": baselines.published_mlp(known, test),
     }
     singles = {name: test.alone(k) for k, name in enumerate(bundle.names)}

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fuser.arrays import Bools, Floats, chunks, in_parallel
+from fuser.arrays import Bools, Floats, chunks, in_parallel, pick
 from fuser.evidence import Evidence, random_subsets
 from fuser.fuser import CrossFit, Fuser, Scorer
 from fuser.linear import Linear
 from fuser.neighbours import Neighbours
 from fuser.neural import Agreement, Gate, Mlp
-from fuser.simple import Single, Vote
+from fuser.simple import Single, Vote, merits
 from fuser.task import Examples, Task
 from fuser.values import Values
 
@@ -44,8 +44,7 @@ class Candidate:
 
     def lead_over(self, other: "Candidate") -> float:
         """How far ahead it is, in standard errors of the paired difference."""
-        gaps = other.losses - self.losses
-        return float(gaps.mean() / (gaps.std() / np.sqrt(len(gaps)) + 1e-12))
+        return _standard_errors(other.losses - self.losses)
 
 
 def choose_fuser(
@@ -75,9 +74,34 @@ def _candidates(task: Task, examples: Examples, name: str | None) -> list[Candid
         kinds = [SCORERS[name]]
     elif task.answers_recur and evidence.experts * evidence.width <= WIDEST:
         kinds += [Gate, Mlp, Neighbours]
+    if evidence.context.size and _input_routes(task, examples):
+        return [Candidate(kind, examples) for kind in kinds]
     blind = replace(examples, evidence=evidence.without_context())
     sighted = [kind for kind in kinds if kind in READ_INPUT and evidence.context.size]
     return [Candidate(k, blind) for k in kinds] + [Candidate(k, examples) for k in sighted]
+
+
+def _input_routes(task: Task, examples: Examples) -> bool:
+    """Whether the input alone picks a better expert than always the best one.
+
+    A planner needs that for its first choice, even where outputs tell the fuser all it needs.
+    """
+    from sklearn.linear_model import RidgeCV
+    from sklearn.model_selection import cross_val_predict
+
+    rows = examples.take(slice(FOLDS * MOST_JUDGED_PER_FOLD))
+    beliefs = (task.alone(rows.evidence, expert) for expert in range(rows.evidence.experts))
+    quality = np.stack([task.quality(belief, rows.truth) for belief in beliefs], axis=1)
+    merit = merits(task, rows)
+    quality = np.where(rows.asked, quality, merit)
+    model = RidgeCV(alphas=[1, 30, 1000])
+    expected = cross_val_predict(model, rows.evidence.context, quality, cv=FOLDS)
+    routed = pick(quality, expected.reshape(quality.shape).argmax(1))
+    return _standard_errors(routed - quality[:, merit.argmax()]) > 2
+
+
+def _standard_errors(gaps: Floats) -> float:
+    return float(gaps.mean() / (gaps.std() / np.sqrt(len(gaps)) + 1e-12))
 
 
 def _run(task: Task, candidates: list[Candidate], folds: range, subsets: Bools, seed: int) -> None:

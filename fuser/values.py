@@ -27,6 +27,7 @@ class Values:
     spread: float
     scales: Scales
     lines: Floats  # [experts, 2]: slope and intercept, from a value to the standardised target
+    precisions: Floats  # [experts]: what each explains of the target, over what it leaves
     loss_range: float | None
 
     answers_recur: ClassVar[bool] = True
@@ -41,15 +42,20 @@ class Values:
     ) -> Self:
         mean, spread = float(np.mean(targets)), float(np.std(targets))
         standard = (np.array(targets) - mean) / spread
-        reported, lines = [], []
+        reported, lines, precisions = [], [], []
         for expert in range(experts):
             own = [i for i, outputs in enumerate(rows) if expert in outputs]
             values = np.array([rows[i][expert].value for i in own], float)
             reported.append(values.tolist())
-            varies = len(own) > 1 and values.std() > 0
+            varies = len(own) > 2 and values.std() > 0 and standard[own].std() > 0
             line = np.polynomial.Polynomial.fit(values, standard[own], 1) if varies else None
             lines.append((line(1) - line(0), line(0)) if line else (0.0, 0.0))
-        return cls(mean, spread, Scales.fit(reported), np.array(lines), loss_range)
+            explained = (
+                min(float(np.corrcoef(values, standard[own])[0, 1]) ** 2, 0.9999) if line else 0
+            )
+            precisions.append(explained / (1 - explained))
+        scales = Scales.fit(reported)
+        return cls(mean, spread, scales, np.array(lines), np.array(precisions), loss_range)
 
     @property
     def worst(self) -> float:
@@ -100,17 +106,23 @@ class Values:
             return _stretched(scores, evidence, stretch)[:, 0] - standard
 
         stretch = minimise(lambda stretch: float(100 * (errors(stretch) ** 2).mean()), 2)
-        squared, seen = errors(stretch) ** 2 + 1e-9, evidence.seen.astype(float)
+        squared, seen = errors(stretch) ** 2 + 1e-9, self._company(evidence)
         variance = GammaRegressor(alpha=0.01, max_iter=1000).fit(seen, squared)
         # Each row is here twice, whole and as a subset.
         level = min(1.0, COVERAGE * (1 + 2 / len(truth)))
         quantile = np.quantile(np.sqrt(squared / variance.predict(seen)), level, method="higher")
         return np.array([*stretch, quantile, variance.intercept_, *variance.coef_])
 
+    def _company(self, evidence: Evidence) -> Floats:
+        """Who was seen, with the log precision of the best, and of all were they independent."""
+        precisions = evidence.seen * self.precisions
+        logs = np.log1p([precisions.max(1), precisions.sum(1)]).T
+        return np.concatenate([evidence.seen / 3, 3 * logs], axis=1)
+
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
         if not calibration.size:
-            calibration = np.zeros(4 + evidence.experts)
-        variance = np.exp(calibration[3] + evidence.seen @ calibration[4:, None])
+            calibration = np.zeros(6 + evidence.experts)
+        variance = np.exp(calibration[3] + self._company(evidence) @ calibration[4:, None])
         variance[~evidence.answerable] = 1
         value = self.mean + self.spread * _stretched(scores, evidence, calibration[:2]).astype(
             float

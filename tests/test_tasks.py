@@ -92,22 +92,25 @@ def by_domain(rng, embed):
     for name, output in outputs.items() if embed else ():
         output["embedding"] = [rng.gauss(3 * (i < 4 and name == domain), 1) for i in range(20)]
     row = {"domain": domain, "target": f"A summary by {domain}.", "outputs": outputs}
-    return row if embed else row | {"input": " ".join(rng.choices(words, k=5))}
+    return row | {"input": " ".join(rng.choices(words, k=5))}
 
 
 @pytest.mark.parametrize("fuser", ["mlp", "agreement"])
 def test_hidden_states_and_domain_labels_alone_tell_whom_to_trust(run, fuser):
-    config = {"task": "generate", "metric": "domain", "experts": {"law": None, "birds": None}}
+    config = {"task": "generate", "read_input": False, "experts": {"law": None, "birds": None}}
+    config["metric"] = "domain"
     command, rows = run(config, lambda rng: by_domain(rng, embed=True), 200, "--fuser", fuser)
     chosen = [prediction["chosen"] for prediction in command("predict", "--all")]
     assert np.mean([name == row["domain"] for name, row in zip(chosen, rows, strict=True)]) > 0.97
 
 
-@pytest.mark.parametrize("metric", ["rouge2", "chrf", "mine:same"])
-def test_one_call_routes_by_the_input(run, tmp_path, metric):
+@pytest.mark.parametrize(
+    ("metric", "embed"), [("rouge2", True), ("chrf", False), ("mine:same", False)]
+)
+def test_one_call_routes_by_the_input_even_where_outputs_tell_all(run, tmp_path, metric, embed):
     (tmp_path / "mine.py").write_text("def same(text, record): return text == record['target']")
     config = {"task": "generate", "metric": metric, "experts": {"law": None, "birds": None}}
-    command, rows = run(config, lambda rng: by_domain(rng, embed=False), 200)
+    command, rows = run(config, lambda rng: by_domain(rng, embed), 200)
     predictions = command("predict", "--budget", 1)
     assert [p["queried"] for p in predictions] == [[row["domain"]] for row in rows]
 
