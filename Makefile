@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DEMO_PORT ?= 8000
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -12,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/foe demo
+	$(BIN)/foe demo --port $(DEMO_PORT)
 
 test: $(INSTALLED)
 	$(BIN)/ruff format --check .
