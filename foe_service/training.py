@@ -49,10 +49,11 @@ def train(
     fitting, held_out = _split(config, labelled(records, config, names), seed)
 
     task = fit_task(config, fitting, [usable(record, names) for record in fitting])
-    sketch = Sketch.blank()
-    if config.settings.read_input:
-        sketch = Sketch.fit((record.load_input() for record in fitting), seed)
+    inputs = (record.load_input() for record in fitting if config.settings.read_input)
+    sketch, own_sketches = Sketch.fit(inputs, seed)
     dataset = Dataset.encode([*fitting, *held_out], names, task, sketch)
+    for row, own in own_sketches.items():
+        dataset.examples.evidence.context[row] = own
     examples = replace(dataset.examples, evidence=dataset.examples.evidence.compact())
 
     with one_thread_each():

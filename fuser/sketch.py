@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Self
+from typing import Any, Self
 from zlib import crc32
 
 import numpy as np
@@ -61,37 +61,29 @@ class Sketch:
         return cls("none", np.zeros((0, 0)), np.zeros(0))
 
     @classmethod
-    def fit(cls, inputs: Iterable[Input | None], seed: int) -> Self:
-        from scipy.sparse import csr_array, diags_array
-        from sklearn.decomposition import TruncatedSVD
+    def fit(cls, inputs: Iterable[Input | None], seed: int) -> tuple[Self, dict[int, Floats]]:
+        """The sketch, and by position what to use for the inputs that it was fitted on."""
+        from scipy.sparse import csr_array
 
-        by_form = defaultdict(list)
-        for item in islice(inputs, MOST_ROWS):
+        by_form: dict[str, dict[int, Sparse]] = defaultdict(dict)
+        for position, item in enumerate(islice(inputs, MOST_ROWS)):
             if item and (row := _measure(item)):
-                by_form[_form(item)].append(row)
-        form, rows = max(by_form.items(), key=lambda entry: len(entry[1]), default=("none", []))
+                by_form[_form(item)][position] = row
+        form, rows = max(by_form.items(), key=lambda entry: len(entry[1]), default=("none", {}))
         if len(rows) < 2 * DIMENSIONS:
-            return cls.blank()
-        width = BUCKETS if form == "text" else len(rows[0][0])
-        starts = np.cumsum([0, *(len(positions) for positions, _ in rows)])
-        positions, values = (np.concatenate(part) for part in zip(*rows, strict=True))
-        table = csr_array((values, positions, starts), (len(rows), width))
-        if form == "text":  # inverse document frequency, leaving out what occurs only once
-            counts = np.bincount(positions, minlength=width)
-            scale = np.log(len(rows) / np.maximum(counts, 1)) * (counts > 1)
-        else:
-            spread = table.toarray().std(0)
-            scale = np.divide(1, spread, out=np.zeros(width), where=spread > 1e-12)
-        if not scale.any():
-            return cls.blank()
-        projection = np.diag(scale) if width <= DIMENSIONS else None
-        if projection is None:
-            svd = TruncatedSVD(DIMENSIONS, random_state=seed).fit(table @ diags_array(scale))
-            projection = svd.components_.T * scale[:, None]
-        sketches = table @ projection
+            return cls.blank(), {}
+        starts = np.cumsum([0, *(len(columns) for columns, _ in rows.values())])
+        columns, values = (np.concatenate(part) for part in zip(*rows.values(), strict=True))
+        width = BUCKETS if form == "text" else int(starts[1])
+        table = csr_array((values, columns, starts), (len(rows), width))
+        projection, sketches = (_project_texts if form == "text" else _project_numbers)(table, seed)
+        if not sketches.std(0).any():
+            return cls.blank(), {}
         # Half the spread of other features: the outputs should count for more than the input.
-        spread = 2 * np.maximum(sketches.std(0), sketches.std(0).max() / 1000 + 1e-12)
-        return cls(form, (projection / spread).astype(np.float32), sketches.mean(0) / spread)
+        spread = 2 * np.maximum(sketches.std(0), sketches.std(0).max() / 1000)
+        centre = sketches.mean(0) / spread
+        own = dict(zip(rows, (sketches / spread - centre).clip(-3, 3), strict=True))
+        return cls(form, (projection / spread).astype(np.float32), centre), own
 
     def __call__(self, item: Input | None) -> Floats:
         """[dimensions]"""
@@ -99,3 +91,32 @@ class Sketch:
             positions, values = row
             return (values @ self.projection[positions] - self.centre).clip(-3, 3)
         return np.zeros(len(self.centre))
+
+
+def _project_numbers(table: Any, seed: int) -> tuple[Floats, Floats]:
+    spread = table.toarray().std(0)
+    scale = np.divide(1, spread, out=np.zeros(len(spread)), where=spread > 1e-12)
+    projection = np.diag(scale) if len(scale) <= DIMENSIONS else _principal(table, scale, seed)[0]
+    return projection, table @ projection
+
+
+def _project_texts(table: Any, seed: int) -> tuple[Floats, Floats]:
+    counts = np.bincount(table.indices, minlength=BUCKETS)
+    rarity = np.log(table.shape[0] / np.maximum(counts, 1)) * (counts > 1)
+    projection, strengths = _principal(table, rarity, seed)
+    # A text bends the directions toward its own rare words, so its sketch comes out larger than a
+    # new text's would, and a budget calibrated on such sketches is missed. Take its own part out.
+    own_part = (table.power(2) @ rarity**2)[:, None] / strengths**2
+    return projection, (table @ projection) * (1 - own_part).clip(min=0)
+
+
+def _principal(table: Any, scale: Floats, seed: int) -> tuple[Floats, Floats]:
+    from scipy.sparse import diags_array
+    from sklearn.utils.extmath import randomized_svd
+
+    _, strengths, directions = randomized_svd(
+        table @ diags_array(scale), DIMENSIONS, random_state=seed
+    )
+    # Texts from a few templates have fewer real directions than we ask for.
+    real = strengths > strengths[0] * 1e-6
+    return directions.T * scale[:, None] * real, np.where(real, strengths, np.inf)

@@ -70,7 +70,7 @@ def test_the_input_is_kept_only_where_it_tells_who_is_right(telling):
     inputs = [f"{['tax law', 'sea birds'][topic]} question {rng.integers(40)}" for topic in shown]
     said = np.where(np.arange(2) == topics[:, None], truth[:, None], rng.integers(2, size=(500, 2)))
     rows = [{k: Output(label=str(label)) for k, label in enumerate(row)} for row in said]
-    sketch = Sketch.fit(inputs, seed=0)
+    sketch, _ = Sketch.fit(inputs, seed=0)
     context = np.stack([sketch(item) for item in inputs])
     task, examples = encode(rows, truth.astype(str), ["0", "1"], 2, context)
     assert bool(choose(task, examples).examples.evidence.context.size) == telling
@@ -95,6 +95,15 @@ def test_a_confidence_counts_by_its_rank_not_its_size():
 
 @pytest.mark.parametrize("other", [None, "text", [1.0], {"image": "data:image/png;base64,AAAA"}])
 def test_an_input_of_another_form_sketches_as_zeros(other):
-    sketch = Sketch.fit(np.random.default_rng(0).random((100, 3)).tolist(), seed=0)
+    sketch, _ = Sketch.fit(np.random.default_rng(0).random((100, 3)).tolist(), seed=0)
     assert sketch([0.0, 0.5, 1.0]).any()
     assert sketch(other).tolist() == [0, 0, 0]
+
+
+def test_the_texts_that_a_sketch_was_fitted_on_are_sketched_like_new_ones():
+    rng = np.random.default_rng(0)
+    texts = [" ".join(f"w{word}" for word in rng.zipf(1.3, 20)) for _ in range(2000)]
+    sketch, own = Sketch.fit(texts[:1000], seed=0)
+    new = np.std([sketch(text) for text in texts[1000:]])
+    assert np.std(list(own.values())) == pytest.approx(new, rel=0.12)
+    assert np.std([sketch(text) for text in texts[:1000]]) > 1.3 * new
