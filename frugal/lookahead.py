@@ -61,7 +61,9 @@ class Causes:
         promise = np.vecdot(np.tanh(self.push / 2), at_stake[:, None]) + 1e-12
         # Ranks by promise where tolls are slight, and by promise per toll where they are not.
         worth = promise / (tolls + 0.1 * np.maximum.reduce(promise, 1, keepdims=True))
-        return np.where(candidates, -worth, 1).argpartition(SHORTLIST - 1, axis=1)[:, :SHORTLIST]
+        # No gain repays a toll above 1. If somebody must be asked all the same, the cheapest is.
+        cost = np.where(candidates, np.where(tolls > 1, tolls - promise, -worth), np.inf)
+        return cost.argpartition(SHORTLIST - 1, axis=1)[:, :SHORTLIST]
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,14 @@ def test_a_pair_that_only_helps_together_is_found_among_a_hundred():
     assert sorted(path) == [37, 81]
 
 
+def test_the_least_budget_gets_the_cheapest_expert_however_poor():
+    push = np.ones((1, 9, 1))
+    push[0, 6] = 0.1
+    causes = Causes(np.array([0.5]), np.array([[1.0]]), np.array([[0.0]]), push)
+    steps = decide(outlook(causes, answerable=False), limits([1.1] * 6 + [1, 1.1, 1.1], rate=100))
+    assert steps.ask[0].nonzero()[0].tolist() == [6]
+
+
 def test_of_the_path_the_most_gain_for_the_price_goes_first():
     push = np.array([[[1.0], [2.0]]])
     causes = Causes(np.array([0.5]), np.array([[1.0]]), np.array([[0.0]]), push)
