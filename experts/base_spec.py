@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -18,6 +19,7 @@ class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
     # The settings that change what the expert answers.
     identity: ClassVar[set[str]] = {"kind", "label_map", "version"}
+    heeds_options: ClassVar[bool] = False
 
     kind: str | None = None
     cost: Price = Price()
@@ -39,7 +41,8 @@ class Spec(BaseModel):
 
     @property
     def meter(self) -> Meter:
-        return Meter.of(self.cost, self.max_output_tokens, getattr(self, "prompt", None))
+        meter = Meter.of(self.cost, self.max_output_tokens, getattr(self, "prompt", None))
+        return replace(meter, heeds_options=self.heeds_options)
 
     def honours(self, need: str) -> bool:
         """Whether a chat that needs this, such as `tools`, may be sent to it."""

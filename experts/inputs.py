@@ -10,11 +10,15 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
+def is_chat(item: Input | None) -> bool:
+    return isinstance(item, list) and bool(item) and isinstance(item[0], dict)
+
+
 def text_of(item: Input | None) -> str | None:
     """The text itself, or the text of all chat messages. None for any other input."""
     if isinstance(item, str):
         return item
-    if not isinstance(item, list) or not item or not isinstance(item[0], dict):
+    if item is None or not is_chat(item):
         return None
     texts = []
     for message in item:

@@ -5,7 +5,7 @@ makes more than one token of a byte.
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from experts.prompts import PLACEHOLDER, media_in, messages_for
@@ -47,6 +47,7 @@ class Meter:
     max_output_tokens: int
     prompt_bytes: int = 0
     copies: int = 1  # how often the prompt holds the input
+    heeds_options: bool = field(default=False, compare=False)  # a caller can lower its cap
 
     @classmethod
     def of(cls, price: Price, max_output_tokens: int, prompt: str | None) -> Self:
@@ -56,7 +57,7 @@ class Meter:
 
     def under(self, options: Options | None) -> Self:
         """For a caller who may have asked for a shorter reply."""
-        if options is None:
+        if options is None or not self.heeds_options:
             return self
         return replace(self, max_output_tokens=options.cap(self.max_output_tokens))
 

@@ -18,6 +18,8 @@ FIRST_WAIT_S = 0.5  # where a server names none; it doubles with each attempt
 class OpenAISpec(Spec):
     identity = Spec.identity | {"model", "prompt", "max_output_tokens", "temperature", "logprobs"}
 
+    heeds_options = True
+
     kind: Literal["openai"]
     url: str
     model: str

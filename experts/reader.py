@@ -42,7 +42,7 @@ class Reader:
             raise SetupError("the task is `generate`, so an output needs `text`")
         answer = self._short_answer(text)
         label = answer if answer.strip() else None
-        return replace(output, text=text, label=label, probs=None, value=None)
+        return replace(output, text=text, label=label, probs=None, value=None, derived=True)
 
     def _as_number(self, output: Output) -> Output:
         if output.value is not None:
@@ -53,7 +53,8 @@ class Reader:
         number = _NUMBER.fullmatch(self._short_answer(text))
         if number is None and output.text is None:
             raise SetupError(f"the task is `regress`, and {text[:80]!r} is not a number")
-        return replace(output, value=number and float(number[1]), label=None, probs=None)
+        value, derived = number and float(number[1]), output.text is not None
+        return replace(output, value=value, label=None, probs=None, derived=derived)
 
     def _as_label(self, output: Output) -> Output:
         if output.probs is None and output.label is None:
@@ -61,13 +62,12 @@ class Reader:
                 raise SetupError(
                     f"the task is `{self.task}`, so an output needs `probs` or `label`"
                 )
-            return replace(
-                output, label=self._label_in(self._short_answer(output.text)), value=None
-            )
+            label = self._label_in(self._short_answer(output.text))
+            return replace(output, label=label, value=None, derived=True)
         if self.task == "choose" and output.probs is None and output.label is not None:
-            return replace(
-                output, label=self._label_in(output.label), text=output.text or output.label
-            )
+            if (label := self._label_in(output.label)) is not None:
+                return replace(output, label=label)
+            return replace(output, label=None, text=output.text or output.label)
         return self.labels.align(output)
 
     def _label_in(self, answer: str) -> str | None:

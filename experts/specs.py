@@ -29,6 +29,8 @@ class TransformersSpec(Spec):
     prompting: ClassVar[set[str]] = {"prompt", "max_output_tokens", "embedding"}
     identity = Spec.identity | {"model", "max_input_tokens"} | prompting
 
+    heeds_options = True
+
     kind: Literal["transformers"]
     model: str
     device: str = "auto"

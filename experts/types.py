@@ -52,6 +52,7 @@ class Output:
     output_tokens: Count | None = None
     truncated: bool | None = None  # the text was cut off at the cap on output tokens
     message: dict[str, Any] | None = None  # a chat reply as it came, where it calls tools
+    derived: bool | None = None  # `label` or `value` was read from `text`
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -69,8 +70,9 @@ class Output:
     def to_json(self) -> dict[str, Any]:
         fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
         said = {name: value for name, value in fields if value is not None}
-        if self.text is not None and self.label == self.text:
-            del said["label"]  # the reader derives it again
+        if said.pop("derived", False) and self.text is not None:
+            # Only what the expert said is kept, so that another pattern can read it afresh.
+            return {name: value for name, value in said.items() if name not in ("label", "value")}
         return said
 
 

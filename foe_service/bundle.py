@@ -83,6 +83,7 @@ class Bundle:
     # Encoded rows, kept so that the curve can be measured again for other prices.
     trained: Dataset
     held_out: Dataset
+    dearest: Dataset  # of all the records, those that `max_cost` must allow for
     calibration: Calibration  # at the prices in `experts`
 
     @cached_property
@@ -104,7 +105,7 @@ class Bundle:
         return Config(Settings(**{k: v for k, v in self.settings.items() if v != []}), experts)
 
     def tariff(self, config: Config) -> Tariff:
-        return Tariff.of(config.experts, self.names, self.trained)
+        return Tariff.of(config.experts, self.names, self.trained, self.dearest)
 
 
 # The names of these classes and of their fields are the format. Renaming one, or changing what an

@@ -32,6 +32,11 @@ class Dataset:
     def take(self, rows: Any) -> Self:
         return type(self)(self.examples.take(rows), self.reported[rows], self.size[rows])
 
+    def dearest(self) -> Self:
+        """The rows on which each expert reported its most money, input tokens and output tokens."""
+        beyond_size = self.reported - self.size[:, None, None] * [0, 1, 0]
+        return self.take(np.unique(np.nan_to_num(beyond_size, nan=-1e300).argmax(0)))
+
     @classmethod
     def encode(
         cls, records: Sequence[Record], names: Sequence[str], task: Task, sketch: Sketch

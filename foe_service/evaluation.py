@@ -1,5 +1,6 @@
 """Quality against cost: the table that `train` ends with, and `foe eval`."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,6 +19,8 @@ from frugal.replay import Outcomes, Priced, replay
 from fuser.arrays import Array, Floats, chunks
 from fuser.task import Task
 from fuser.values import Values
+
+log = logging.getLogger(__name__)
 
 
 def cross_validated(bundle: Bundle) -> Evaluation:
@@ -41,7 +44,18 @@ async def evaluate(service: Service, records: Sequence[Record], policy: Policy) 
     bundle, offer, config = service.bundle, service.offer, service.config
     metric = config.settings.metric or bundle.settings["metric"]
     config = replace(config, settings=config.settings.model_copy(update={"metric": metric}))
-    records = labelled(records, config, bundle.names)
+    service.check_records(records, policy)
+    # `predict` might answer with a text that has no score, so such a row cannot be judged.
+    known, pairs = (
+        config.experts.keys(),
+        zip(labelled(records, config, bundle.names), records, strict=True),
+    )
+    whole = [row for row, raw in pairs if known & set(raw.outputs or ()) <= set(row.outputs or ())]
+    if not whole:
+        raise records[0].error("every row has an output without a `score`, so none can be judged")
+    if len(whole) < len(records):
+        log.warning("%d rows are left out for it", len(records) - len(whole))
+    records = whole
     rows = offer.tariff.apply(Dataset.encode(records, bundle.names, bundle.task, bundle.sketch))
     if not rows.examples.asked.any():
         raise records[0].error(f"no row has an output of {', '.join(bundle.names)}")

@@ -71,7 +71,8 @@ def _opening_key(request: Request) -> Hashable:
         return None
     if request.options or not request.offer.tariff.flat:
         return None
-    return request.offer, request.rate, policy.max_cost, request.unasked.tobytes()
+    limits = policy.max_cost, request.quote.reserve.tobytes(), request.unasked.tobytes()
+    return request.offer, request.rate, limits
 
 
 class Planning:

@@ -104,11 +104,13 @@ def _fill(record: Record, data: Any, config: Config, targets: bool) -> None:
         record.target = _target(target, config.plain_reader)
     record.fingerprints = {name: str(mark) for name, mark in _object(data, "fingerprints").items()}
     if data.get("outputs") is not None:
-        # What `collect` wrote has a fingerprint, and has been through `label_map` already.
+        # What `collect` wrote has a fingerprint, and its labels are mapped already. Texts are not.
         readers = config.readers
-        if collected := readers.keys() & record.fingerprints:
-            readers = readers | dict.fromkeys(collected, config.plain_reader)
-        record.outputs = parse_outputs(_object(data, "outputs"), readers)
+        outputs = _object(data, "outputs")
+        for name in readers.keys() & record.fingerprints.keys() & outputs.keys():
+            if isinstance(outputs[name], dict) and outputs[name].keys() & {"label", "probs"}:
+                readers = readers | {name: config.plain_reader}
+        record.outputs = parse_outputs(outputs, readers)
 
 
 def _target(target: str, reader: Reader) -> str | float:

@@ -84,7 +84,10 @@ class Service:
                 if not self.pool:
                     raise record.error("this row has no `outputs`, and no expert has a `kind`")
             offer = self.live_offer if record.outputs is None else self.offer
-            offer.check_input(policy, record.input)
+            try:
+                offer.check_input(policy, record.input)
+            except InputError as error:
+                raise record.error(str(error)) from None
 
     async def predict_record(self, record: Record, policy: Policy) -> Prediction:
         """Replay a row that has outputs, and ask the live experts about any other."""
@@ -114,7 +117,7 @@ class Service:
     async def _answer(self, request: Request, panel: Panel) -> Prediction:
         request.unasked &= panel.available()
         if request.policy.deadline_ms is not None:
-            request.latency_ms = panel.latency_ms()
+            request.latency_ms, request.elapsed_ms = panel.latency_ms(), panel.elapsed_ms()
         while (decision := await self._planning.decide(request)).ask:
             attempts = await panel.ask(request, decision)
             request.absorb(attempts)

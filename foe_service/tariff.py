@@ -44,7 +44,9 @@ class Tariff:
     largest: int  # the size assumed where the input is not given
 
     @classmethod
-    def of(cls, specs: Mapping[str, Spec], names: Sequence[str], past: Dataset) -> Self:
+    def of(
+        cls, specs: Mapping[str, Spec], names: Sequence[str], past: Dataset, dearest: Dataset
+    ) -> Self:
         available = np.array([name in specs for name in names])
         meters = tuple(specs[name].meter if name in specs else _GONE for name in names)
         largest = int(past.size.max(initial=0))
@@ -52,8 +54,7 @@ class Tariff:
         calls, charges = np.maximum(asked.sum(0), 1), _charges(meters, past, size)
         per_call = np.array([meter.price.per_call for meter in meters])
         expected = per_call + ((charges - per_call) * asked).sum(0) / calls
-        worst = np.stack([meter.worst(size) for meter in meters], axis=1)
-        surplus = ((charges - worst) * asked).max(0, initial=0)
+        surplus = np.maximum(_surplus(meters, past, largest), _surplus(meters, dearest, largest))
 
         mean_size = size @ asked / calls
         spread = (size[:, None] - mean_size) * asked
@@ -86,6 +87,8 @@ class Tariff:
     def allow_for(self, expert: int, surplus: float) -> None:
         """A provider that has passed its bounds once will again: reserve that much more."""
         self.surplus[expert] = max(self.surplus[expert], surplus)
+        if self.flat:
+            self.flat.reserve[:] = self._per_call + self.surplus
 
     def apply(self, dataset: Dataset) -> Priced:
         """The rows without the experts that are gone, and what each of their calls costs."""
@@ -112,6 +115,12 @@ class Tariff:
 
 def _sizes(dataset: Dataset, largest: int) -> Floats:
     return np.where(dataset.size > 0, dataset.size, largest)
+
+
+def _surplus(meters: Sequence[Meter], dataset: Dataset, largest: int) -> Floats:
+    size = _sizes(dataset, largest)
+    worst = np.stack([meter.worst(size) for meter in meters], axis=1)
+    return ((_charges(meters, dataset, size) - worst) * dataset.examples.asked).max(0, initial=0)
 
 
 def _charges(meters: Sequence[Meter], dataset: Dataset, size: Floats) -> Floats:

@@ -55,7 +55,7 @@ def labelled(records: Sequence[Record], config: Config, names: Sequence[str]) ->
             replace(record, outputs=kept, target=tuple(scores.get(n, math.nan) for n in names))
         )
     if unscored:
-        log.warning("%d outputs have no `score`, and count as never asked for", unscored)
+        log.warning("%d outputs have no `score`", unscored)
     return rows
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from experts.inputs import is_chat
 from foe_service.bundle import Bundle, Profile
 from foe_service.config import Config
 from foe_service.dataset import Dataset, commonest_fingerprint, usable
@@ -61,7 +62,7 @@ def train(
         crossfit, losses = choose_fuser(task, examples.take(slice(len(fitting))), seed, fuser)
         log.info("Training the planner for the fuser %r", crossfit.fusers[0].scorer.name)
         kind = FORECASTERS[planner or DEFAULT_FORECASTER]
-        prices = Tariff.of(config.experts, names, dataset).expected
+        prices = Tariff.of(config.experts, names, dataset, dataset).expected
         forecasters = kind.fit_folds(crossfit, prices, seed)
     folds = Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
     if not crossfit.examples.evidence.context.size:
@@ -71,7 +72,7 @@ def train(
     log.info("Measuring the cost-quality curve")
     dataset = replace(dataset, examples=examples)
     trained, held = map(dataset.take, _rows_to_keep(dataset, len(fitting), folds))
-    tariff = Tariff.of(config.experts, names, trained)
+    tariff = Tariff.of(config.experts, names, trained, dearest := dataset.dearest())
     merit = merits(task, crossfit.examples)
     return Bundle(
         settings=config.settings.model_dump(mode="json"),
@@ -84,12 +85,14 @@ def train(
             "fuser": crossfit.fusers[0].scorer.name,
             "planner": forecasters[0].name,
             "reads_input": bool(sketch.centre.size),
+            "on_chats": any(is_chat(record.input) for record in records),
             "candidates": losses,
         },
         sketch=sketch,
         folds=folds,
         trained=trained,
         held_out=held,
+        dearest=dearest,
         calibration=Calibration.measure(folds, tariff.apply(trained), tariff.apply(held)),
     )
 

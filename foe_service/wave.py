@@ -61,7 +61,11 @@ class Wave:
         quote = self._request.quote
         meter = quote.meters[expert]
         cost = meter.charge(result, quote.size)
-        if meter.price.by_token:
+        if cost > quote.reserve[expert] * (1 + 1e-9):
+            name = self._request.offer.bundle.names[expert]
+            log.warning(
+                "%s cost %g, more than was reserved; that is reserved from now on", name, cost
+            )
             self._request.offer.tariff.allow_for(expert, cost - meter.worst(quote.size))
         return Attempt(expert, result if isinstance(result, Output) else None, cost)
 

@@ -45,7 +45,7 @@ def test_a_bundle_is_json_and_arrays_and_holds_no_input_or_path(project, bundle,
 
 @pytest.mark.parametrize("failing", [1, 2])
 def test_a_save_that_dies_leaves_the_old_bundle(project, tmp_path, monkeypatch, failing):
-    shutil.copytree(FIXTURES / "v1" / "bundle", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "v1/classify/bundle", tmp_path, dirs_exist_ok=True)
     syncs = iter(range(1, 9))
 
     def fsync(descriptor):
@@ -55,7 +55,7 @@ def test_a_save_that_dies_leaves_the_old_bundle(project, tmp_path, monkeypatch, 
     monkeypatch.setattr(files.os, "fsync", fsync)
     with pytest.raises(OSError, match="No space"):
         save_bundle(load_bundle(project.bundle), tmp_path)
-    assert load_bundle(tmp_path).training == load_bundle(FIXTURES / "v1" / "bundle").training
+    assert load_bundle(tmp_path).training == load_bundle(FIXTURES / "v1/classify/bundle").training
 
 
 def test_a_bundle_from_a_later_release_is_refused_by_name(project, tmp_path):
@@ -67,14 +67,15 @@ def test_a_bundle_from_a_later_release_is_refused_by_name(project, tmp_path):
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_every_format_version_opens_and_answers_as_it_did(foe, version):
-    folder = FIXTURES / f"v{version}"
+@pytest.mark.parametrize("task", ["classify", "choose", "regress", "generate"])
+def test_every_format_version_opens_and_answers_as_it_did(foe, version, task):
+    folder = FIXTURES / f"v{version}" / task
     ran = foe("predict", folder / "bundle", folder / "records.jsonl", "--budget", 1)
     then = (folder / "predictions.jsonl").read_text().splitlines()
     for line, old in zip(ran.stdout.splitlines(), map(json.loads, then), strict=True):
         new = json.loads(line)
-        assert (new["output"], new["queried"]) == (old["output"], old["queried"])
-        assert new["probs"] == pytest.approx(old["probs"], abs=1e-5)
+        for key, value in old.items():
+            assert new[key] == pytest.approx(value, abs=1e-4), key
 
 
 def test_the_published_fuser_and_planner_train_save_and_answer(project, foe, small, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from experts.function import FunctionExpert
-from experts.types import Output, Price
+from experts.types import Options, Output, Price
 from foe_service.errors import InputError
 from foe_service.policy import Policy
 from foe_service.records import Record
@@ -217,3 +217,25 @@ def test_two_experts_that_only_help_together_are_found_among_eight(foe, tmp_path
     assert foe("train", known, "-c", config, "-o", trained).status == 0
     score = json.loads(foe("eval", trained, unseen, "--json").stdout)["policy"]
     assert (score["quality"], score["calls"]) == (1, 2)
+
+
+def test_the_dearest_report_in_any_record_is_reserved(project, foe, tmp_path):
+    rows = crowd.records(130)
+    del rows[0]["outputs"]["dear"]  # with a gap, it is not among the rows that the curve is from
+    rows[0]["outputs"]["cheap"]["cost"] = 9
+    records, trained = crowd.write_lines(tmp_path / "records.jsonl", rows), tmp_path / "bundle"
+    foe("train", records, "-c", project.config, "-o", trained, "--fuser", "vote")
+    first = foe("predict", trained, records, "--max-cost", 1).stdout.splitlines()[0]
+    assert 0 < json.loads(first)["cost"] <= 1
+
+
+def test_an_expert_that_reports_more_than_was_reserved_passes_the_cap_only_once(bundle, config):
+    service = Service(bundle, config)
+    service.pool["cheap"].expert = FunctionExpert(lambda _: [{"label": "red", "cost": 0.5}], 1)
+    costs = [run(service, [Record(input="a")], max_cost=0.3)[0]["cost"] for _ in range(3)]
+    assert costs[0] > 0.3 >= max(costs[1:])
+
+
+def test_a_chats_token_cap_lowers_no_reservation_of_an_expert_that_is_not_told_of_it(config):
+    spec = config.experts["cheap"].model_copy(update={"cost": Price(per_million_output_tokens=1)})
+    assert spec.meter.under(Options(max_output_tokens=5)).worst(10) == spec.meter.worst(10)

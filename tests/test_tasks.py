@@ -190,3 +190,15 @@ def test_a_text_is_read_as_its_task_needs():
     assert not read(" \n", task="generate").usable
     with pytest.raises(SetupError, match="'high' is not a number"):
         Settings(task="regress").reader({}).align(Output(label="high"))
+
+
+@pytest.mark.parametrize(
+    ("said", "again"),
+    [({"label": "B"}, "B"), ({"text": "(A) is tempting, but the answer is B"}, "B")],
+)
+def test_records_keep_what_was_said_so_that_another_pattern_reads_it_afresh(said, again):
+    first = Settings(task="choose", answer_pattern=r"\((\w)\)").reader({})
+    second = Settings(task="choose", answer_pattern=r"answer is (\w)").reader({})
+    stored = first.align(Output(**said)).to_json()
+    assert stored == said
+    assert second.align(Output(**stored)).label == again

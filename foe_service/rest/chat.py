@@ -10,7 +10,9 @@ from typing import Annotated, Any
 from fastapi import Body, FastAPI, Response
 from fastapi.responses import StreamingResponse
 
-from experts.types import Options
+from experts.inputs import text_of
+from experts.prompts import media_in
+from experts.types import Input, Options
 from foe_service.errors import InputError
 from foe_service.request import Prediction
 from foe_service.rest.chat_reply import Answer, Completion, event
@@ -51,16 +53,25 @@ def add_chat_routes(app: FastAPI, service: Service) -> None:
             raise InputError(f"`{name}` needs the task `generate`, with no `answer_pattern`")
         if body.stream:
             return await _stream(service, body, options, live=takes_any_text and not body.tools)
-        answer = Answer(await service.predict(body.messages, body.foe, body.foe.id, options))
+        answer = Answer(await _predict(service, body, options))
         if not answer.prediction.answered:
             return _unanswered(answer)
         return Response(json.dumps(Completion().whole(answer)), media_type="application/json")
 
 
+async def _predict(service: Service, body: ChatBody, options: Options) -> Prediction:
+    item: Input = body.messages
+    first, *others = body.messages
+    is_plain = not others and first["role"] == "user" and not media_in(first)
+    if is_plain and not service.bundle.training["on_chats"]:
+        item = text_of(item) or ""  # as the experts got it in training
+    return await service.predict(item, body.foe, body.foe.id, options)
+
+
 async def _stream(service: Service, body: ChatBody, options: Options, live: bool) -> Response:
     pieces: asyncio.Queue[str | None] = asyncio.Queue()
     options = replace(options, on_text=pieces.put_nowait if live else None)
-    work = asyncio.create_task(service.predict(body.messages, body.foe, body.foe.id, options))
+    work = asyncio.create_task(_predict(service, body, options))
     _running.add(work)
     work.add_done_callback(_running.discard)
     work.add_done_callback(lambda _: pieces.put_nowait(None))
