@@ -105,7 +105,7 @@ def _report(contest: Contest) -> str:
         + table(["", *(f"Budget {budget:g}" for budget in budgets), "Everyone"], rows)
         + f"\n\nAlone: {', '.join(alone)}.\n\n"
         f"Of the baselines' {len(points)} operating points, these beat the default at equal cost "
-        f"beyond noise: {'; '.join(wins) or 'none'}. Training chose the fuser "
+        f"beyond noise: {'; '.join(dict.fromkeys(wins)) or 'none'}. Training chose the fuser "
         f"`{contest.fuser}`. There are {len(everyone.cost):,} test rows."
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.sets import priced
 from foe_service.bundle import Bundle
 from foe_service.records import Record
-from frugal.curve import Curve, Point
+from frugal.curve import Curve, Point, aims
 from frugal.replay import replay
 from fuser.arrays import Floats
 
@@ -37,9 +37,8 @@ class Method:
     @classmethod
     def of_bundle(cls, bundle: Bundle, test: list[Record]) -> Self:
         curve = bundle.calibration.curve
-        rates = np.array([point.rate for point in curve.frontier])
         rows = priced(bundle, test)
-        outcomes = replay(bundle.folds.pooled, rows, rates)
+        outcomes = replay(bundle.folds.pooled, rows, *aims(curve.frontier))
         qualities = outcomes.quality
         if bundle.settings["task"] == "regress":
             qualities = [correlation(values, rows.examples.truth) for values in outcomes.value]

@@ -14,7 +14,7 @@ from foe_service.scores import Evaluation, Score, regression_measures
 from foe_service.service import Service, in_order
 from foe_service.tasks import labelled, quality_name
 from frugal.calibration import curve_of
-from frugal.planner import EVERYONE
+from frugal.curve import aims
 from frugal.replay import Outcomes, Priced, replay
 from fuser.arrays import Array, Floats, chunks
 from fuser.task import Task
@@ -27,7 +27,7 @@ def cross_validated(bundle: Bundle) -> Evaluation:
     """As training measured it: each row is answered by models that did not train on it."""
     curve = bundle.calibration.curve
     rows = bundle.tariff(bundle.own_config()).apply(bundle.trained)
-    outcomes = bundle.folds.replay(rows, np.array([curve.default.rate, EVERYONE]))
+    outcomes = bundle.folds.replay(rows, *aims([curve.default, curve.everyone]))
     default, everyone = (_replayed(bundle.task, rows, outcomes, place) for place in (0, 1))
     return Evaluation(
         len(rows),

@@ -37,9 +37,11 @@ def explain_step(request: Request, steps: Steps, row: int, stop: str | None) -> 
     # The shortest paths come first, and the path that stops here is always among them.
     shortest = lengths.argsort(kind="stable")[:MOST_CANDIDATES].tolist()
     candidates = [candidate(n) for n in dict.fromkeys([*shortest, 0]) if np.isfinite(lengths[n])]
-    later = [name for name in candidates[0]["experts"] if name not in ask] if ask else []
+    shortest_set = candidates[0]["experts"] if ask else []
+    # An opener is asked whatever the shortest path is.
+    later = [name for name in shortest_set if name not in ask and ask[0] in shortest_set]
     step = {
-        "rate": max(request.rate, 0.0),
+        "rate": max(request.point.rate, 0.0),
         "candidates": candidates,
         "path": ask + later,
         "asked": ask,

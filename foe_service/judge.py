@@ -105,7 +105,8 @@ class Docket:
             assert row.outputs is not None
             output, verdict, mark = row.outputs[name], self._verdicts.get(key), judge_mark(name)
             if output and verdict and (verdict.refreshed or mark not in row.fingerprints):
-                score = verdict.output.value if verdict.output else None
+                read = self.config.readers[JUDGE].align
+                score = read(verdict.output).value if verdict.output else None
                 row.outputs[name] = replace(output, score=score)
                 row.fingerprints[mark] = verdict.fingerprint
             stale += row.fingerprints.get(mark) not in (None, fingerprint)

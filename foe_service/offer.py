@@ -1,4 +1,4 @@
-"""What a bundle offers with today's experts and prices, and the rate that meets each policy."""
+"""What a bundle offers with today's experts and prices, and the point that meets each policy."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from foe_service.errors import InputError
 from foe_service.policy import Policy
 from foe_service.tariff import Quote
 from frugal.calibration import Calibration
-from frugal.planner import EVERYONE
+from frugal.curve import Point
 from frugal.steering import Steering
 from frugal.tolerance import count_certified, rows_needed
 from fuser.arrays import Bools
@@ -68,31 +68,25 @@ class Offer:
                 raise InputError(f"`{need}` cannot be honoured: none of the experts supports it")
         return able
 
-    def rate(
+    def point(
         self, policy: Policy, draw: float, steering: Steering | None
-    ) -> tuple[float, str | None]:
-        """The rate to plan with, and a note where the policy is not met in the plain way."""
+    ) -> tuple[Point, str | None]:
+        """The point to plan by, and a note where the policy is not met in the plain way."""
         if policy.budget is not None:
-            return self.curve.for_budget(
-                steering.aim if steering else policy.budget, draw
-            ).rate, None
+            return self.curve.for_budget(steering.aim if steering else policy.budget, draw), None
         if policy.tolerance is not None:
             return self.certify(policy.tolerance)
         if policy.all or policy.max_cost is not None:
-            return EVERYONE, None
-        return self.curve.default.rate, None
+            return self.curve.everyone, None
+        return self.curve.default, None
 
-    def routes(self, rate: float) -> bool:
-        """Whether, at this rate, no training row went on to a second expert."""
-        return any(point.rate == rate and point.calls <= 1 for point in self.curve.points)
-
-    def _certify(self, tolerance: float) -> tuple[float, str | None]:
+    def _certify(self, tolerance: float) -> tuple[Point, str | None]:
         shortfalls, loss_range = self.calibration.shortfalls, self._loss_range
         if loss_range is None:
             raise InputError("`tolerance` needs `loss_range` in the config for this metric")
         dearest_first = self.curve.points[-2::-1]
         if count := count_certified(shortfalls[-2::-1], tolerance, loss_range):
-            return min(dearest_first[:count], key=lambda point: point.cost).rate, None
+            return min(dearest_first[:count], key=lambda point: point.cost), None
         held_out, needed = shortfalls.shape[1], rows_needed(tolerance, loss_range)
         reason = f"no cheaper policy could be certified on the {held_out} held-out rows"
         if tolerance == 0:
@@ -102,4 +96,4 @@ class Offer:
                 f"too few rows to certify a tolerance of {tolerance:g}: training held out "
                 f"{held_out}, and it takes at least {needed}"
             )
-        return EVERYONE, f"asking everyone: {reason}"
+        return self.curve.everyone, f"asking everyone: {reason}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from foe_service.explain import explain_step
 from foe_service.request import Decision, Request
-from frugal.planner import EVERYONE, Limits, Planner, Steps, decide
+from frugal.planner import EVERYONE, PLANNED, Limits, Planner, Steps, decide
 
 MOST_OPENINGS = 1024
 
@@ -36,20 +36,22 @@ def _limits(requests: Sequence[Request]) -> Limits:
         instant = np.zeros(len(requests[0].unasked))
         latency_ms = np.array([instant if r.latency_ms is None else r.latency_ms for r in requests])
         time_left_ms = np.array([r.time_left_ms for r in requests])
+    openers = [r.point.opener for r in requests]
     return Limits(
-        rate=np.array([r.rate for r in requests]),
+        rate=np.array([r.point.rate for r in requests]),
         unasked=np.array([r.unasked for r in requests]),
         price=np.array([r.quote.expected for r in requests]),
         reserve=np.array([r.quote.reserve for r in requests]),
         money_left=money_left,
         latency_ms=latency_ms,
         time_left_ms=time_left_ms,
+        opener=np.array(openers) if max(openers) > PLANNED else None,
     )
 
 
 def _is_final(request: Request, steps: Steps, row: int) -> bool:
     """No other text is at hand, and none will be asked for."""
-    return not request.outputs and bool(steps.last[row] or request.offer.routes(request.rate))
+    return not request.outputs and bool(steps.last[row] or request.point.calls <= 1)
 
 
 def _reason(request: Request, steps: Steps, row: int) -> str:
@@ -61,7 +63,7 @@ def _reason(request: Request, steps: Steps, row: int) -> str:
         return "deadline"
     if request.unasked.any():
         return "max_cost"
-    return "all" if request.rate == EVERYONE else "exhausted"
+    return "all" if request.point.rate == EVERYONE else "exhausted"
 
 
 def _opening_key(request: Request) -> Hashable:
@@ -72,7 +74,7 @@ def _opening_key(request: Request) -> Hashable:
     if request.options or not request.offer.tariff.flat:
         return None
     limits = policy.max_cost, request.quote.reserve.tobytes(), request.unasked.tobytes()
-    return request.offer, request.rate, limits
+    return request.offer, request.point, limits
 
 
 class Planning:

@@ -8,6 +8,7 @@ from experts.types import Options, Output
 from foe_service.offer import ROUNDING, Offer
 from foe_service.policy import Policy
 from foe_service.tariff import Quote
+from frugal.curve import Point
 from fuser.arrays import Bools, Floats
 
 
@@ -38,7 +39,7 @@ class Request:
     id: str | None
     offer: Offer
     policy: Policy
-    rate: float
+    point: Point
     note: str | None
     context: Floats
     unasked: Bools  # [experts]

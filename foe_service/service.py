@@ -142,9 +142,9 @@ class Service:
         if policy.budget is not None:
             key = digest(self.bundle.training["seed"], item if id is None else id)
             draw = int.from_bytes(key[:6]) / 2**48
-        rate, note = offer.rate(policy, draw, steering)
+        point, note = offer.point(policy, draw, steering)
         context = self.bundle.sketch(item)
-        return Request(id, offer, policy, rate, note, context, able, quote, options)
+        return Request(id, offer, policy, point, note, context, able, quote, options)
 
 
 async def in_order(jobs: Iterable[Awaitable[T]]) -> AsyncIterator[T]:

@@ -14,7 +14,7 @@ import numpy as np
 from frugal.curve import Curve, Point
 from frugal.planner import EVERYONE, Planner
 from frugal.replay import Outcomes, Priced, replay
-from fuser.arrays import Floats
+from fuser.arrays import Floats, Ints
 
 RATES = 24
 PILOT_ROWS = 200
@@ -33,10 +33,12 @@ class Folds:
         forecaster = type(first.forecaster).pooled([p.forecaster for p in self.planners])
         return Planner(replace(first.fuser, scorer=scorer), forecaster)
 
-    def replay(self, rows: Priced, rates: Floats) -> Outcomes:
+    def replay(self, rows: Priced, rates: Floats, openers: Ints | None = None) -> Outcomes:
         folds = len(self.planners)
         own = [np.arange(fold, len(rows), folds) for fold in range(folds)]
-        parts = [replay(p, rows.take(i), rates) for p, i in zip(self.planners, own, strict=True)]
+        parts = [
+            replay(p, rows.take(i), rates, openers) for p, i in zip(self.planners, own, strict=True)
+        ]
         return Outcomes.joined(parts, order=np.concatenate(own).argsort())
 
 
@@ -56,7 +58,20 @@ class Calibration:
             shortfalls = served.quality[-1] - served.quality
             shift = _cost_of_pooling(served.cost - folds.replay(held_out, rates).cost)
             outcomes = replace(outcomes, cost=outcomes.cost + shift[:, None])
-        return cls(curve_of(rates, outcomes), shortfalls)
+        curve = curve_of(rates, outcomes)
+        return cls(replace(curve, singles=_singles(folds, trained, rates[0])), shortfalls)
+
+
+def _singles(folds: Folds, trained: Priced, highest_rate: float) -> tuple[Point, ...]:
+    """Each expert alone, but for the cheapest, which the highest rate comes to by itself."""
+    known = np.flatnonzero(trained.examples.asked.any(0))
+    prices = trained.price.mean(0)[known]
+    openers = known[prices > prices.min()]
+    if not len(openers):
+        return ()
+    rates = np.full(len(openers), highest_rate)
+    points = curve_of(rates, folds.replay(trained, rates, openers)).points
+    return tuple(replace(p, opener=k) for p, k in zip(points, openers.tolist(), strict=True))
 
 
 def _cost_of_pooling(differences: Floats) -> Floats:

@@ -1,8 +1,14 @@
 """The cost-quality curve, and the rate that each policy picks from it."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
+
+from frugal.planner import PLANNED
+from fuser.arrays import Floats, Ints
 
 DEFAULT_SLACK = 0.005  # the default policy may fall this share short of the best quality
 
@@ -16,11 +22,14 @@ class Point:
     quality: float
     calls: float
     error: float  # the standard error of `quality`
+    opener: int = PLANNED
 
 
 @dataclass(frozen=True)
 class Curve:
     points: tuple[Point, ...]  # by falling rate; the last asks everyone
+    # One expert, and another only if it fails. A forecast can err, and no rate may come to these.
+    singles: tuple[Point, ...] = ()
 
     @property
     def everyone(self) -> Point:
@@ -29,7 +38,9 @@ class Curve:
     @cached_property
     def frontier(self) -> list[Point]:
         """The upper concave hull: no mix of two points beats a mix of neighbours on it."""
-        cheaper = [point for point in self.points[:-1] if point.cost < self.everyone.cost]
+        cheaper = [
+            point for point in (*self.points, *self.singles) if point.cost < self.everyone.cost
+        ]
         hull: list[Point] = []
         for point in [*sorted(cheaper, key=lambda p: (p.cost, -p.quality)), self.everyone]:
             if hull and point.cost == hull[-1].cost:
@@ -41,8 +52,9 @@ class Curve:
 
     @cached_property
     def default(self) -> Point:
-        best = max(point.quality for point in self.points)
-        good = [p for p in self.points if p.quality >= best - DEFAULT_SLACK * abs(best)]
+        points = (*self.points, *self.singles)
+        best = max(point.quality for point in points)
+        good = [p for p in points if p.quality >= best - DEFAULT_SLACK * abs(best)]
         return min(good, key=lambda point: point.cost)
 
     def around(self, budget: float) -> tuple[Point, Point, float]:
@@ -59,6 +71,11 @@ class Curve:
         """The point for one request, given a number drawn uniformly from [0, 1)."""
         cheaper, dearer, share = self.around(budget)
         return dearer if draw < share else cheaper
+
+
+def aims(points: Sequence[Point]) -> tuple[Floats, Ints]:
+    """The rates and openers to replay these points with."""
+    return np.array([p.rate for p in points]), np.array([p.opener for p in points])
 
 
 def _slope(left: Point, right: Point) -> float:

@@ -17,6 +17,7 @@ from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
 
 EVERYONE = -1.0  # the rate of the policy that asks all experts without planning
+PLANNED = -1  # in place of an opener
 BARRED = 1e200  # the toll of an expert who cannot be asked; infinity times zero would be NaN
 
 
@@ -31,6 +32,7 @@ class Limits:
     money_left: Floats | None = None  # [rows], under `max_cost`
     latency_ms: Floats | None = None  # [rows, experts], under a deadline
     time_left_ms: Floats | None = None  # [rows], likewise
+    opener: Ints | None = None  # [rows]: who is asked first whatever the path, or PLANNED
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,10 @@ def decide(outlook: Outlook, limits: Limits) -> Steps:
         now |= path & _cannot_wait(limits.latency_ms[members], path, first, limits.time_left_ms)
     ask = np.zeros(candidates.shape, bool)
     ask[members] = now
+
+    if limits.opener is not None:
+        opens = candidates & (np.arange(candidates.shape[1]) == limits.opener[:, None])
+        ask = np.where(opens.any(1, keepdims=True) & ~outlook.answerable[:, None], opens, ask)
 
     everyone = limits.rate == EVERYONE
     if np.count_nonzero(everyone):

@@ -41,17 +41,17 @@ class Outcomes:
         return cls(*(np.concatenate(table, axis=1)[:, order] for table in tables))
 
 
-def replay(planner: Planner, rows: Priced, rates: Floats) -> Outcomes:
+def replay(planner: Planner, rows: Priced, rates: Floats, openers: Ints | None = None) -> Outcomes:
     """An expert that a row's record lacks is unavailable for that row, and free."""
 
     def run(part: slice) -> Outcomes:
-        return _replay(planner, rows.take(part), rates)
+        return _replay(planner, rows.take(part), rates, openers)
 
     size = max(rows.examples.evidence.numbers_per_row, 100 * len(rates))
     return Outcomes.joined(in_parallel(run, chunks(len(rows), size)))
 
 
-def _replay(planner: Planner, rows: Priced, rates: Floats) -> Outcomes:
+def _replay(planner: Planner, rows: Priced, rates: Floats, openers: Ints | None) -> Outcomes:
     examples = rows.examples
     row = np.tile(np.arange(len(examples)), len(rates))
     rate = rates.repeat(len(examples))
@@ -66,7 +66,9 @@ def _replay(planner: Planner, rows: Priced, rates: Floats) -> Outcomes:
         reached = planner.fuser.task.quality(outlook.belief, examples.truth[row[looked]])
         price = rows.price[row[going]]
         unasked = examples.asked[row[going]] & ~asked[going]
-        ask = decide(outlook.take(shared), Limits(rate[going], unasked, price, price)).ask
+        opener = None if openers is None else openers[going // len(examples)]
+        limits = Limits(rate[going], unasked, price, price, opener=opener)
+        ask = decide(outlook.take(shared), limits).ask
         quality[going] = np.where(outlook.answerable, reached, planner.fuser.task.worst)[shared]
         value[going] = outlook.belief[shared, 0]
         asked[going] |= ask

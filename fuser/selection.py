@@ -2,7 +2,8 @@
 
 Every candidate is judged on the same rows twice: with all their outputs, and with a random subset.
 Candidates are listed plainest first, and a later one must win by a standard error to replace an
-earlier one, since a stacker that wins narrowly in validation often loses afterwards.
+earlier one, and by two to replace the best single expert: a stacker that wins narrowly in
+validation often loses afterwards.
 """
 
 from dataclasses import dataclass, field, replace
@@ -61,7 +62,7 @@ def choose_fuser(
     _run(task, candidates, range(FOLDS // 2, FOLDS), subsets, seed)
     winner = candidates[0]
     for candidate in candidates[1:]:
-        if candidate.lead_over(winner) > 1:
+        if candidate.lead_over(winner) > (2 if winner.kind is Single else 1):
             winner = candidate
     fusers = tuple(Fuser(task, scorer, winner.calibration) for scorer in winner.scorers)
     return CrossFit(winner.examples, fusers), losses

@@ -149,7 +149,10 @@ class Texts:
     def loss(self, belief: Floats, truth: Array) -> Floats:
         """The chosen text's shortfall, and the squared error of the belief in each text."""
         scaled, seen = self._scaled(truth), belief > UNSEEN
-        error = ((belief - scaled) ** 2 * seen).sum(1) / np.maximum(seen.sum(1), 1)
+        errors, count = (belief - scaled) * seen, np.maximum(seen.sum(1), 1)
+        error = (errors**2).sum(1) / count
+        if not self.short:  # knowing that all the texts are poor does not help to choose one
+            error -= (errors.sum(1) / count) ** 2
         return (1 - pick(scaled, belief.argmax(1))) / 2 + error
 
     def doubt(self, belief: Floats) -> Floats:

@@ -13,6 +13,7 @@ from foe_service.errors import InputError
 from foe_service.policy import Policy
 from foe_service.records import Record
 from foe_service.service import Service, in_order
+from frugal.curve import Curve
 
 EVERYONE = sum(crowd.PRICES.values())
 ITEMS = [f"ticket {number}" for number in range(10_000, 12_000)]
@@ -239,3 +240,13 @@ def test_an_expert_that_reports_more_than_was_reserved_passes_the_cap_only_once(
 def test_a_chats_token_cap_lowers_no_reservation_of_an_expert_that_is_not_told_of_it(config):
     spec = config.experts["cheap"].model_copy(update={"cost": Price(per_million_output_tokens=1)})
     assert spec.meter.under(Options(max_output_tokens=5)).worst(10) == spec.meter.worst(10)
+
+
+def test_a_single_expert_is_an_operating_point_with_a_fallback(bundle, config):
+    curve = bundle.calibration.curve
+    (dear,) = (point for point in curve.singles if bundle.names[point.opener] == "dear")
+    assert (dear.cost, dear.calls) == (5, 1)
+    only = replace(bundle.calibration, curve=Curve((curve.everyone,), singles=(dear,)))
+    service = Service(replace(bundle, calibration=only), config)
+    fine, broken = run(service, [Record(input="a"), Record(input="break dear")], budget=5)
+    assert (fine["queried"], broken["queried"]) == (["dear"], ["dear", "cheap"])

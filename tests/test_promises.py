@@ -17,6 +17,7 @@ from foe_service.policy import Policy
 from foe_service.records import Record
 from foe_service.rest.app import create_app
 from foe_service.service import Service
+from frugal.curve import aims
 from frugal.replay import replay
 
 NAMES = list(crowd.PRICES)
@@ -148,7 +149,7 @@ def test_the_curve_is_what_the_request_loop_does_row_for_row(service, bundle, co
     records = read_collected(crowd.write_lines(tmp_path / "records.jsonl", rows), config)
     priced = service.offer.tariff.apply(Dataset.encode(records, NAMES, bundle.task, bundle.sketch))
     points = service.offer.curve.frontier
-    outcomes = replay(bundle.folds.pooled, priced, np.array([point.rate for point in points]))
+    outcomes = replay(bundle.folds.pooled, priced, *aims(points))
     for point, costs, qualities in zip(points, outcomes.cost, outcomes.quality, strict=True):
         served = [predict(service, record, budget=max(point.cost, 0.1)) for record in records]
         assert [p["cost"] for p in served] == pytest.approx(costs)

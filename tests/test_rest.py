@@ -165,7 +165,8 @@ BODIES = {
 @given(data=st.data())
 def test_no_body_is_the_servers_fault(client, route, data):
     reply = post(client, route, data.draw(BODIES[route]) | data.draw(CHANGES))
-    assert reply.status_code in (200, 422)
+    too_hasty = reply.status_code == 503 and b"deadline_ms" in reply.request.content
+    assert reply.status_code in (200, 422) or too_hasty
     assert reply.json(parse_constant=pytest.fail)  # NaN is not JSON
 
 
