@@ -10,7 +10,7 @@ from benchmarks.speed import time_requests
 from foe_service.files import write_json_lines
 
 # Rows, experts, classes, and how many probabilities an output lists.
-CASES = [(10_000, 8, 10, 1), (100_000, 8, 10, 1), (5_000, 100, 10, 1), (10_000, 4, 1000, 1000)]
+CASES = [(10_000, 8, 10, 1), (100_000, 8, 10, 1), (5_000, 100, 10, 1), (5_000, 3, 1000, 1000)]
 NEIGHBOURS = ("--fuser", "neighbours")
 
 

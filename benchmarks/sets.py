@@ -40,7 +40,7 @@ class Trained:
 def train(folder: Path, *flags: str) -> Trained:
     """`foe train` in a process of its own, as a user would run it."""
     print(f"Training on {folder.name}", *flags, file=sys.stderr)
-    bundle = Path(SCRATCH.name, "-".join([folder.name, *flags]))
+    bundle = Path(SCRATCH.name, "-".join(["bundle", folder.name, *flags]))
     command = [FOE, "train", folder / "train.jsonl.gz", "-c", folder / "foe.yaml", "-o", bundle]
     started = time.perf_counter()
     done = subprocess.run([sys.executable, "-c", METER, *command, *flags], capture_output=True)
