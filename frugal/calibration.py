@@ -67,7 +67,7 @@ def _singles(folds: Folds, trained: Priced, highest_rate: float) -> tuple[Point,
     known = np.flatnonzero(trained.examples.asked.any(0))
     prices = trained.price.mean(0)[known]
     openers = known[prices > prices.min()]
-    if not len(openers):
+    if not len(openers) or not folds.planners[0].forecaster.opens_with_anyone:
         return ()
     rates = np.full(len(openers), highest_rate)
     points = curve_of(rates, folds.replay(trained, rates, openers)).points

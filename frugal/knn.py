@@ -41,6 +41,7 @@ class OneEdge:
 @dataclass(frozen=True)
 class Knn:
     name: ClassVar[str] = "knn"
+    opens_with_anyone: ClassVar[bool] = False
     crossfit: CrossFit
     rows: Ints  # the reference rows
     merit: Floats  # [experts]

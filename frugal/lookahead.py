@@ -69,6 +69,7 @@ class Causes:
 @dataclass(frozen=True)
 class Lookahead:
     name: ClassVar[str] = "lookahead"
+    opens_with_anyone: ClassVar[bool] = True
     network: Network  # its outputs are [2 + experts, causes]: sizes, resistances, pushes
 
     @classmethod

@@ -59,6 +59,7 @@ class Forecast(Protocol):
 
 class Forecaster(Protocol):
     name: ClassVar[str]
+    opens_with_anyone: ClassVar[bool]
 
     @classmethod
     def fit_folds(cls, crossfit: CrossFit, prices: Floats, seed: int) -> list[Self]:
