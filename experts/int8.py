@@ -28,7 +28,7 @@ def require_onnx() -> None:
 
 
 def quantize(model: Any, sample: Tensors) -> Callable[[Tensors], torch.Tensor]:
-    """From a batch to its logits. `sample` is a batch of one, and `model` is used up."""
+    """From a batch to its logits. `sample` is a batch of one, and `model` is changed."""
     import onnxruntime
 
     # The head stays in float32: it is little work, and its errors go straight into the answer.
@@ -94,7 +94,7 @@ class _Int8Linear(torch.nn.Module):
 
 
 class _RoundedProduct(torch.autograd.Function):
-    """`forward` runs once, for the trace. `symbolic` is the same in ONNX Runtime's operators."""
+    """`forward` is for the trace. `symbolic` is the same in ONNX Runtime's operators."""
 
     @staticmethod
     def forward(_: Any, states: Any, weight: Any, scale: Any) -> Any:

@@ -33,6 +33,8 @@ class Texts:
     def batch(self, inputs: Sequence[Input]) -> tuple[Tensors, list[bool]]:
         """The tensors, and whether each input was cut."""
         tensors = self._encode(inputs, self.limit, padding=len(inputs) > 1, return_tensors="pt")
+        if "attention_mask" in tensors and not tensors.attention_mask.any(1).all():
+            raise ValueError("this model's tokenizer makes no token of the text")
         if tensors.input_ids.shape[1] < self.limit:
             return dict(tensors), [False] * len(inputs)
         longer = self._encode(inputs, self.limit + 1).input_ids
@@ -97,9 +99,7 @@ def load_classifier(
             limit = min(max_input_tokens or tokenizer.model_max_length, positions(model))
             encoder = Texts(tokenizer, limit)
         labels = [config.id2label[i] for i in range(config.num_labels)]
-        # That shortcut copies the weights, which the experts of a pack must go on sharing.
-        float32_on_cpu = precision == "float32" and device.type == "cpu" and not is_packed(source)
-        take_shortcuts(model, float32_on_cpu)
+        take_shortcuts(model, for_int8=precision == "int8", shares_weights=is_packed(source))
         if precision == "int8":
             sample, _ = encoder.batch([encoder.sample()])
             return Classifier(encoder, quantize(model, sample), labels)

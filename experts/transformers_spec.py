@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # Reading keeps a CPU busy with few tokens, and a larger batch only adds padding. A GPU needs many
 # more, and so does writing, which adds one token to each row at a time.
-SMALL_BATCH_TOKENS = 256
+SMALL_BATCH_TOKENS = 512
 LARGE_BATCH_TOKENS = 16384
 
 

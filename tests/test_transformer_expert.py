@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import random
 import shutil
 import sys
 import threading
@@ -15,6 +16,8 @@ import transformers
 from PIL import Image
 
 from experts.devices import in_turn
+from experts.int8 import quantize
+from experts.shortcuts import take_shortcuts
 from experts.types import ExpertError
 from foe_service.config import load_config
 from foe_service.errors import InputError
@@ -168,20 +171,67 @@ def test_asking_for_what_is_not_there(tmp_path, monkeypatch, gpus, settings, cau
         start(tmp_path, f"{MAP}, {settings}")
 
 
-@pytest.mark.parametrize(
-    "family", ["Bert", "Camembert", "DistilBert", "Electra", "Roberta", "XLMRoberta"]
-)
-@pytest.mark.parametrize("onednn", [True, False])
-def test_shortcuts_change_no_answer(tmp_path, monkeypatch, family, onednn):
-    if not onednn:  # which is also the way taken on a GPU and in lower precisions
-        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+def trained_looking(family, **settings):
+    """A new model's biases are zero, which would hide a shortcut that forgot one."""
     kind = getattr(transformers, f"{family}ForSequenceClassification")
-    config = kind.config_class(**TEXT | {"num_hidden_layers": 2, "hidden_dim": 8})
-    model = save(tmp_path, kind, config, tokenizer())
-    texts = ["good film good bad", "bad", "film good"]
-    outputs = asyncio.run(start(tmp_path).ask(texts))
-    alone = [tokenizer()(text, return_tensors="pt").input_ids for text in texts]
-    assert [output.probs for output in outputs] == [expected(model, input_ids=t) for t in alone]
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**TEXT | {"num_hidden_layers": 2, "hidden_dim": 8} | settings))
+    for name, bias in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(bias, std=0.5)
+    return model.eval()
+
+
+def random_batches():
+    rng = random.Random(0)
+    for count in (1, 1, 2, 3, 5, 9):
+        texts = [" ".join(rng.choices(WORDS[5:], k=rng.randrange(12))) for _ in range(count)]
+        yield dict(
+            tokenizer()(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
+        )
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((name, {}) for name in ("Bert", "Camembert", "DistilBert", "Roberta", "XLMRoberta")),
+        ("Electra", {"embedding_size": 4}),
+        ("Bert", {"num_hidden_layers": 1}),
+        ("Bert", {"num_hidden_layers": 3, "hidden_act": "relu"}),
+    ],
+)
+@pytest.mark.parametrize("way", ["oneDNN", "plain torch", "shared weights"])
+@torch.no_grad()
+def test_shortcuts_change_no_answer(monkeypatch, family, settings, way):
+    if way == "plain torch":
+        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    model, quick = trained_looking(family, **settings), trained_looking(family, **settings)
+    take_shortcuts(quick, shares_weights=way == "shared weights")
+    for batch in random_batches():
+        torch.testing.assert_close(quick(**batch).logits, model(**batch).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta"])
+@torch.no_grad()
+def test_int8_traced_on_one_text_reads_batches_of_any_shape(family):
+    model, quick = (trained_looking(family, initializer_range=0.5) for _ in range(2))
+    take_shortcuts(quick, for_int8=True)
+    logits = quantize(quick, next(random_batches()))
+    for batch in random_batches():
+        torch.testing.assert_close(logits(batch), quick(**batch).logits, atol=1e-3, rtol=0)
+        torch.testing.assert_close(logits(batch), model(**batch).logits, atol=0.15, rtol=0)
+
+
+@pytest.mark.usefixtures("bert")
+def test_a_text_without_tokens_fails_alone(tmp_path):
+    bare = tokenizer().backend_tokenizer
+    bare.post_processor = None
+    plain = transformers.PreTrainedTokenizerFast(tokenizer_object=bare, pad_token="[PAD]")
+    plain.save_pretrained(tmp_path / "model")
+    member = start(tmp_path)
+    empty, good = asyncio.run(member.ask(["", "good film"]))
+    assert "no token" in str(empty)
+    assert good.probs == asyncio.run(member.ask(["good film"]))[0].probs
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])

@@ -65,7 +65,7 @@ class Study:
     def score(self, merge: Rule | Mapping[str, Tensor], sets: Sequence[Sequence[Row]]) -> float:
         model = self.load(merge)
         if self.lineup.lead.labels:
-            take_shortcuts(model, float32_on_cpu=self.device.type == "cpu")
+            take_shortcuts(model)
         return batches.score(model, sets)
 
     @cached_property

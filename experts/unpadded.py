@@ -1,0 +1,121 @@
+"""The layers of a BERT-like classifier, rewritten to give its linear layers the fewest rows.
+
+Only attention sees padding. The last layer works on first tokens alone, which are all that the head
+reads. No shape is read as a Python number, so that a trace holds for batches of any shape.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, einsum, nn
+from torch.nn.functional import embedding, scaled_dot_product_attention
+from transformers.activations import GELUActivation
+
+
+class Parts(NamedTuple):
+    """Of one layer."""
+
+    query: Any
+    key: Any
+    value: Any
+    output: Any
+    attention_norm: Any
+    up: Any
+    activation: Any
+    down: Any
+    norm: Any
+
+
+class Unpadded(nn.Module):
+    """Stands in for all of a model's layers."""
+
+    def __init__(self, layers: list[Parts], heads: int) -> None:
+        super().__init__()
+        *inner, last = layers
+        self.layers = nn.ModuleList(_Layer(parts, _Attention(parts, heads)) for parts in inner)
+        self.layers.append(_Layer(last, _FirstTokenAttention(last, heads)))
+
+    def note_mask(self, _: Any, __: Any, batch: dict[str, Tensor]) -> None:
+        """A layer is given the mask in a form that depends on the version of transformers."""
+        self.real = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+
+    def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
+        batch = _Batch(self.real)
+        rows = batch.unpad(states)
+        for layer in self.layers:
+            rows = layer(rows, batch)
+        return rows[:, None]
+
+
+class _Batch:
+    """Goes between [texts, tokens, width] and [rows, width], with a row for each real token."""
+
+    def __init__(self, real: Tensor) -> None:
+        self.mask = real[:, None, None].bool()
+        self.first_rows = real.sum(1).cumsum(0) - real.sum(1)
+        self._places = real.flatten().nonzero().flatten()
+        self._rows = self.first_rows[:, None] + (real.cumsum(1) - 1).clamp(min=0)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self._places)
+
+    def pad(self, rows: Tensor) -> Tensor:
+        """With repeats of a text's own rows, which `mask` hides."""
+        return embedding(self._rows, rows)
+
+
+class _Layer(nn.Module):
+    def __init__(self, parts: Parts, attention: nn.Module) -> None:
+        super().__init__()
+        self.attention, self.output = attention, parts.output
+        self.attention_norm, self.norm = parts.attention_norm, parts.norm
+        self.up, self.down = parts.up, parts.down
+        # In place, or the allocator returns a tensor this wide to the system and faults it back in.
+        is_gelu = type(parts.activation) is GELUActivation
+        self.activation = torch.ops.aten.gelu_ if is_gelu else parts.activation
+
+    def forward(self, rows: Tensor, batch: _Batch) -> Tensor:
+        rows, mixed = self.attention(rows, batch)
+        rows = self.attention_norm(self.output(mixed).add_(rows))
+        return self.norm(self.down(self.activation(self.up(rows))).add_(rows))
+
+
+class _Attention(nn.Module):
+    def __init__(self, parts: Parts, heads: int) -> None:
+        super().__init__()
+        three = (parts.query, parts.key, parts.value)
+        self.project = nn.Linear(parts.query.in_features, 3 * parts.query.out_features)
+        self.project.weight = nn.Parameter(torch.cat([each.weight for each in three]))
+        self.project.bias = nn.Parameter(torch.cat([each.bias for each in three]))
+        self.shape = (3, heads, parts.query.out_features // heads)
+
+    def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
+        """The rows that go on, and what each has gathered from its text."""
+        padded = batch.pad(self.project(rows))
+        padded = padded.view(padded.size(0), padded.size(1), *self.shape)
+        queries, keys, values = padded.permute(2, 0, 3, 1, 4).unbind()
+        mixed = scaled_dot_product_attention(queries, keys, values, batch.mask)
+        return rows, batch.unpad(mixed.transpose(1, 2).flatten(2))
+
+
+class _FirstTokenAttention(nn.Module):
+    """With one query for a text, no token needs a key or a value.
+
+    q·(Kx + b) is (Kᵀq)·x plus a constant that softmax ignores, and Σ p(Vx + b) is V(Σ px) + b.
+    """
+
+    def __init__(self, parts: Parts, heads: int) -> None:
+        super().__init__()
+        self.query, self.value_bias = parts.query, parts.value.bias
+        self.key = nn.Buffer(parts.key.weight.detach().unflatten(0, (heads, -1)))
+        self.value = nn.Buffer(parts.value.weight.detach().unflatten(0, (heads, -1)))
+        self.shape = (heads, parts.query.out_features // heads)
+
+    def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
+        firsts, texts = rows.index_select(0, batch.first_rows), batch.pad(rows)[:, None]
+        queries = einsum("thd,hdw->thw", self.query(firsts).view(-1, *self.shape), self.key)
+        scale = self.shape[1] ** -0.5
+        mixed = scaled_dot_product_attention(
+            queries[:, None], texts, texts, batch.mask, scale=scale
+        )
+        return firsts, einsum("thw,hdw->thd", mixed[:, 0], self.value).flatten(1) + self.value_bias
