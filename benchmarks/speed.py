@@ -1,14 +1,11 @@
 """What planning and serving cost in time, as ratios within one run."""
 
-import asyncio
-import json
-import socket
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -17,14 +14,15 @@ from pydantic import BaseModel
 
 from benchmarks import classification, language
 from benchmarks.recorded import live_config
+from benchmarks.servers import CONNECTIONS, Server, serving
 from benchmarks.sets import FOE, PUBLISHED, records, table, train
+from benchmarks.turns import Timed, in_turns
 from foe_service.bundle import Bundle
 from foe_service.policy import Policy
 from foe_service.records import Record
 from foe_service.service import Service
 
-CONNECTIONS = 64
-REQUESTS = 6400
+REQUESTS_A_ROUND = 3200
 ROUNDS = 3
 
 echo = FastAPI()
@@ -40,6 +38,11 @@ async def answer(body: Echo) -> Echo:
     return body
 
 
+@echo.get("/readyz")
+async def readyz() -> None:
+    pass
+
+
 def run(data: Path) -> str:
     cifar, faces = data / "cifar100", data / "faces"
     rows = records(cifar, "test")
@@ -52,13 +55,15 @@ def run(data: Path) -> str:
 
     uvicorn = [sys.executable, "-m", "uvicorn", "--no-access-log", "--log-level", "warning"]
     serve = [FOE, "serve", train(faces).folder, "-c"]
-    rates = {
-        "Bare FastAPI echo route": _throughput([*uvicorn, "benchmarks.speed:echo"]),
-        "`/v1/predict`, async experts": _throughput([*serve, live_config(faces).path]),
-        "`/v1/predict`, experts on threads": _throughput([*serve, live_config(faces, True).path]),
-    }
-    bare = next(iter(rates.values()))
-    serving = [[name, f"{rate:,.0f}", f"{rate / bare:.0%}"] for name, rate in rates.items()]
+    timed = _throughputs(
+        {
+            "Bare FastAPI echo route": [*uvicorn, "benchmarks.speed:echo"],
+            "`/v1/predict`, async experts": [*serve, live_config(faces).path],
+            "`/v1/predict`, experts on threads": [*serve, live_config(faces, True).path],
+        }
+    )
+    bare = next(iter(timed.values()))
+    servers = [[name, f"{t.rate:,.0f}", *t.against(bare, ".0%")] for name, t in timed.items()]
     sets = classification.BUDGETS | language.BUDGETS
     each = [_cost_of(data / name, budgets[1]) for name, budgets in sets.items()]
     return "\n\n".join(
@@ -68,7 +73,7 @@ def run(data: Path) -> str:
             "The planners side by side, on `cifar100` at `budget` 3:",
             table(["Planner", "Calls", "Mean ms", "Ratio"], planning),
             f"Instant experts on `faces` at `budget` 10, over {CONNECTIONS} connections:",
-            table(["Server", "Requests a second", "Share"], serving),
+            table(["Server", "Requests a second", "Share", "By round"], servers),
         ]
     )
 
@@ -93,42 +98,13 @@ def time_requests(bundle: Bundle, rows: list[Record], budget: float) -> tuple[fl
     return statistics.median_low(uvloop.run(timed()) for _ in range(ROUNDS))
 
 
-def _throughput(command: list) -> float:
-    with _server(command) as port:
-        return statistics.median(asyncio.run(_load(port)) for _ in range(ROUNDS))
+def _throughputs(commands: dict[str, list]) -> dict[str, Timed]:
+    bodies = [{"input": str(n % 4000), "budget": 10} for n in range(5 * REQUESTS_A_ROUND)]
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(serving(each)) for name, each in commands.items()}
+        posts = {name: partial(_post, server) for name, server in servers.items()}
+        return in_turns(posts, bodies, REQUESTS_A_ROUND)
 
 
-@contextmanager
-def _server(command: list) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with subprocess.Popen([*command, "--port", str(port)], stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(600):
-                with socket.socket() as probe:
-                    if not probe.connect_ex(("127.0.0.1", port)):
-                        break
-                time.sleep(0.1)
-            yield port
-        finally:
-            server.terminate()
-
-
-async def _load(port: int) -> float:
-    """Requests a second. Raw sockets, because an HTTP library would be slower than the echo."""
-    numbers = iter(range(REQUESTS))
-
-    async def connection() -> None:
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        for number in numbers:
-            body = json.dumps({"input": str(number % 4000), "budget": 10})
-            head = f"Host: foe\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-            writer.write(f"POST /v1/predict HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
-            reply = await reader.readuntil(b"\r\n\r\n")
-            assert reply.startswith(b"HTTP/1.1 200"), reply
-            await reader.readexactly(int(reply.split(b"content-length: ")[1].split()[0]))
-        writer.close()
-
-    started = time.perf_counter()
-    await asyncio.gather(*(connection() for _ in range(CONNECTIONS)))
-    return REQUESTS / (time.perf_counter() - started)
+def _post(server: Server, bodies: Sequence[dict]) -> list[bytes]:
+    return uvloop.run(server.post("/v1/predict", bodies))
