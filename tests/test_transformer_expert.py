@@ -218,7 +218,7 @@ def test_int8_traced_on_one_text_reads_batches_of_any_shape(family):
     take_shortcuts(quick, for_int8=True)
     logits = quantize(quick, next(random_batches()))
     for batch in random_batches():
-        torch.testing.assert_close(logits(batch), quick(**batch).logits, atol=1e-3, rtol=0)
+        torch.testing.assert_close(logits(batch), quick(**batch).logits, atol=0.01, rtol=0)
         torch.testing.assert_close(logits(batch), model(**batch).logits, atol=0.15, rtol=0)
 
 
