@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foe_service.errors import InputError
+from foe_service.limits import GATEWAY_BODY_MB, MAX_REQUESTS, WORKER_BODY_MB
 from foe_service.logs import log_to_stderr
 
 
@@ -89,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_columns(predict)
 
     serve = command("serve", "Serve a bundle over REST.", "bundle")
-    _add_server(serve, port=8000, max_body_mb=10)
+    _add_server(serve, port=8000, max_body_mb=GATEWAY_BODY_MB)
     serve.add_argument("--max-cost", type=_amount, help="no request costs more, whatever it asks")
     serve.add_argument(
         "--no-steer", action="store_true", help="don't steer the realised spend toward a budget"
@@ -107,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="may be repeated; default: all",
     )
-    _add_server(worker, port=8001, max_body_mb=100)
+    _add_server(worker, port=8001, max_body_mb=WORKER_BODY_MB)
 
     merge = command("merge", "Merge the weights of several models.", "recipe", config=False)
     merge.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
@@ -163,7 +164,7 @@ def _add_server(parser: argparse.ArgumentParser, port: int, max_body_mb: int) ->
         "--max-body-mb", type=_amount, default=max_body_mb, help=f"default: {max_body_mb}"
     )
     parser.add_argument(
-        "--max-requests", type=_count, default=1024, help="in flight at once; default: 1024"
+        "--max-requests", type=_count, default=MAX_REQUESTS, help="in flight; default: %(default)s"
     )
     parser.add_argument(
         "--log-format",

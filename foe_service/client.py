@@ -1,7 +1,6 @@
 """A client for the REST API, with the same methods as a `Model`."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Any, Self, Unpack
 
 import httpx
 
+from experts.remote.keys import keys_in
 from foe_service.errors import InputError
 from foe_service.inputs import checked_inputs, plain
 from foe_service.policy import PolicyArguments
@@ -26,8 +26,8 @@ class Client:
     def __init__(
         self, url: str = "http://127.0.0.1:8000", api_key: str | None = None, timeout_s: float = 300
     ) -> None:
-        key = (api_key or os.environ.get("FOE_API_KEY", "").split(",")[0]).strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        keys = [api_key.strip()] if api_key else keys_in("FOE_API_KEY", InputError)
+        headers = {"Authorization": f"Bearer {keys[0]}"} if any(keys) else {}
         self._settings: dict[str, Any] = {"base_url": url, "headers": headers, "timeout": timeout_s}
         self._http = httpx.Client(**self._settings)
 

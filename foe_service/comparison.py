@@ -15,10 +15,11 @@ from experts.provenance import merge_seconds
 from experts.transformers_spec import TransformersSpec
 from foe_service.bundle import Bundle
 from foe_service.config import Config
+from foe_service.ordering import in_order
 from foe_service.policy import Policy
 from foe_service.records import Record
 from foe_service.scores import aligned
-from foe_service.service import Service, in_order
+from foe_service.service import Service
 from foe_service.tasks import labelled
 from fuser.arrays import Bools, Floats
 from fuser.ensembles import ensembles, mixture_weights

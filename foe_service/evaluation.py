@@ -8,11 +8,12 @@ import numpy as np
 
 from foe_service.bundle import Bundle
 from foe_service.dataset import Dataset
+from foe_service.ordering import in_order
 from foe_service.policy import Policy
 from foe_service.records import Record
 from foe_service.request import Conclusion
 from foe_service.scores import Evaluation, Score, regression_measures
-from foe_service.service import Service, in_order
+from foe_service.service import Service
 from foe_service.tasks import labelled, quality_name
 from frugal.calibration import Folds, curve_of
 from frugal.curve import Point, aims

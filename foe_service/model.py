@@ -14,12 +14,13 @@ from foe_service.config import Config
 from foe_service.dataset import read_collected
 from foe_service.evaluation import cross_validated, evaluate
 from foe_service.inputs import checked_inputs
+from foe_service.ordering import AT_ONCE, in_order
 from foe_service.policy import Policy, PolicyArguments
 from foe_service.prediction import NoAnswerError, Prediction
 from foe_service.records import Record, read_records
 from foe_service.report.writing import check_report_path, write_report
 from foe_service.scores import Evaluation
-from foe_service.service import AT_ONCE, Service, in_order
+from foe_service.service import Service
 from foe_service.sources import Rows, Source
 
 

@@ -25,6 +25,7 @@ from experts.types import STRICT, Amount, Expert, ExpertError, Input, Options, O
 from experts.worker import TurnedAway
 from foe_service.config import Config, load_config
 from foe_service.errors import InputError
+from foe_service.limits import GATEWAY_BODY_MB, MAX_REQUESTS
 from foe_service.logs import log_to_stderr
 from foe_service.pool import start_replicas
 from foe_service.rest.guard import Access, Guard
@@ -46,8 +47,8 @@ class Arguments(BaseModel):
     max_cost: Amount | None = None
     no_steer: bool = False
     no_auth: bool = False
-    max_body_mb: Amount = 10
-    max_requests: Annotated[int, Field(ge=1)] = 1024
+    max_body_mb: Amount = GATEWAY_BODY_MB
+    max_requests: Annotated[int, Field(ge=1)] = MAX_REQUESTS
 
 
 def build(args: Arguments) -> serve.Application:

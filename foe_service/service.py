@@ -1,15 +1,12 @@
 """A bundle at work. `Service._answer` is the one request loop, for REST, files and `eval`."""
 
-import asyncio
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
-from typing import TypeVar
 
 from experts.types import Input, Options, Output
 from foe_service.bundle import Bundle
+from foe_service.compatibility import check_compatible
 from foe_service.config import Config
 from foe_service.errors import InputError
 from foe_service.explain import explain_outputs
@@ -22,12 +19,6 @@ from foe_service.pool import Pool, Start, start_pool, start_replicas
 from foe_service.records import Record
 from foe_service.request import Attempt, Conclusion, Request
 from frugal.steering import Steering
-
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-AT_ONCE = 64  # rows of a file or a batch
 
 
 class Service:
@@ -49,7 +40,7 @@ class Service:
         self._configured = config
         self._start_replicas = start
         self._inherited: Pool = {}
-        _check_fit(bundle, self.config)
+        check_compatible(bundle, self.config)
         self._planning = Planning(bundle.folds.pooled)
 
     @cached_property
@@ -206,43 +197,3 @@ class Service:
         point, note = offer.point(policy, draw, steering)
         context = self.bundle.sketch(item)
         return Request(id, offer, policy, point, note, context, able, quote, options)
-
-
-async def in_order(jobs: Iterable[Awaitable[T]]) -> AsyncIterator[T]:
-    """Run a few at a time, and give the results in the order of the jobs."""
-    remaining = iter(jobs)
-    while group := list(islice(remaining, AT_ONCE)):
-        for result in await asyncio.gather(*group):
-            yield result
-
-
-def _check_fit(bundle: Bundle, config: Config) -> None:
-    if not config.experts.keys() & bundle.names:
-        raise config.error(
-            ("experts",),
-            f"the bundle knows the experts {', '.join(bundle.names)}, and the config lists none of "
-            "them; pass the config it was trained with, or train again",
-        )
-    for key in ("task", "answer_pattern"):
-        if (given := getattr(config.settings, key)) != (trained := bundle.settings[key]):
-            message = (
-                f"`{key}` is {given!r}, and the bundle was trained with {trained!r}; train again"
-            )
-            raise config.error((key,), message)
-    if differing := set(config.settings.labels) ^ set(bundle.settings["labels"]):
-        raise config.error(
-            ("labels",),
-            f"only one of the config and the bundle has the label {min(differing)!r}; pass the "
-            "config it was trained with, or train again",
-        )
-    for name in sorted(config.experts.keys() - bundle.names):
-        log.warning(
-            "The bundle does not know the expert %s: collect and train again to use it", name
-        )
-    for expert in bundle.experts:
-        spec = config.experts.get(expert.name)
-        if spec and expert.changed(spec.fingerprint):
-            log.warning(
-                "%s has changed since training: run `foe collect --refresh %s` and train again",
-                *(expert.name, expert.name),
-            )

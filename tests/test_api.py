@@ -103,6 +103,13 @@ def test_every_way_of_asking_gives_what_the_command_prints(model, url, project, 
             assert [prediction.to_json() for prediction in predictions] == printed
 
 
+@pytest.mark.parametrize("keys", ["k,old", "k old", " , k,\n"])
+def test_a_client_reads_the_key_variable_as_a_server_does(url, monkeypatch, keys):
+    monkeypatch.setenv("FOE_API_KEY", keys)
+    with foe_service.Client(url) as client:
+        assert client.predict_many([BREAK_ALL])[0].cost == 6.3
+
+
 def test_a_model_and_a_client_raise_alike(model, url, monkeypatch):
     monkeypatch.setenv("FOE_API_KEY", "k,old")
     with foe_service.Client(url) as client:

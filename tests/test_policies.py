@@ -10,9 +10,10 @@ import pytest
 from experts.function import FunctionExpert
 from experts.types import Options, Output, Price
 from foe_service.errors import InputError
+from foe_service.ordering import in_order
 from foe_service.policy import Policy
 from foe_service.records import Record
-from foe_service.service import Service, in_order
+from foe_service.service import Service
 from frugal.curve import Curve
 
 EVERYONE = sum(crowd.PRICES.values())

@@ -1,10 +1,10 @@
 """An expert of any kind that a `foe worker` hosts."""
 
 import json
-import os
 from collections.abc import Sequence
 
 from experts.remote.http import Endpoint
+from experts.remote.keys import keys_in
 from experts.remote.refusals import Refusal
 from experts.remote.urls import below
 from experts.remote.wire import read_reply, write_call
@@ -23,7 +23,8 @@ KEY_VARIABLE = "FOE_WORKER_KEY"
 
 class WorkerClient:
     def __init__(self, url: str, name: str, fingerprint: str | None) -> None:
-        self._endpoint = Endpoint(below(url, "/v1/ask"), _key())
+        key = next(iter(keys_in(KEY_VARIABLE, SetupError)), None)
+        self._endpoint = Endpoint(below(url, "/v1/ask"), key)
         self._name = name
         self._fingerprint = fingerprint
 
@@ -51,11 +52,3 @@ def _meaning(refusal: Refusal) -> ExpertError:
     # A proxy also says 503 when the worker dies in the middle of a call, but names no wait.
     not_ready = refusal.status == 503 and refusal.wait_s is not None
     return refusal.error(KEY_VARIABLE, unread=not_ready)
-
-
-def _key() -> str | None:
-    """The first of them. Workers accept any, so that keys can be changed one machine at a time."""
-    key = next(iter(os.environ.get(KEY_VARIABLE, "").replace(",", " ").split()), None)
-    if key and not (key.isascii() and key.isprintable()):
-        raise SetupError(f"{KEY_VARIABLE} has characters that no key has")
-    return key

@@ -13,6 +13,7 @@ from fastapi import FastAPI, Response
 from foe_service.errors import InputError, suggestion
 from foe_service.gateway import Gateway
 from foe_service.inputs import check_input
+from foe_service.ordering import in_order
 from foe_service.prediction import NO_ANSWER, Prediction
 from foe_service.records import parse_outputs
 from foe_service.rest.chat import add_chat_routes
@@ -30,7 +31,6 @@ from foe_service.rest.schemas import (
 )
 from foe_service.rest.server import run_app
 from foe_service.rest.status import add_status_routes
-from foe_service.service import in_order
 
 
 def _problems(**descriptions: str) -> dict[int | str, dict[str, Any]]:

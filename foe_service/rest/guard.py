@@ -7,7 +7,6 @@ body before that is parsed. The work for a client that hangs up is cancelled.
 import asyncio
 import hmac
 import logging
-import os
 import re
 import secrets
 import time
@@ -20,6 +19,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from experts.remote.keys import keys_in
 from experts.types import REQUEST_ID
 from foe_service.errors import InputError
 from foe_service.logs import ACCESS_LOG
@@ -41,17 +41,14 @@ _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], 
 
 @dataclass(frozen=True)
 class Access:
-    keys: tuple[bytes, ...] = field(default=(), repr=False)  # none: anyone may call
-    max_body_mb: float = 10
-    max_requests: int = 1024
+    keys: tuple[bytes, ...] = field(repr=False)  # none: anyone may call
+    max_body_mb: float
+    max_requests: int
 
     @classmethod
-    def of(cls, variable: str, max_body_mb: float = 10, max_requests: int = 1024) -> Self:
-        """With the keys in an environment variable. There may be several, to rotate them."""
-        keys = os.environ.get(variable, "").replace(",", " ").split()
-        if not all(key.isascii() and key.isprintable() for key in keys):
-            raise InputError(f"{variable} has characters that an HTTP header cannot carry")
-        return cls(tuple(map(str.encode, keys)), max_body_mb, max_requests)
+    def of(cls, variable: str, max_body_mb: float, max_requests: int) -> Self:
+        """With the keys in an environment variable."""
+        return cls(tuple(map(str.encode, keys_in(variable, InputError))), max_body_mb, max_requests)
 
     def admits(self, authorization: bytes) -> bool:
         scheme, _, given = authorization.partition(b" ")

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from experts.remote.urls import is_loopback
 from foe_service.errors import InputError
+from foe_service.limits import GATEWAY_BODY_MB, MAX_REQUESTS
 from foe_service.rest.guard import Access, Guard
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def access_for(
-    host: str, variable: str, no_auth: bool, max_body_mb: float = 10, max_requests: int = 1024
+    host: str,
+    variable: str,
+    no_auth: bool,
+    max_body_mb: float = GATEWAY_BODY_MB,
+    max_requests: int = MAX_REQUESTS,
 ) -> Access:
     """Who may call a server on this host. Other machines need a key, unless that is waived."""
     access = Access.of(variable, max_body_mb, max_requests)
