@@ -4,7 +4,6 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from experts.unpadded import Parts, Unpadded
 
@@ -41,37 +40,19 @@ _FAMILIES = dict.fromkeys(["bert", "camembert", "electra", "roberta", "xlm-rober
 _FAMILIES["distilbert"] = _DISTILBERT
 
 
-def take_shortcuts(model: Any, for_int8: bool = False, shares_weights: bool = False) -> None:
-    """Any other model is left as it is. `for_int8` leaves its linear layers to `quantize`."""
+def take_shortcuts(model: Any, shares_weights: bool = False) -> bool:
+    """Whether the model now skips padding. One of another family is left as it is."""
     config = model.config
     family = _FAMILIES.get(config.model_type)
     if family is None or getattr(config, "is_decoder", False) or config.chunk_size_feed_forward:
-        return
+        return False
     path, names = family
     layers = [Parts(*attrgetter(*names)(layer)) for layer in model.base_model.get_submodule(path)]
     # The unpadded layers copy weights, and have been measured on a CPU alone.
     if shares_weights or model.device.type != "cpu" or model.dtype != torch.float32:
         layers[-1].attention_norm.register_forward_hook(lambda _, __, states: states[:, :1])
-        return
+        return False
     stack = Unpadded(layers, config.num_attention_heads)
     model.register_forward_pre_hook(stack.note_mask, with_kwargs=True)
-    model.base_model.set_submodule(path, nn.ModuleList([stack]))
-    if not for_int8 and torch.backends.mkldnn.is_available():
-        for name, layer in list(stack.named_modules()):
-            if type(layer) is nn.Linear:
-                stack.set_submodule(name, _OneDnnLinear(layer))
-
-
-class _OneDnnLinear(nn.Module):
-    """Its weights are laid out for oneDNN once, where torch would do so in every product.
-
-    The operators are those that `torch.compile` emits for frozen weights.
-    """
-
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 512)
-        self.bias = layer.bias
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
+    model.base_model.set_submodule(path, torch.nn.ModuleList([stack]))
+    return True

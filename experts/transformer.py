@@ -70,6 +70,7 @@ class Classifier:
     encoder: Texts | Images
     logits: Callable[[Tensors], torch.Tensor]
     labels: list[str]
+    skips_padding: bool
 
     def __call__(self, inputs: Sequence[Input]) -> list[Output]:
         tensors, cuts = self.encoder.batch(inputs)
@@ -99,11 +100,11 @@ def load_classifier(
             limit = min(max_input_tokens or tokenizer.model_max_length, positions(model))
             encoder = Texts(tokenizer, limit)
         labels = [config.id2label[i] for i in range(config.num_labels)]
-        take_shortcuts(model, for_int8=precision == "int8", shares_weights=is_packed(source))
+        skips_padding = take_shortcuts(model, shares_weights=is_packed(source))
         if precision == "int8":
             sample, _ = encoder.batch([encoder.sample()])
-            return Classifier(encoder, quantize(model, sample), labels)
-        return Classifier(encoder, partial(_logits, model), labels)
+            return Classifier(encoder, quantize(model, sample), labels, skips_padding)
+        return Classifier(encoder, partial(_logits, model), labels, skips_padding)
 
 
 @torch.inference_mode()

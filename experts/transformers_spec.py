@@ -19,9 +19,10 @@ from experts.types import Expert, Input, Options, SetupError
 if TYPE_CHECKING:
     import torch
 
-# Reading keeps a CPU busy with few tokens, and a larger batch only adds padding. A GPU needs many
-# more, and so does writing, which adds one token to each row at a time.
-SMALL_BATCH_TOKENS = 512
+# Reading nearly fills a CPU with few tokens, and more are worth it only where padding is free.
+# A GPU needs many more, and so does writing, which adds one token to each row at a time.
+SMALL_BATCH_TOKENS = 256
+UNPADDED_BATCH_TOKENS = 1024
 LARGE_BATCH_TOKENS = 16384
 
 
@@ -101,7 +102,8 @@ class TransformersSpec(Spec):
         classifier = load_classifier(source, device, self.precision, self.max_input_tokens)
         for label in classifier.labels:
             reader.labels.match(label)
-        expert = self._batched(classifier, classifier.encoder.count_tokens, device)
+        cpu_tokens = UNPADDED_BATCH_TOKENS if classifier.skips_padding else SMALL_BATCH_TOKENS
+        expert = self._batched(classifier, classifier.encoder.count_tokens, device, cpu_tokens)
         if device.type == "cpu":
             expert = replace(expert, thread=cpu_thread())
         expert.warm_up(classifier.encoder.sample())
@@ -119,10 +121,11 @@ class TransformersSpec(Spec):
         if reader.labels.names and reader.answer_pattern is None:
             unmapped = (name for name in reader.labels.names if name not in self.label_map.values())
             scorer = LabelScorer(*shared, list(dict.fromkeys([*self.label_map, *unmapped])))
-            expert = self._batched(scorer, scorer.count_tokens, device)
+            expert = self._batched(scorer, scorer.count_tokens, device, SMALL_BATCH_TOKENS)
         else:
             writer = Writer(*shared, self.max_output_tokens)
-            expert = self._batched(writer, writer.count_tokens, device, writer.adapt)
+            expert = self._batched(writer, writer.count_tokens, device, LARGE_BATCH_TOKENS)
+            expert = replace(expert, adapt=writer.adapt)
         expert.warm_up(SAMPLE_TEXT, Options(max_output_tokens=2))
         return expert
 
@@ -131,12 +134,12 @@ class TransformersSpec(Spec):
         model: Model,
         count_tokens: Callable[[Input], int],
         device: "torch.device",
-        adapt: Callable[[Options], Model] | None = None,
+        cpu_tokens: int,
     ) -> BatchedExpert:
         from experts.devices import recover
 
-        small = device.type == "cpu" and adapt is None
-        tokens = self.max_batch_tokens or (SMALL_BATCH_TOKENS if small else LARGE_BATCH_TOKENS)
+        default = cpu_tokens if device.type == "cpu" else LARGE_BATCH_TOKENS
+        tokens = self.max_batch_tokens or default
         return BatchedExpert(
-            model, self.batch_size, tokens, count_tokens, adapt, partial(recover, device)
+            model, self.batch_size, tokens, count_tokens, recover=partial(recover, device)
         )

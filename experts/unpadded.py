@@ -7,7 +7,7 @@ reads. No shape is read as a Python number, so that a trace holds for batches of
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, einsum, nn
+from torch import Tensor, nn
 from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers.activations import GELUActivation
 
@@ -34,6 +34,9 @@ class Unpadded(nn.Module):
         *inner, last = layers
         self.layers = nn.ModuleList(_Layer(parts, _Attention(parts, heads)) for parts in inner)
         self.layers.append(_Layer(last, _FirstTokenAttention(last, heads)))
+        for part in self.modules():
+            if type(part) is nn.Linear:  # MKL is quicker when it need not transpose
+                part.weight.data = part.weight.data.T.contiguous().T
 
     def note_mask(self, _: Any, __: Any, batch: dict[str, Tensor]) -> None:
         """A layer is given the mask in a form that depends on the version of transformers."""
@@ -48,7 +51,7 @@ class Unpadded(nn.Module):
 
 
 class _Batch:
-    """Goes between [texts, tokens, width] and [rows, width], with a row for each real token."""
+    """Goes between padded texts and rows, of which there is one for each real token."""
 
     def __init__(self, real: Tensor) -> None:
         self.mask = real[:, None, None].bool()
@@ -57,11 +60,15 @@ class _Batch:
         self._rows = self.first_rows[:, None] + (real.cumsum(1) - 1).clamp(min=0)
 
     def unpad(self, padded: Tensor) -> Tensor:
+        """From [texts, tokens, width] to [rows, width]."""
         return padded.flatten(0, 1).index_select(0, self._places)
 
-    def pad(self, rows: Tensor) -> Tensor:
-        """With repeats of a text's own rows, which `mask` hides."""
-        return embedding(self._rows, rows)
+    def pad(self, rows: Tensor, heads: Tensor) -> Tensor:
+        """From [rows, all heads, width] to [texts, these heads, tokens, width], in one copy.
+
+        The padding repeats a text's own rows, and `mask` hides it.
+        """
+        return embedding(self._rows[:, None] * rows.size(1) + heads[:, None], rows.flatten(0, 1))
 
 
 class _Layer(nn.Module):
@@ -87,13 +94,13 @@ class _Attention(nn.Module):
         self.project = nn.Linear(parts.query.in_features, 3 * parts.query.out_features)
         self.project.weight = nn.Parameter(torch.cat([each.weight for each in three]))
         self.project.bias = nn.Parameter(torch.cat([each.bias for each in three]))
-        self.shape = (3, heads, parts.query.out_features // heads)
+        self.heads = heads
 
     def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
         """The rows that go on, and what each has gathered from its text."""
-        padded = batch.pad(self.project(rows))
-        padded = padded.view(padded.size(0), padded.size(1), *self.shape)
-        queries, keys, values = padded.permute(2, 0, 3, 1, 4).unbind()
+        projected = self.project(rows).view(rows.size(0), 3 * self.heads, -1)
+        thirds = torch.arange(3 * self.heads).chunk(3)
+        queries, keys, values = (batch.pad(projected, heads) for heads in thirds)
         mixed = scaled_dot_product_attention(queries, keys, values, batch.mask)
         return rows, batch.unpad(mixed.transpose(1, 2).flatten(2))
 
@@ -107,15 +114,21 @@ class _FirstTokenAttention(nn.Module):
     def __init__(self, parts: Parts, heads: int) -> None:
         super().__init__()
         self.query, self.value_bias = parts.query, parts.value.bias
-        self.key = nn.Buffer(parts.key.weight.detach().unflatten(0, (heads, -1)))
-        self.value = nn.Buffer(parts.value.weight.detach().unflatten(0, (heads, -1)))
         self.shape = (heads, parts.query.out_features // heads)
+        self.key = nn.Buffer(parts.key.weight.detach().unflatten(0, self.shape))
+        self.value = nn.Buffer(parts.value.weight.detach().unflatten(0, self.shape).mT)
 
     def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
-        firsts, texts = rows.index_select(0, batch.first_rows), batch.pad(rows)[:, None]
-        queries = einsum("thd,hdw->thw", self.query(firsts).view(-1, *self.shape), self.key)
+        firsts = rows.index_select(0, batch.first_rows)
+        texts = batch.pad(rows[:, None], torch.arange(1))  # the heads all read the same rows
+        queries = _by_head(self.query(firsts).view(-1, *self.shape), self.key)
         scale = self.shape[1] ** -0.5
         mixed = scaled_dot_product_attention(
             queries[:, None], texts, texts, batch.mask, scale=scale
         )
-        return firsts, einsum("thw,hdw->thd", mixed[:, 0], self.value).flatten(1) + self.value_bias
+        return firsts, _by_head(mixed[:, 0], self.value).flatten(1) + self.value_bias
+
+
+def _by_head(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """[texts, heads, a] and [heads, a, b] give [texts, heads, b]."""
+    return (vectors.transpose(0, 1) @ matrices).transpose(0, 1)

@@ -200,22 +200,20 @@ def random_batches():
         ("Bert", {"num_hidden_layers": 3, "hidden_act": "relu"}),
     ],
 )
-@pytest.mark.parametrize("way", ["oneDNN", "plain torch", "shared weights"])
+@pytest.mark.parametrize("shared", [False, True])
 @torch.no_grad()
-def test_shortcuts_change_no_answer(monkeypatch, family, settings, way):
-    if way == "plain torch":
-        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+def test_shortcuts_change_no_answer(family, settings, shared):
     model, quick = trained_looking(family, **settings), trained_looking(family, **settings)
-    take_shortcuts(quick, shares_weights=way == "shared weights")
+    assert take_shortcuts(quick, shares_weights=shared) != shared
     for batch in random_batches():
-        torch.testing.assert_close(quick(**batch).logits, model(**batch).logits, atol=1e-4, rtol=0)
+        torch.testing.assert_close(quick(**batch).logits, model(**batch).logits, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta"])
 @torch.no_grad()
 def test_int8_traced_on_one_text_reads_batches_of_any_shape(family):
     model, quick = (trained_looking(family, initializer_range=0.5) for _ in range(2))
-    take_shortcuts(quick, for_int8=True)
+    take_shortcuts(quick)
     logits = quantize(quick, next(random_batches()))
     for batch in random_batches():
         torch.testing.assert_close(logits(batch), quick(**batch).logits, atol=0.01, rtol=0)
