@@ -1,7 +1,7 @@
 """The layers of a BERT-like classifier, rewritten to give its linear layers the fewest rows.
 
-Only attention sees padding. The last layer works on first tokens alone, which are all that the head
-reads. No shape is read as a Python number, so that a trace holds for batches of any shape.
+They get none for padding, and in the last layer only first tokens, which are all that the head
+reads. int8 traces these layers on one batch, so what it runs must read no shape as a Python number.
 """
 
 from typing import Any, NamedTuple
@@ -55,12 +55,13 @@ class _Batch:
 
     def __init__(self, real: Tensor) -> None:
         self.mask = real[:, None, None].bool()
-        self.first_rows = real.sum(1).cumsum(0) - real.sum(1)
+        self.lengths = real.sum(1)
+        self.first_rows = self.lengths.cumsum(0) - self.lengths
         self._places = real.flatten().nonzero().flatten()
         self._rows = self.first_rows[:, None] + (real.cumsum(1) - 1).clamp(min=0)
 
     def unpad(self, padded: Tensor) -> Tensor:
-        """From [texts, tokens, width] to [rows, width]."""
+        """From [texts, tokens, …] to [rows, …]."""
         return padded.flatten(0, 1).index_select(0, self._places)
 
     def pad(self, rows: Tensor, heads: Tensor) -> Tensor:
@@ -99,10 +100,20 @@ class _Attention(nn.Module):
     def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
         """The rows that go on, and what each has gathered from its text."""
         projected = self.project(rows).view(rows.size(0), 3 * self.heads, -1)
+        attend = self._padded if torch.onnx.is_in_onnx_export() else self._text_by_text
+        return rows, attend(projected, batch).flatten(1)
+
+    def _text_by_text(self, projected: Tensor, batch: _Batch) -> Tensor:
+        texts = projected.transpose(0, 1)[None].split(batch.lengths.tolist(), dim=2)
+        mixed = (scaled_dot_product_attention(*text.chunk(3, dim=1)) for text in texts)
+        return torch.cat([text[0].transpose(0, 1) for text in mixed])
+
+    def _padded(self, projected: Tensor, batch: _Batch) -> Tensor:
+        """Twice the work, but a trace cannot loop over texts."""
         thirds = torch.arange(3 * self.heads).chunk(3)
         queries, keys, values = (batch.pad(projected, heads) for heads in thirds)
         mixed = scaled_dot_product_attention(queries, keys, values, batch.mask)
-        return rows, batch.unpad(mixed.transpose(1, 2).flatten(2))
+        return batch.unpad(mixed.transpose(1, 2))
 
 
 class _FirstTokenAttention(nn.Module):
