@@ -97,6 +97,9 @@ def load_classifier(
         else:
             model = load(transformers.AutoModelForSequenceClassification)
             tokenizer = load_tokenizer(source)
+            # Padding on the left would shift positions. XLNet needs it, and reads the last token.
+            if getattr(config, "summary_type", None) != "last":
+                tokenizer.padding_side = "right"
             limit = min(max_input_tokens or tokenizer.model_max_length, positions(model))
             encoder = Texts(tokenizer, limit)
         labels = [config.id2label[i] for i in range(config.num_labels)]

@@ -35,8 +35,8 @@ TEXT = TINY | {"vocab_size": len(WORDS), "max_position_embeddings": 16, "pad_tok
 MAP = "label_map: {LABEL_0: negative, LABEL_1: positive}"
 
 
-def tokenizer():
-    return transformers.BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)})
+def tokenizer(**settings):
+    return transformers.BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)}, **settings)
 
 
 def save(folder, kind, config, reader):
@@ -88,6 +88,23 @@ def test_texts_get_the_same_answer_in_a_batch_as_alone(bert, tmp_path):
     assert outputs[0].probs != alone[1]
     assert from_chat.probs == alone[1]
     assert "needs text" in str(numbers)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("Bert", TEXT),
+        ("GPT2", TEXT | {"bos_token_id": 2, "eos_token_id": 3}),
+        ("XLNet", {"vocab_size": 8, "d_model": 8, "n_layer": 1, "n_head": 2, "d_inner": 8}),
+    ],
+)
+def test_a_tokenizer_that_pads_on_the_left_changes_no_answer(tmp_path, family, config):
+    kind = getattr(transformers, f"{family}ForSequenceClassification")
+    reader = tokenizer(padding_side="left")
+    model = save(tmp_path, kind, kind.config_class(**config | {"initializer_range": 1.0}), reader)
+    texts = ["good film good bad", "bad"]
+    alone = [expected(model, **reader(text, return_tensors="pt")) for text in texts]
+    assert [output.probs for output in asyncio.run(start(tmp_path).ask(texts))] == alone
 
 
 @pytest.mark.parametrize(
