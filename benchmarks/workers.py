@@ -4,7 +4,7 @@ import gzip
 import json
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -22,8 +22,9 @@ from foe_service.config import Config, load_config
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPU = torch.cuda.is_available()
 ROUNDS = 5
-TEXTS_A_ROUND = 512 if GPU else 192
+TEXTS_A_ROUND = 512  # many times the connections, or starting and draining would count for much
 BATCH_SIZES = (1, 8, 32, 64, 128, 256) if GPU else (1, 2, 4, 8, 16, 32)
+SORTED_BATCH = 128 if GPU else 16
 PRECISIONS = ("float32", "bfloat16", "float16") if GPU else ("float32", "int8")
 CALLS_A_ROUND = 3200
 INSTANT = "async def predict(inputs):\n    return [{'label': 'POSITIVE'} for _ in inputs]\n"
@@ -58,32 +59,36 @@ def _share_equal(one: Timed, other: Timed) -> float:
 
 def _servers(texts: list[str]) -> dict[str, Timed]:
     """The pipeline first. It runs at its two best batch sizes, and the slower is left out."""
-    sizes = _pipelines(texts[:TEXTS_A_ROUND])
-    pipelines = {f"`transformers.pipeline`, batches of {size}": sizes[size] for size in sizes}
-    size = max(next(iter(sizes)), 2)
+    pipeline = transformers.pipeline("text-classification", MODEL, device="cuda" if GPU else "cpu")
+    sizes = {size: partial(_pipeline_labels, pipeline, size) for size in BATCH_SIZES}
+    tried = in_turns(sizes, texts[: 6 * max(sizes)], max(sizes))
+    best, second, *_ = sorted(sizes, key=lambda size: -tried[size].rate)
+    plain = {f"`transformers.pipeline`, batches of {size}": sizes[size] for size in (second, best)}
+    others: dict[str, Contender] = {}
     with ExitStack() as stack:
-        command = [sys.executable, "-m", "benchmarks.litserver", MODEL, str(size)]
-        litserve = stack.enter_context(serving(command))
-        servers = {f"LitServe around it, batches of {size}": partial(_litserve_labels, litserve)}
         for precision in PRECISIONS:
             settings = f"kind: transformers, model: {MODEL}, precision: {precision}"
             worker = stack.enter_context(_worker(settings))
-            servers[f"`foe worker`, {precision}"] = partial(_worker_labels, worker)
-        timed = in_turns(pipelines | servers, texts, TEXTS_A_ROUND)
-    del timed[min(pipelines, key=lambda name: timed[name].rate)]
+            others[f"`foe worker`, {precision}"] = partial(_worker_labels, worker)
+        size = max(best, 2)
+        command = [sys.executable, "-m", "benchmarks.litserver", MODEL, str(size)]
+        litserve = stack.enter_context(serving(command))
+        others[f"LitServe, batches of {size}"] = partial(_litserve_labels, litserve)
+        name = f"The pipeline on a sorted list, batches of {SORTED_BATCH}"
+        others[name] = partial(_sorted_labels, pipeline)
+        timed = in_turns(plain | others, texts, TEXTS_A_ROUND)
+    del timed[min(plain, key=lambda name: timed[name].rate)]
     return timed
 
 
-def _pipelines(texts: list[str]) -> dict[int, Contender]:
-    """The pipeline at the two batch sizes that are fastest on `texts`, the best first."""
-    pipeline = transformers.pipeline("text-classification", MODEL, device="cuda" if GPU else "cpu")
+def _pipeline_labels(pipeline: Callable, size: int, texts: Sequence[str]) -> list[str]:
+    return [result["label"] for result in pipeline(texts, batch_size=size)]
 
-    def labels(size: int, texts: Sequence[str]) -> list[str]:
-        return [result["label"] for result in pipeline(texts, batch_size=size)]
 
-    sizes = {size: partial(labels, size) for size in BATCH_SIZES}
-    timed = in_turns(sizes, texts, max(BATCH_SIZES))
-    return {size: sizes[size] for size in sorted(sizes, key=lambda size: -timed[size].rate)[:2]}
+def _sorted_labels(pipeline: Callable, texts: Sequence[str]) -> list[str]:
+    ordered = sorted(texts, key=len)
+    labels = dict(zip(ordered, _pipeline_labels(pipeline, SORTED_BATCH, ordered), strict=True))
+    return [labels[text] for text in texts]
 
 
 def _litserve_labels(server: Server, texts: Sequence[str]) -> list[str]:
