@@ -69,7 +69,7 @@ def cross_validated(bundle: Bundle, domains: Sequence[str | None] = ()) -> Trial
         all=everyone,
         policy=replace(default, cost=curve.default.cost),
         policy_name=DEFAULT_POLICY,
-        curve=[Score.of_point(point) for point in curve.points],
+        curve=[Score.of_point(point) for point in curve.frontier],
     )
     turns = outcomes.turns[0]
     crossfit = CrossFit(rows.examples, tuple(planner.fuser for planner in bundle.folds.planners))
@@ -106,8 +106,8 @@ async def evaluate(service: Service, records: Sequence[Record], policy: Policy) 
     rows = offer.tariff.apply(Dataset.encode(records, bundle.names, bundle.task, bundle.sketch))
     if not rows.examples.asked.any():
         raise records[0].error(f"no row has an output of {', '.join(bundle.names)}")
-    rates = np.array([point.rate for point in offer.curve.points])
-    outcomes = replay(bundle.folds.pooled, rows, rates)
+    rates, openers = aims(offer.curve.frontier)
+    outcomes = replay(bundle.folds.pooled, rows, rates, openers)
     given = policy.model_dump(exclude_defaults=True).items()
     served = [c async for c in in_order(service.predict_record(r, policy) for r in records)]
     answers = _answers(bundle.task, rows, served)

@@ -22,6 +22,7 @@ from foe_service.report import page
 from foe_service.report.findings import Findings
 from foe_service.report.learning import learning_curve
 from foe_service.report.reliability import reliability
+from foe_service.report.units import budget
 from foe_service.service import Service
 from foe_service.sources import Source
 from fuser.fuser import CrossFit, Fuser
@@ -109,6 +110,40 @@ def test_it_says_so_where_one_expert_is_all_there_is_to_it():
     findings = findings_of(rows, {"good": 1, "guesser": 1}, "single")
     assert (findings.verdict.kind, findings.verdict.soloist) == ("no help", "good")
     assert "Fusion doesn't help here" in page.render(findings)
+
+
+def test_a_recommended_budget_can_be_typed_in_and_covers_the_cost():
+    typed = {0.123: "0.13", 1.23e-5: "0.000013", 0.1 + 0.2: "0.3", 1234: "1300", 0: "0"}
+    assert {cost: budget(cost) for cost in typed} == typed
+
+
+def test_the_curve_is_the_one_that_budgets_are_met_from(bundle):
+    frontier = bundle.calibration.curve.frontier
+    shown = cross_validated(bundle).evaluation.curve
+    assert [(p.cost, p.quality) for p in shown] == [(p.cost, p.quality) for p in frontier]
+
+
+def test_the_headline_compares_on_the_rows_that_have_the_best_experts_output(tmp_path):
+    knows = {"best": lambda _: 0.9, "other": lambda _: 0.3}
+    config = pool({"best": 2, "other": 1}, task="classify", labels=LABELS)
+    model = api.train(list(labelled_rows(100, **knows)), tmp_path / "bundle", config, **QUICKLY)
+    easy = [{"target": "a", "outputs": {name: {"label": "a"} for name in knows}}] * 30
+    hard = [{"target": "a", "outputs": {"other": {"label": "b"}}}] * 30
+    model.evaluate(easy + hard, all=True, report=tmp_path / "report.html")
+    text = Page(tmp_path / "report.html").text
+    assert "100.0% accuracy is within noise of the best single expert's 100.0%" in text
+    assert "on the 30 that have that expert's output; on all, the policy has 50.0%" in text
+
+
+def test_unanimous_rows_agree_most_even_when_they_are_nearly_all():
+    rows = [
+        {"target": "A", "outputs": {n: {"label": "AB"[n == "z" and i < 10]} for n in "xyz"}}
+        for i in range(60)
+    ]
+    config = config_of(pool(dict.fromkeys("xyz", 1), task="choose"))
+    trained = training.run(config, read_collected(Source.of(rows), config), "vote", "knn", 0)
+    groups = Findings.of(cross_validated(trained.bundle)).skills.groups
+    assert {group.name: group.rows for group in groups} == {"Agree least": 10, "Agree most": 50}
 
 
 @pytest.mark.parametrize(("rows_won", "kind"), [(3, "no help"), (60, "better")])

@@ -27,6 +27,7 @@ class Verdict:
     """The policy against the best single expert, on the rows that have that expert's output."""
 
     kind: Literal["better", "cheaper", "trade", "no help", "too few"]
+    rows: int
     gain: Estimate
     cost_share: float | None  # None where that expert is free
     soloist: str | None  # the one expert that the policy comes down to, if it does
@@ -86,7 +87,8 @@ def _verdict(trial: Trial, alone: Floats, commonest: QueryPath) -> Verdict:
     evaluation = trial.evaluation
     best = evaluation.experts[evaluation.best_expert]
     gaps = trial.answers.quality - alone[:, trial.bundle.names.index(evaluation.best_expert)]
-    gain = Estimate.of(gaps[~np.isnan(gaps)])
+    gaps = gaps[~np.isnan(gaps)]
+    gain = Estimate.of(gaps)
     share = evaluation.policy.cost / best.cost if best.cost else None
     saves = share is not None and share < NEARLY
     asked = commonest.experts or []
@@ -97,8 +99,8 @@ def _verdict(trial: Trial, alone: Floats, commonest: QueryPath) -> Verdict:
         NEARLY * min(best.cost, evaluation.policy.cost),
     )
     matching = (p.cost for p in evaluation.curve if p.quality >= enough and p.cost < dearest)
-    verdict = Verdict("no help", gain, share, soloist, min(matching, default=None))
-    if np.count_nonzero(~np.isnan(gaps)) < FEWEST_TO_COMPARE:
+    verdict = Verdict("no help", len(gaps), gain, share, soloist, min(matching, default=None))
+    if len(gaps) < FEWEST_TO_COMPARE:
         return replace(verdict, kind="too few", matching_cost=None)
     if saves and gain.high < 0:
         return replace(verdict, kind="trade")

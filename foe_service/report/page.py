@@ -9,7 +9,7 @@ from foe_service.evaluation import DEFAULT_POLICY
 from foe_service.report import plots
 from foe_service.report.estimate import FEWEST_TO_ADVISE, Z
 from foe_service.report.findings import Findings
-from foe_service.report.units import Unit, number, percent, signed
+from foe_service.report.units import Unit, budget, number, percent, signed
 from foe_service.tasks import MODEL_LABELLED
 
 
@@ -48,7 +48,12 @@ def _template() -> Template:
         autoescape=True,
         undefined=StrictUndefined,
     )
-    environment.filters |= {"number": number, "percent": percent, "signed": signed}
+    environment.filters |= {
+        "budget": budget,
+        "number": number,
+        "percent": percent,
+        "signed": signed,
+    }
     environment.filters["count"] = "{:,}".format
     environment.globals |= {"Z": Z, "FEWEST_TO_ADVISE": FEWEST_TO_ADVISE}
     return environment.get_template("report.html")

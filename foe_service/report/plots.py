@@ -72,8 +72,11 @@ def curve(findings: Findings, unit: Unit, axes: Axes) -> None:
         return max(score.cost, 0) ** 0.5, unit.value(score.quality)
 
     points = sorted(evaluation.curve, key=lambda point: point.cost)
-    band = [Estimate(point.quality, Z * point.error) for point in points]
-    _line(axes, [at(point)[0] for point in points], band, unit)
+    # A budget mixes two points, which is straight in cost and so bent on this scale.
+    costs, *columns = np.array([(max(p.cost, 0), p.quality, Z * p.error) for p in points]).T
+    roots = np.union1d(costs**0.5, np.linspace(costs[0] ** 0.5, costs[-1] ** 0.5, 40))
+    band = map(Estimate, *(np.interp(roots**2, costs, column) for column in columns))
+    _line(axes, roots.tolist(), list(band), unit)
     if findings.oracle:
         axes.axhline(unit.value(findings.oracle.mean), color=SOFT, linestyle=":")
     best = evaluation.experts[evaluation.best_expert]
@@ -89,8 +92,8 @@ def curve(findings: Findings, unit: Unit, axes: Axes) -> None:
     reach = max(root for root, _ in [*experts, *others, at(points[-1])]) or 1
     axes.set_xlim(-0.05 * reach, 1.05 * reach)
     label_width = 14 + 7 * len(number(reach**2 / 10, 1))
-    costs = _round_costs(reach, gap=max(label_width, 34) / axes.bbox.width)
-    axes.set_xticks(np.sqrt(costs), map(number, costs))
+    ticks = _round_costs(reach, gap=max(label_width, 34) / axes.bbox.width)
+    axes.set_xticks(np.sqrt(ticks), map(number, ticks))
     axes.set_xlabel("Mean cost of a request (square-root scale)")
     _quality_axis(axes, unit)
     _number(axes, experts, others)

@@ -66,6 +66,8 @@ def _grouping(trial: Trial) -> tuple[Grouping, list[str], Sequence[str]]:
     backing = np.concatenate([part.support.sum(1).max(1) / part.count[:, 0] for part in parts])
     low, high = np.quantile(backing, [1 / 3, 2 / 3])
     thirds = (backing > low).astype(int) + (backing >= high)
+    # Where most rows tie at one end, both quantiles are there.
+    thirds[backing == backing.min()], thirds[backing == backing.max()] = 0, 2
     return "agreement", [AGREEMENT[third] for third in thirds], AGREEMENT
 
 

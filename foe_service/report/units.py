@@ -1,6 +1,7 @@
 """Numbers as a reader sees them. Inside, `regress` has minus the squared error; here, its root."""
 
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 
 import numpy as np
 
@@ -12,6 +13,11 @@ def number(value: float, digits: int = 3) -> str:
     rounded = float(f"{value:.{digits}g}") + 0.0
     plain = 1000 <= abs(rounded) < 1e9
     return (f"{rounded:,.0f}" if plain else f"{rounded:g}").replace("-", "−")
+
+
+def budget(cost: float) -> str:
+    """To be typed in, and so in plain digits and never below the cost."""
+    return f"{Context(2, ROUND_CEILING).create_decimal(f'{cost:.9g}'):f}"
 
 
 def percent(share: float) -> str:
