@@ -187,6 +187,7 @@ def test_by_keyboard_alone_from_a_wrong_key_to_an_answer(browser, url):
         expect(page.get_by_role("alert")).to_have_text("That key was not accepted.")
         unlock(page)
         expect(page.get_by_role("radio", name="Text")).to_be_focused()
+        page.keyboard.press("Enter")  # spends nothing
         tab_to(page, "text")
         page.keyboard.press("Control+A")
         page.keyboard.type("[1, 2]")
@@ -194,6 +195,7 @@ def test_by_keyboard_alone_from_a_wrong_key_to_an_answer(browser, url):
         expect(page.locator("#aim")).to_contain_text("Default policy")
         page.keyboard.press("Home")
         expect(page.locator(".marker")).to_have_attribute("style", re.compile("left: 0%"))
+        page.keyboard.press("Enter")  # nor does this
         page.keyboard.press("End")
         expect(page.locator(".marker")).to_have_attribute("style", re.compile("left: 100%"))
         tab_to(page, "ask")

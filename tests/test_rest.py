@@ -1,4 +1,6 @@
 import json
+import re
+from urllib.parse import urljoin
 
 import crowd
 import httpx
@@ -93,6 +95,14 @@ def test_the_server_describes_itself(client):
     assert [client.get(route).status_code for route in ("/healthz", "/readyz", "/docs")] == [
         200
     ] * 3
+
+
+def test_the_reference_stays_behind_a_proxys_prefix(client):
+    (named,) = re.findall(r"url: '(.*)'", client.get("/docs").text)
+    schema = urljoin("http://proxy/in/here/docs", named)
+    assert schema == "http://proxy/in/here/openapi.json"
+    (server,) = client.get("/openapi.json").json()["servers"]
+    assert urljoin(schema, server["url"]) == "http://proxy/in/here/"
 
 
 @pytest.mark.parametrize("route", POSTS)

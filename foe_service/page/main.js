@@ -88,6 +88,8 @@ $("question").onkeydown = (event) => {
   if (event.ctrlKey || event.metaKey) {
     event.preventDefault();
     ask();
+  } else if (event.target.matches("[type=range], [type=radio]")) {
+    event.preventDefault(); // the browser would submit the form
   }
 };
 $("unlock").onsubmit = (event) => {

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 
 from foe_service.errors import InputError, suggestion
 from foe_service.gateway import Gateway
@@ -66,6 +67,7 @@ def create_app(gateway: Gateway) -> FastAPI:
         summary="Fusion of Experts: ask only the models a request needs, and fuse their answers.",
         version=version("foe-service"),
         lifespan=watching,
+        docs_url=None,
         redoc_url=None,
     )
     handle_errors(app)
@@ -119,8 +121,15 @@ def create_app(gateway: Gateway) -> FastAPI:
     add_chat_routes(app, gateway)
     add_status_routes(app, gateway)
     add_page_routes(app)
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        """FastAPI's own has absolute paths, which miss a proxy's prefix."""
+        return get_swagger_ui_html(openapi_url="openapi.json", title=app.title)
+
     # The guard checks keys; this gives /docs its button for entering one.
     api = app.openapi()
     api["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    api["servers"] = [{"url": "."}]
     api["security"] = [{"key": []}, {}]
     return app
