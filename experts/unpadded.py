@@ -92,7 +92,7 @@ class _Attention(nn.Module):
     def __init__(self, parts: Parts, heads: int) -> None:
         super().__init__()
         three = (parts.query, parts.key, parts.value)
-        self.project = nn.Linear(parts.query.in_features, 3 * parts.query.out_features)
+        self.project = nn.Linear(parts.key.in_features, 3 * parts.key.out_features, device="meta")
         self.project.weight = nn.Parameter(torch.cat([each.weight for each in three]))
         self.project.bias = nn.Parameter(torch.cat([each.bias for each in three]))
         self.heads = heads
