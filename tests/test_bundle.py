@@ -11,6 +11,7 @@ from foe_service.bundle import VERSION, load_bundle, save_bundle
 from foe_service.errors import InputError
 
 FIXTURES = Path(__file__).with_name("fixtures")
+RELEASED = sorted(FIXTURES.glob("v*/*"))
 
 
 def contents(folder):
@@ -67,16 +68,26 @@ def test_a_bundle_from_a_later_release_is_refused_by_name(project, tmp_path):
         load_bundle(tmp_path)
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-@pytest.mark.parametrize("task", ["classify", "choose", "regress", "generate"])
-def test_every_format_version_opens_and_answers_as_it_did(foe, version, task):
-    folder = FIXTURES / f"v{version}" / task
-    ran = foe("predict", folder / "bundle", folder / "records.jsonl", "--budget", 1)
-    then = (folder / "predictions.jsonl").read_text().splitlines()
-    for line, old in zip(ran.stdout.splitlines(), map(json.loads, then), strict=True):
-        new = json.loads(line)
-        for key, value in old.items():
-            assert new[key] == pytest.approx(value, abs=1e-4), key
+def assert_holds(new, old, place=""):
+    """A later release may add fields, and another processor may round differently."""
+    if isinstance(old, dict):
+        for key in old:
+            assert_holds(new[key], old[key], f"{place}.{key}")
+    elif isinstance(old, list):
+        for i, pair in enumerate(zip(new, old, strict=True)):
+            assert_holds(*pair, f"{place}.{i}")
+    else:
+        assert new == pytest.approx(old, abs=1e-4), place
+
+
+@pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: str(folder.relative_to(FIXTURES)))
+def test_every_released_bundle_opens_and_answers_as_it_did(foe, folder):
+    then = list(map(json.loads, (folder / "predictions.jsonl").read_text().splitlines()))
+    assert len(then) >= 5
+    for old in then:
+        ran = foe("predict", folder / "bundle", folder / "records.jsonl", *old["policy"].split())
+        now = list(map(json.loads, ran.stdout.splitlines()))
+        assert_holds(now, old["predictions"], old["policy"])
 
 
 def test_the_published_fuser_and_planner_train_save_and_answer(project, foe, small, tmp_path):
