@@ -1,1 +1,1 @@
-"""The measurements in docs/benchmarks.md. Run `python -m benchmarks --help`."""
+"""The measurements in docs/reference/benchmarks.md. Run `python -m benchmarks --help`."""

@@ -5,17 +5,12 @@ import importlib
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-PARTS = (
-    "classification",
-    "language",
-    "guarantees",
-    "speed",
-    "workers",
-    "scaling",
-    "emr",
-    "merging",  # last, since it stops without mergekit
-)
+PAGE = Path(__file__).parents[1] / "docs/reference/benchmarks.md"
+PARTS = {
+    **dict.fromkeys(["classification", "language", "guarantees"], "quality"),
+    # Merging is last, since it stops without mergekit.
+    **dict.fromkeys(["speed", "workers", "scaling", "emr", "merging"], "performance"),
+}
 
 
 def main() -> None:
@@ -24,7 +19,7 @@ def main() -> None:
     parser.add_argument("--only", choices=PARTS, action="append", help="default: all parts")
     args = parser.parse_args()
     for part in args.only or PARTS:
-        text = importlib.import_module(f"benchmarks.{part}").run(args.data)
+        text = importlib.import_module(f"benchmarks.{PARTS[part]}.{part}").run(args.data)
         print(text, flush=True)
         marked = re.compile(f"(?<=<!-- {part} -->\n).*(?=<!-- /{part} -->)", re.DOTALL)
         before, after = marked.split(PAGE.read_text())

@@ -5,11 +5,11 @@ from pathlib import Path
 import yaml
 
 from benchmarks.sets import SCRATCH
-from foe_service.config import Config, load_config
+from foe_service.config.loader import Config, load_config
 
 MODULE = """
 from pathlib import Path
-from foe_service.files import read_json_lines
+from foe_service.core.files import read_json_lines
 
 ROWS = [row["outputs"] for _, row in read_json_lines(Path({records!r}))]
 

@@ -8,12 +8,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from foe_service.bundle import Bundle, load_bundle
-from foe_service.config import load_config
-from foe_service.dataset import Dataset, read_collected
-from foe_service.records import Record
-from foe_service.sources import Source
-from foe_service.tasks import labelled
+from foe_service.bundle.bundle import Bundle
+from foe_service.bundle.dataset import Dataset, read_collected
+from foe_service.bundle.store import load_bundle
+from foe_service.config.loader import load_config
+from foe_service.data.records import Record
+from foe_service.data.sources import Source
+from foe_service.training.targets import labelled
 from frugal.replay import Priced
 
 FOE = Path(sys.executable).with_name("foe")
@@ -57,9 +58,9 @@ def records(folder: Path, split: str) -> list[Record]:
 def priced(bundle: Bundle, rows: list[Record]) -> Priced:
     config = bundle.own_config()
     dataset = Dataset.encode(
-        labelled(rows, config, bundle.names), bundle.names, bundle.task, bundle.sketch
+        labelled(rows, config, bundle.names), bundle.names, bundle.task, bundle.input_encoder
     )
-    return bundle.tariff(config).apply(dataset)
+    return bundle.cost_model(config).apply(dataset)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

@@ -1,5 +1,5 @@
 # Two workers, a job that collects and trains, then the gateway. As it stands, it runs the demo.
-# For your own experts, change the lines marked "yours". See docs/deployment.md.
+# For your own experts, change the lines marked "yours". See docs/guides/deployment.md.
 name: foe
 
 x-foe: &foe

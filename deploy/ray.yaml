@@ -1,4 +1,4 @@
-# The demo on Ray Serve. See docs/deployment.md.
+# The demo on Ray Serve. See docs/guides/deployment.md.
 #   foe demo --output foe-demo --no-serve && serve run deploy/ray.yaml
 http_options:
   host: 127.0.0.1 # before you widen this, set FOE_API_KEY and remove `no_auth`

@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foe_service.api import collect, load, train
-    from foe_service.client import Client
-    from foe_service.errors import InputError
-    from foe_service.estimator import FusionClassifier
-    from foe_service.model import Model
-    from foe_service.prediction import NoAnswerError, Prediction
+    from foe_service.api.client import Client
+    from foe_service.api.estimator import FusionClassifier
+    from foe_service.api.functions import collect, load, train
+    from foe_service.api.model import Model
+    from foe_service.core.errors import InputError
+    from foe_service.core.prediction import NoAnswerError, Prediction
 
 __all__ = [
     "Client",
@@ -28,13 +28,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Client": "client",
-    "FusionClassifier": "estimator",
-    "InputError": "errors",
-    "Model": "model",
-    "NoAnswerError": "prediction",
-    "Prediction": "prediction",
-    **dict.fromkeys(["collect", "load", "train"], "api"),
+    "Client": "api.client",
+    "FusionClassifier": "api.estimator",
+    "InputError": "core.errors",
+    "Model": "api.model",
+    "NoAnswerError": "core.prediction",
+    "Prediction": "core.prediction",
+    **dict.fromkeys(["collect", "load", "train"], "api.functions"),
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

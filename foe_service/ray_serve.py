@@ -1,8 +1,8 @@
 """The service on Ray Serve: a deployment for each expert, and one for the gateway.
 
-Ray only carries the calls. The routes, the guard and the request loop are those of `foe serve`, and
-an expert is hosted as `foe worker` hosts it. Replicas get paths and read the config themselves, so
-no key that it names passes through Ray.
+Ray only carries the calls. The routes, middleware and request loop are those of `foe serve`, and an
+expert is hosted as `foe worker` hosts it. Replicas get paths and read the config themselves, so no
+key that it names passes through Ray.
 """
 
 import asyncio
@@ -18,17 +18,26 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from experts.base_spec import Spec
-from experts.remote.spec import RemoteSpec
+from experts.core.types import (
+    STRICT,
+    Amount,
+    Expert,
+    ExpertError,
+    Input,
+    Options,
+    OutageError,
+    Output,
+)
+from experts.host import TurnedAway
 from experts.remote.wire import Call, read_reply, write_call, write_reply
-from experts.types import STRICT, Amount, Expert, ExpertError, Input, Options, OutageError, Output
-from experts.worker import TurnedAway
-from foe_service.config import Config, load_config
-from foe_service.errors import InputError
-from foe_service.limits import GATEWAY_BODY_MB, MAX_REQUESTS
-from foe_service.logs import log_to_stderr
-from foe_service.pool import start_replicas
-from foe_service.rest.guard import Access, Guard
+from experts.specs.base import Spec
+from experts.specs.remote import RemoteSpec
+from foe_service.config.loader import Config, load_config
+from foe_service.core.defaults import GATEWAY_BODY_MB, MAX_REQUESTS
+from foe_service.core.errors import InputError
+from foe_service.core.logs import log_to_stderr
+from foe_service.pool.pool import start_replicas
+from foe_service.rest.middleware import Access, Middleware
 from foe_service.rest.worker import hosts_for, load_hosts
 
 GATEWAY = "foe-gateway"
@@ -58,7 +67,7 @@ def build(args: Arguments) -> serve.Application:
         for name, spec in load_config(args.config).experts.items()
         if _is_local(spec)
     }
-    # Ray would queue requests past its limit, where the guard refuses those past its own at once.
+    # Ray would queue requests past its limit, where we refuse those past ours at once.
     gateway = _deployment(serve.ingress()(GatewayReplica), GATEWAY, 2 * args.max_requests)
     return gateway.bind(args, experts)
 
@@ -126,10 +135,10 @@ class GatewayReplica:
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         # These import torch, which an expert's replica may not need.
-        from foe_service.bundle import load_bundle
-        from foe_service.gateway import Gateway
+        from foe_service.bundle.store import load_bundle
+        from foe_service.engine.engine import Engine
         from foe_service.rest.app import create_app
-        from foe_service.service import Service
+        from foe_service.rest.gateway import Gateway
 
         log_to_stderr(as_json=True)
         args = self._args
@@ -137,11 +146,11 @@ class GatewayReplica:
         if not (access.keys or args.no_auth):  # a replica cannot tell where Ray's proxy listens
             raise InputError("set a key in FOE_API_KEY, or `no_auth: true` to let anyone call")
         bundle, config = load_bundle(args.bundle), load_config(args.config)
-        service = Service(bundle, config, not args.no_steer, args.max_cost, self._start)
+        engine = Engine(bundle, config, not args.no_steer, args.max_cost, self._start)
         # A new bundle keeps this config, since other experts would need other deployments.
-        gateway = Gateway(service, args.bundle)
+        gateway = Gateway(engine, args.bundle)
         await self._wait_for_experts()
-        return Guard(create_app(gateway), access, gateway.telemetry.served)
+        return Middleware(create_app(gateway), access, gateway.metrics.served)
 
     async def _wait_for_experts(self) -> None:
         """Requests come as soon as this replica is up, which one dead expert must not prevent."""

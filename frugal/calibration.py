@@ -2,7 +2,7 @@
 
 The curve comes from training rows, each replayed by the planner of the fold that left it out. The
 planner that serves pools those folds, and is measured on held-out rows. Those trained no model and
-have no say in the rates, which is what gives `tolerance` its guarantee.
+have no say in the cost weights, which is what gives `tolerance` its guarantee.
 """
 
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from frugal.planner import EVERYONE, Planner
 from frugal.replay import Outcomes, Priced, replay
 from fuser.arrays import Floats, Ints
 
-RATES = 24
+POINTS = 24
 PILOT_ROWS = 200
 
 
@@ -33,72 +33,77 @@ class Folds:
         forecaster = type(first.forecaster).pooled([p.forecaster for p in self.planners])
         return Planner(replace(first.fuser, scorer=scorer), forecaster)
 
-    def replay(self, rows: Priced, rates: Floats, openers: Ints | None = None) -> Outcomes:
+    def replay(
+        self, rows: Priced, cost_weights: Floats, first_experts: Ints | None = None
+    ) -> Outcomes:
         folds = len(self.planners)
         own = [np.arange(fold, len(rows), folds) for fold in range(folds)]
         parts = [
-            replay(p, rows.take(i), rates, openers) for p, i in zip(self.planners, own, strict=True)
+            replay(p, rows.take(i), cost_weights, first_experts)
+            for p, i in zip(self.planners, own, strict=True)
         ]
         return Outcomes.joined(parts, order=np.concatenate(own).argsort())
 
 
 @dataclass(frozen=True)
-class Calibration:
+class OperatingPoints:
     curve: Curve
     # [points, held-out rows]: each point's quality short of asking everyone.
-    shortfalls: Floats
+    quality_gaps: Floats
 
     @classmethod
     def measure(cls, folds: Folds, trained: Priced, held_out: Priced) -> Self:
-        rates = _choose_rates(folds, trained)
-        outcomes = folds.replay(trained, rates)
-        shortfalls = np.zeros((len(rates), 0))
+        cost_weights = _choose_cost_weights(folds, trained)
+        outcomes = folds.replay(trained, cost_weights)
+        quality_gaps = np.zeros((len(cost_weights), 0))
         if len(held_out):
-            served = replay(folds.pooled, held_out, rates)
-            shortfalls = served.quality[-1] - served.quality
-            shift = _cost_of_pooling(served.cost - folds.replay(held_out, rates).cost)
+            served = replay(folds.pooled, held_out, cost_weights)
+            quality_gaps = served.quality[-1] - served.quality
+            shift = _cost_of_pooling(served.cost - folds.replay(held_out, cost_weights).cost)
             outcomes = replace(outcomes, cost=outcomes.cost + shift[:, None])
-        curve = curve_of(rates, outcomes)
-        return cls(replace(curve, singles=_singles(folds, trained, rates[0])), shortfalls)
+        curve = curve_of(cost_weights, outcomes)
+        return cls(replace(curve, singles=_singles(folds, trained, cost_weights[0])), quality_gaps)
 
 
-def _singles(folds: Folds, trained: Priced, highest_rate: float) -> tuple[Point, ...]:
-    """Each expert alone, but for the cheapest, which the highest rate comes to by itself."""
+def _singles(folds: Folds, trained: Priced, highest_weight: float) -> tuple[Point, ...]:
+    """Each expert alone, but for the cheapest, which the highest cost weight comes to by itself."""
     known = np.flatnonzero(trained.examples.asked.any(0))
     prices = trained.price.mean(0)[known]
-    openers = known[prices > prices.min()]
-    if not len(openers) or not folds.planners[0].forecaster.opens_with_anyone:
+    first_experts = known[prices > prices.min()]
+    if not len(first_experts) or not folds.planners[0].forecaster.starts_with_anyone:
         return ()
-    rates = np.full(len(openers), highest_rate)
-    points = curve_of(rates, folds.replay(trained, rates, openers)).points
-    return tuple(replace(p, opener=k) for p, k in zip(points, openers.tolist(), strict=True))
+    cost_weights = np.full(len(first_experts), highest_weight)
+    points = curve_of(cost_weights, folds.replay(trained, cost_weights, first_experts)).points
+    return tuple(
+        replace(p, first_expert=k) for p, k in zip(points, first_experts.tolist(), strict=True)
+    )
 
 
 def _cost_of_pooling(differences: Floats) -> Floats:
-    """The pooled planner is surer than its folds, so at one rate it may spend less. This is the
-    mean of [rates, rows] paired differences, shrunk to zero where it could be noise."""
+    """The pooled planner is surer than its folds, so at one cost weight it may spend less. This
+    is the mean of [points, rows] paired differences, shrunk to zero where it could be noise."""
     mean = differences.mean(1)
     noise = differences.var(1) / differences.shape[1]
     return mean * np.maximum(0, 1 - noise / (mean * mean + 1e-300))
 
 
-def curve_of(rates: Floats, outcomes: Outcomes) -> Curve:
+def curve_of(cost_weights: Floats, outcomes: Outcomes) -> Curve:
     quality = outcomes.quality
     errors = quality.std(1) / np.sqrt(quality.shape[1])
-    columns = (rates, outcomes.cost.mean(1), quality.mean(1), outcomes.calls.mean(1), errors)
+    columns = (cost_weights, outcomes.cost.mean(1), quality.mean(1), outcomes.calls.mean(1), errors)
     return Curve(tuple(Point(*values) for values in np.stack(columns, axis=1).tolist()))
 
 
-def _choose_rates(folds: Folds, trained: Priced) -> Floats:
-    """Rates whose costs spread over the whole range, found on a few rows. EVERYONE comes last."""
+def _choose_cost_weights(folds: Folds, trained: Priced) -> Floats:
+    """Weights whose costs spread over the whole range, found on a few rows. EVERYONE is last."""
     prices = trained.price.mean(0)[trained.examples.asked.any(0)]
     paid = prices[prices > 0] if prices.any() else np.ones(1)
-    # From a rate at which no gain repays the step between two prices, to one where any gain does.
+    # From a weight at which no gain repays the step between two prices, to one where any does.
     steps = np.diff(np.unique([0, *paid]))
     wide = np.geomspace(10 / max(steps.min(), paid.min() / 1000), 1e-5 / paid.max(), 64)
     pilot = slice(min(PILOT_ROWS, max(40, len(trained) // 4)))
     cost = folds.replay(trained.take(pilot), wide).cost.mean(1)
     # Even steps in the root of the cost: quality changes fastest where little is spent.
     progress = np.sqrt(np.maximum.accumulate(cost - cost[0])) + np.linspace(0, 1e-6, len(wide))
-    chosen = np.interp(np.linspace(0, progress[-1], RATES), progress, np.log(wide))
+    chosen = np.interp(np.linspace(0, progress[-1], POINTS), progress, np.log(wide))
     return np.append(np.exp(chosen), EVERYONE)

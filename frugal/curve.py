@@ -1,4 +1,4 @@
-"""The cost-quality curve, and the rate that each policy picks from it."""
+"""The cost-quality curve, and the point that each policy picks from it."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -15,20 +15,20 @@ DEFAULT_SLACK = 0.005  # the default policy may fall this share short of the bes
 
 @dataclass(frozen=True)
 class Point:
-    """An operating point: what running the planner at one rate costs and achieves, on average."""
+    """An operating point: what the planner at one cost weight costs and achieves, on average."""
 
-    rate: float
+    cost_weight: float
     cost: float
     quality: float
     calls: float
     error: float  # the standard error of `quality`
-    opener: int = PLANNED
+    first_expert: int = PLANNED
 
 
 @dataclass(frozen=True)
 class Curve:
-    points: tuple[Point, ...]  # by falling rate; the last asks everyone
-    # One expert, and another only if it fails. A forecast can err, and no rate may come to these.
+    points: tuple[Point, ...]  # by falling cost weight; the last asks everyone
+    # One expert, and another only if it fails. A forecast can err, and no weight may come to these.
     singles: tuple[Point, ...] = ()
 
     @property
@@ -58,24 +58,24 @@ class Curve:
         return min(good, key=lambda point: point.cost)
 
     def around(self, budget: float) -> tuple[Point, Point, float]:
-        """The neighbours on the frontier, and the dearer one's share in the mix that costs this."""
+        """The neighbours on the frontier, and the costlier one's share in a mix at this cost."""
         frontier = self.frontier
         place = bisect_left(frontier, budget, key=lambda point: point.cost)
         if place in (0, len(frontier)):
             end = frontier[min(place, len(frontier) - 1)]
             return end, end, 0.0
-        cheaper, dearer = frontier[place - 1], frontier[place]
-        return cheaper, dearer, (budget - cheaper.cost) / (dearer.cost - cheaper.cost)
+        cheaper, costlier = frontier[place - 1], frontier[place]
+        return cheaper, costlier, (budget - cheaper.cost) / (costlier.cost - cheaper.cost)
 
     def for_budget(self, budget: float, draw: float) -> Point:
         """The point for one request, given a number drawn uniformly from [0, 1)."""
-        cheaper, dearer, share = self.around(budget)
-        return dearer if draw < share else cheaper
+        cheaper, costlier, share = self.around(budget)
+        return costlier if draw < share else cheaper
 
 
 def aims(points: Sequence[Point]) -> tuple[Floats, Ints]:
-    """The rates and openers to replay these points with."""
-    return np.array([p.rate for p in points]), np.array([p.opener for p in points])
+    """The cost weights and first experts to replay these points with."""
+    return np.array([p.cost_weight for p in points]), np.array([p.first_expert for p in points])
 
 
 def _slope(left: Point, right: Point) -> float:

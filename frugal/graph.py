@@ -1,9 +1,10 @@
 """The subset graph, pruned, for a batch of rows.
 
 A node is a set of experts yet to be asked; the empty set is where the request stands. The edge
-from S to S+k is as long as k's *toll*: its price times the rate at which money is traded for loss.
-The edge from S to the sink is the loss expected from answering with S. Every order of a set has
-the same length, so the shortest path is found by summing tolls and taking the least.
+from S to S+k is as long as k's *weighted cost*: its price times the cost weight, which is the loss
+that one unit of money is worth. The edge from S to the sink is the loss expected from answering
+with S. Every order of a set has the same length, so the shortest path is found by summing the
+weighted costs of each set, adding its loss, and taking the least.
 """
 
 from dataclasses import dataclass
@@ -27,11 +28,11 @@ class Graph:
     nodes: Floats
     loss: Floats  # [rows, nodes]: the edge to the sink; inf where there is none
 
-    def lengths(self, tolls: Floats) -> Floats:
-        """[rows, nodes]: the length of the path through each node, given [rows, width] tolls."""
-        return tolls @ self.nodes.T + self.loss
+    def lengths(self, weighted_costs: Floats) -> Floats:
+        """[rows, nodes]: the length of the path through each node, from [rows, width] edges."""
+        return weighted_costs @ self.nodes.T + self.loss
 
-    def to_networkx(self, row: int, tolls: Floats) -> "nx.DiGraph":
+    def to_networkx(self, row: int, weighted_costs: Floats) -> "nx.DiGraph":
         """One row's graph, edge by edge. Nodes are frozensets of experts."""
         import networkx as nx
 
@@ -42,17 +43,17 @@ class Graph:
         for node, loss in zip(sets, self.loss[row], strict=True):
             if np.isfinite(loss):
                 graph.add_edge(node, SINK, weight=float(loss))
-            for expert, toll in zip(members.tolist(), tolls[row], strict=True):
+            for expert, weighted_cost in zip(members.tolist(), weighted_costs[row], strict=True):
                 if expert not in node and node | {expert} in graph:
-                    graph.add_edge(node, node | {expert}, weight=float(toll))
+                    graph.add_edge(node, node | {expert}, weight=float(weighted_cost))
         return graph
 
-    def solve_exactly(self, row: int, tolls: Floats) -> tuple[float, frozenset[int]]:
+    def solve_exactly(self, row: int, weighted_costs: Floats) -> tuple[float, frozenset[int]]:
         """The shortest path's length and last set, by networkx: what `lengths` must agree with."""
         import networkx as nx
 
         # Bellman-Ford, because a forecast loss may dip below zero.
-        graph = self.to_networkx(row, tolls)
+        graph = self.to_networkx(row, weighted_costs)
         length, path = nx.single_source_bellman_ford(graph, frozenset(), SINK)
         return length, path[-2]
 

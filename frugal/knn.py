@@ -16,8 +16,8 @@ from frugal.graph import Graph, subsets
 from fuser.arrays import Bools, Floats, Ints
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
-from fuser.neighbours import Index
-from fuser.simple import merits
+from fuser.scorers.neighbours import Index
+from fuser.scorers.simple import solo_qualities
 
 NEAREST = 15
 
@@ -30,7 +30,7 @@ class OneEdge:
     def take(self, rows: Ints) -> Self:
         return type(self)(self.loss[rows], self.opening[rows])
 
-    def graph(self, candidates: Bools, tolls: Floats) -> Graph:
+    def graph(self, candidates: Bools, weighted_costs: Floats) -> Graph:
         rows, experts = candidates.shape
         loss = self.loss.copy()
         best = np.where(candidates, loss[:, 1:], np.inf).argmin(1)
@@ -41,18 +41,18 @@ class OneEdge:
 @dataclass(frozen=True)
 class Knn:
     name: ClassVar[str] = "knn"
-    opens_with_anyone: ClassVar[bool] = False
+    starts_with_anyone: ClassVar[bool] = False
     crossfit: CrossFit
     rows: Ints  # the reference rows
-    merit: Floats  # [experts]
+    solo_quality: Floats  # [experts]
 
     @classmethod
     def fit_folds(cls, crossfit: CrossFit, prices: Floats, seed: int) -> list[Self]:
         examples, folds = crossfit.examples, len(crossfit.fusers)
         rows = np.arange(min(len(examples), Index.capacity(examples.evidence)))
-        merit = merits(crossfit.task, examples)
+        solo_quality = solo_qualities(crossfit.task, examples)
         kept = replace(crossfit, examples=examples.take(rows))
-        return [cls(kept, rows[rows % folds != fold], merit) for fold in range(folds)]
+        return [cls(kept, rows[rows % folds != fold], solo_quality) for fold in range(folds)]
 
     @classmethod
     def pooled(cls, members: Sequence[Self]) -> Self:
@@ -69,7 +69,7 @@ class Knn:
 
     def forecast(self, fuser: Fuser, evidence: Evidence, belief: Floats) -> OneEdge:
         opening = ~evidence.answerable
-        loss = np.tile(np.append(0, -self.merit), (len(evidence), 1))
+        loss = np.tile(np.append(0, -self.solo_quality), (len(evidence), 1))
         if not opening.all():
             loss[~opening] = self._losses(evidence.take(np.flatnonzero(~opening)))
         return OneEdge(loss, opening)

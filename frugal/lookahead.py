@@ -1,13 +1,15 @@
 """The default forecaster: a network that prices every set of experts at once.
 
-The fuser's doubt is split into *causes*, one from each fold's network. For the state at hand, a
-cause has a size and a resistance, and each expert a push against it. A set of experts removes
+The predicted gain is a sum of *terms*, one from each fold's network. For the state at hand, a term
+has a scale and a threshold, and each expert has an effect on it. A set of experts removes
 
-    size × (σ(resistance) − σ(resistance − the sum of their pushes))
+    scale × (σ(threshold) − σ(threshold − the sum of their effects))
 
-of the loss. With little resistance, experts stand in for each other; with much, they only help
-together. The network learns from the out-of-fold answers of the fuser that will serve, judged by
-what that fuser says once it has heard everyone, which is far less noisy than the label.
+of the expected loss. With a low threshold, experts stand in for each other; with a high one, they
+only help together.
+
+The network learns from the out-of-fold answers of the fuser that will serve, judged by what that
+fuser says once it has heard everyone, which is far less noisy than the label.
 """
 
 from collections.abc import Sequence
@@ -18,12 +20,12 @@ import numpy as np
 from scipy.special import expit
 
 from frugal.graph import Graph, subsets
-from frugal.lessons import Lessons, random_states, visited_states
+from frugal.training_set import PlannerTrainingSet, random_states, visited_states
 from fuser.arrays import Bools, Floats, Ints, in_parallel
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
 from fuser.network import BATCH, Batch, Network, Schedule
-from fuser.task import Task
+from fuser.tasks.base import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,61 +38,67 @@ def _read(task: Task, evidence: Evidence, belief: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class Causes:
-    doubt: Floats  # [rows]
-    size: Floats  # [rows, causes]
-    resistance: Floats  # [rows, causes]
-    push: Floats  # [rows, experts, causes]
+class GainModel:
+    expected_loss: Floats  # [rows]
+    scale: Floats  # [rows, terms]
+    threshold: Floats  # [rows, terms]
+    effect: Floats  # [rows, experts, terms]
 
     def take(self, rows: Ints) -> Self:
-        return type(self)(self.doubt[rows], self.size[rows], self.resistance[rows], self.push[rows])
+        return type(self)(
+            self.expected_loss[rows], self.scale[rows], self.threshold[rows], self.effect[rows]
+        )
 
-    def graph(self, candidates: Bools, tolls: Floats) -> Graph:
-        members = self._shortlist(candidates, tolls)
+    def graph(self, candidates: Bools, weighted_costs: Floats) -> Graph:
+        members = self._shortlist(candidates, weighted_costs)
         nodes = subsets(members.shape[1], members.shape[1])
-        push = self.push[np.arange(len(members))[:, None], members]
-        left = np.vecdot(expit(self.resistance[:, None] - nodes @ push), self.size[:, None])
-        return Graph(members, nodes, left + (self.doubt[:, None] - left[:, :1]))
+        effect = self.effect[np.arange(len(members))[:, None], members]
+        left = np.vecdot(expit(self.threshold[:, None] - nodes @ effect), self.scale[:, None])
+        return Graph(members, nodes, left + (self.expected_loss[:, None] - left[:, :1]))
 
-    def _shortlist(self, candidates: Bools, tolls: Floats) -> Ints:
+    def _shortlist(self, candidates: Bools, weighted_costs: Floats) -> Ints:
         rows, experts = candidates.shape
         if experts <= SHORTLIST:
             return np.arange(experts)[None].repeat(rows, 0)
-        # What an expert would gain were there no resistance, so that pairs are found too.
-        at_stake = self.size * expit(self.resistance)
-        promise = np.vecdot(np.tanh(self.push / 2), at_stake[:, None]) + 1e-12
-        # Ranks by promise where tolls are slight, and by promise per toll where they are not.
-        worth = promise / (tolls + 0.1 * np.maximum.reduce(promise, 1, keepdims=True))
-        # No gain repays a toll above 1. If somebody must be asked all the same, the cheapest is.
-        cost = np.where(candidates, np.where(tolls > 1, tolls - promise, -worth), np.inf)
+        # What an expert would gain were there no threshold, so that pairs are found too.
+        at_stake = self.scale * expit(self.threshold)
+        promise = np.vecdot(np.tanh(self.effect / 2), at_stake[:, None]) + 1e-12
+        # Ranks by promise where costs are slight, and by promise per cost where they are not.
+        worth = promise / (weighted_costs + 0.1 * np.maximum.reduce(promise, 1, keepdims=True))
+        # No gain repays a weighted cost above 1. If somebody must be asked, the cheapest is.
+        cost = np.where(
+            candidates, np.where(weighted_costs > 1, weighted_costs - promise, -worth), np.inf
+        )
         return cost.argpartition(SHORTLIST - 1, axis=1)[:, :SHORTLIST]
 
 
 @dataclass(frozen=True)
 class Lookahead:
     name: ClassVar[str] = "lookahead"
-    opens_with_anyone: ClassVar[bool] = True
-    network: Network  # its outputs are [2 + experts, causes]: sizes, resistances, pushes
+    starts_with_anyone: ClassVar[bool] = True
+    network: Network  # its outputs are [2 + experts, terms]: scales, thresholds, effects
 
     @classmethod
     def fit_folds(cls, crossfit: CrossFit, prices: Floats, seed: int) -> list[Self]:
         rng, folds = np.random.default_rng([seed, 3]), len(crossfit.fusers)
         schedule = schedule_for(crossfit.examples.evidence)
-        lessons = Lessons.at(random_states(crossfit, rng), crossfit, rng)
+        training_set = PlannerTrainingSet.at(random_states(crossfit, rng), crossfit, rng)
         brief = replace(schedule, steps=schedule.steps // 3)
-        draft = cls(_fit(crossfit, lessons, np.arange(len(lessons.rows)), brief, rng))
+        draft = cls(_fit(crossfit, training_set, np.arange(len(training_set.rows)), brief, rng))
         visited = visited_states(crossfit, draft, prices, rng)
-        lessons = lessons.joined(Lessons.at(visited, crossfit, rng))
+        training_set = training_set.joined(PlannerTrainingSet.at(visited, crossfit, rng))
 
         def fit(fold: int) -> Network:
-            usable = np.flatnonzero(lessons.rows % folds != fold)
-            return _fit(crossfit, lessons, usable, schedule, np.random.default_rng([seed, 4, fold]))
+            usable = np.flatnonzero(training_set.rows % folds != fold)
+            return _fit(
+                crossfit, training_set, usable, schedule, np.random.default_rng([seed, 4, fold])
+            )
 
         return [cls(network) for network in in_parallel(fit, range(folds))]
 
     @classmethod
     def pooled(cls, members: Sequence[Self]) -> Self:
-        """The mean of their forecasts, which is their causes side by side."""
+        """The mean of their forecasts, which is their terms side by side."""
         networks = []
         # Averaging divides by the number of members, and each has outputs of its own.
         for member, own in zip(
@@ -104,16 +112,20 @@ class Lookahead:
     def work(self, fuser: Fuser) -> int:
         return fuser.scorer.work + self.network.hidden_weights.size
 
-    def forecast(self, fuser: Fuser, evidence: Evidence, belief: Floats) -> Causes:
+    def forecast(self, fuser: Fuser, evidence: Evidence, belief: Floats) -> GainModel:
         outputs = self.network(_read(fuser.task, evidence, belief))
         outputs = outputs.reshape(len(evidence), 2 + evidence.experts, -1)
-        doubt = fuser.task.doubt(belief)
-        size = expit(outputs[:, 0]) * ((doubt[:, None] + 1e-4) * (2 / outputs.shape[2]))
-        return Causes(doubt, size, outputs[:, 1], np.logaddexp(0, outputs[:, 2:]))
+        expected_loss = fuser.task.expected_loss(belief)
+        scale = expit(outputs[:, 0]) * ((expected_loss[:, None] + 1e-4) * (2 / outputs.shape[2]))
+        return GainModel(expected_loss, scale, outputs[:, 1], np.logaddexp(0, outputs[:, 2:]))
 
 
 def _fit(
-    crossfit: CrossFit, lessons: Lessons, usable: Ints, schedule: Schedule, rng: np.random.Generator
+    crossfit: CrossFit,
+    training_set: PlannerTrainingSet,
+    usable: Ints,
+    schedule: Schedule,
+    rng: np.random.Generator,
 ) -> Network:
     import torch
 
@@ -121,18 +133,18 @@ def _fit(
 
     def next_batch() -> Batch:
         chosen = rng.choice(usable, BATCH)
-        belief = lessons.belief[chosen]
-        evidence = known.take(lessons.rows[chosen], lessons.asked[chosen])
-        doubt = torch.from_numpy(task.doubt(belief)[:, None] + 1e-4)
-        extra = torch.from_numpy(lessons.extra[chosen]).float()
-        gains = torch.from_numpy(lessons.gains[chosen])
+        belief = training_set.belief[chosen]
+        evidence = known.take(training_set.rows[chosen], training_set.asked[chosen])
+        expected_loss = torch.from_numpy(task.expected_loss(belief)[:, None] + 1e-4)
+        extra = torch.from_numpy(training_set.extra[chosen]).float()
+        gains = torch.from_numpy(training_set.gains[chosen])
 
         def loss(outputs: "Tensor") -> "Tensor":
-            size, resistance = outputs[:, :1].sigmoid() * 2 * doubt, outputs[:, 1:2]
-            pushes = (extra * torch.nn.functional.softplus(outputs[:, None, 2:])).sum(2)
-            removed = size * (resistance.sigmoid() - (resistance - pushes).sigmoid())
-            # Gains vary about as much as there is doubt.
-            return ((removed - gains) ** 2 / (doubt + 0.05)).mean()
+            scale, threshold = outputs[:, :1].sigmoid() * 2 * expected_loss, outputs[:, 1:2]
+            effects = (extra * torch.nn.functional.softplus(outputs[:, None, 2:])).sum(2)
+            removed = scale * (threshold.sigmoid() - (threshold - effects).sigmoid())
+            # Gains vary about as much as the expected loss.
+            return ((removed - gains) ** 2 / (expected_loss + 0.05)).mean()
 
         return _read(task, evidence, belief), loss
 

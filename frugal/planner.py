@@ -16,23 +16,23 @@ from fuser.arrays import Bools, Floats, Ints, pick
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
 
-EVERYONE = -1.0  # the rate of the policy that asks all experts without planning
-PLANNED = -1  # in place of an opener
-BARRED = 1e200  # the toll of an expert who cannot be asked; infinity times zero would be NaN
+EVERYONE = -1.0  # the cost weight of the policy that asks all experts without planning
+PLANNED = -1  # in place of a first expert
+BARRED = 1e200  # the edge to an expert who cannot be asked; infinity times zero would be NaN
 
 
 @dataclass(frozen=True)
 class Limits:
     """Everything about each row's request but the outputs."""
 
-    rate: Floats  # [rows]: the loss that one unit of money is worth, or EVERYONE
+    cost_weight: Floats  # [rows]: the loss that one unit of money is worth, or EVERYONE
     unasked: Bools  # [rows, experts]: available, and not asked yet
     price: Floats  # [rows, experts]: what a call is expected to cost
     reserve: Floats  # [rows, experts]: the most that it can cost
     money_left: Floats | None = None  # [rows], under `max_cost`
     latency_ms: Floats | None = None  # [rows, experts], under a deadline
     time_left_ms: Floats | None = None  # [rows], likewise
-    opener: Ints | None = None  # [rows]: who is asked first whatever the path, or PLANNED
+    first_expert: Ints | None = None  # [rows]: who is asked first whatever the path, or PLANNED
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,14 @@ class Steps:
 class Forecast(Protocol):
     def take(self, rows: Ints) -> Self: ...
 
-    def graph(self, candidates: Bools, tolls: Floats) -> Graph:
+    def graph(self, candidates: Bools, weighted_costs: Floats) -> Graph:
         """The part of the subset graph that is worth searching."""
         ...
 
 
 class Forecaster(Protocol):
     name: ClassVar[str]
-    opens_with_anyone: ClassVar[bool]
+    starts_with_anyone: ClassVar[bool]
 
     @classmethod
     def fit_folds(cls, crossfit: CrossFit, prices: Floats, seed: int) -> list[Self]:
@@ -77,13 +77,13 @@ class Forecaster(Protocol):
 
 
 @dataclass(frozen=True)
-class Outlook:
+class StateEstimate:
     belief: Floats  # [rows, width]
     answerable: Bools  # [rows]
     forecast: Forecast
 
-    def take(self, rows: Ints) -> "Outlook":
-        return Outlook(self.belief[rows], self.answerable[rows], self.forecast.take(rows))
+    def take(self, rows: Ints) -> "StateEstimate":
+        return StateEstimate(self.belief[rows], self.answerable[rows], self.forecast.take(rows))
 
 
 @dataclass(frozen=True)
@@ -91,45 +91,45 @@ class Planner:
     fuser: Fuser
     forecaster: Forecaster
 
-    def look(self, evidence: Evidence) -> Outlook:
+    def look(self, evidence: Evidence) -> StateEstimate:
         belief = self.fuser(evidence)
         forecast = self.forecaster.forecast(self.fuser, evidence, belief)
-        return Outlook(belief, evidence.answerable, forecast)
+        return StateEstimate(belief, evidence.answerable, forecast)
 
 
-def decide(outlook: Outlook, limits: Limits) -> Steps:
+def decide(state: StateEstimate, limits: Limits) -> Steps:
     affordable = limits.unasked
     if limits.money_left is not None:
         affordable = affordable & (limits.reserve <= limits.money_left[:, None])
-    candidates = _in_time(affordable, outlook.answerable, limits)
-    tolls = np.maximum(limits.rate, 0)[:, None] * limits.price + 1e-12
+    candidates = _in_time(affordable, state.answerable, limits)
+    weighted_costs = np.maximum(limits.cost_weight, 0)[:, None] * limits.price + 1e-12
 
-    graph = outlook.forecast.graph(candidates, tolls)
-    rows = np.arange(len(tolls))[:, None]
+    graph = state.forecast.graph(candidates, weighted_costs)
+    rows = np.arange(len(weighted_costs))[:, None]
     members = rows, graph.members
-    tolls = np.where(candidates, tolls, BARRED)[members]
-    lengths = graph.lengths(tolls)
+    weighted_costs = np.where(candidates, weighted_costs, BARRED)[members]
+    lengths = graph.lengths(weighted_costs)
     closed = lengths > BARRED / 2
     if limits.money_left is not None:
         closed |= limits.reserve[members] @ graph.nodes.T > limits.money_left[:, None]
-    closed[:, 0] = ~outlook.answerable
+    closed[:, 0] = ~state.answerable
     lengths[closed] = np.inf
     path = graph.nodes[lengths.argmin(1)] > 0
 
     # Of the path's experts, first ask the one with the most gain for its price.
     gains = graph.loss[:, :1] - graph.loss[:, 1 : 1 + path.shape[1]]
-    first = np.where(path, (gains + 1e-9) / tolls, -np.inf).argmax(1)
+    first = np.where(path, (gains + 1e-9) / weighted_costs, -np.inf).argmax(1)
     now = path & (np.arange(path.shape[1]) == first[:, None])
     if limits.latency_ms is not None and limits.time_left_ms is not None:
         now |= path & _cannot_wait(limits.latency_ms[members], path, first, limits.time_left_ms)
     ask = np.zeros(candidates.shape, bool)
     ask[members] = now
 
-    if limits.opener is not None:
-        opens = candidates & (np.arange(candidates.shape[1]) == limits.opener[:, None])
-        ask = np.where(opens.any(1, keepdims=True) & ~outlook.answerable[:, None], opens, ask)
+    if limits.first_expert is not None:
+        opens = candidates & (np.arange(candidates.shape[1]) == limits.first_expert[:, None])
+        ask = np.where(opens.any(1, keepdims=True) & ~state.answerable[:, None], opens, ask)
 
-    everyone = limits.rate == EVERYONE
+    everyone = limits.cost_weight == EVERYONE
     if np.count_nonzero(everyone):
         # Under a cap that not everyone fits, the path above spends it best.
         if limits.money_left is not None:

@@ -1,4 +1,4 @@
-"""Running the planner over recorded outputs, at many rates at once."""
+"""Running the planner over recorded outputs, at many cost weights at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -8,7 +8,7 @@ import numpy as np
 
 from frugal.planner import Limits, Planner, decide
 from fuser.arrays import Bools, Floats, Ints, chunks, in_parallel
-from fuser.task import Examples
+from fuser.tasks.base import Examples
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class Priced:
 
 @dataclass(frozen=True)
 class Outcomes:
-    """How each row fared at each rate, [rates, rows]."""
+    """How each row fared at each cost weight, [points, rows]."""
 
     quality: Floats
     cost: Floats
     calls: Floats
     value: Floats  # the belief's first column, which is the answer where that is a number
-    turns: Ints  # [rates, rows, experts]: the step at which each was asked, from 1; 0 for never
+    turns: Ints  # [points, rows, experts]: the step at which each was asked, from 1; 0 for never
 
     @classmethod
     def joined(cls, parts: Sequence[Self], order: Ints | slice = slice(None)) -> Self:
@@ -42,43 +42,47 @@ class Outcomes:
         return cls(*(np.concatenate(table, axis=1)[:, order] for table in tables))
 
 
-def replay(planner: Planner, rows: Priced, rates: Floats, openers: Ints | None = None) -> Outcomes:
+def replay(
+    planner: Planner, rows: Priced, cost_weights: Floats, first_experts: Ints | None = None
+) -> Outcomes:
     """An expert that a row's record lacks is unavailable for that row, and free."""
 
     def run(part: slice) -> Outcomes:
-        return _replay(planner, rows.take(part), rates, openers)
+        return _replay(planner, rows.take(part), cost_weights, first_experts)
 
-    size = max(rows.examples.evidence.numbers_per_row, 100 * len(rates))
+    size = max(rows.examples.evidence.numbers_per_row, 100 * len(cost_weights))
     return Outcomes.joined(in_parallel(run, chunks(len(rows), size)))
 
 
-def _replay(planner: Planner, rows: Priced, rates: Floats, openers: Ints | None) -> Outcomes:
+def _replay(
+    planner: Planner, rows: Priced, cost_weights: Floats, first_experts: Ints | None
+) -> Outcomes:
     examples = rows.examples
-    row = np.tile(np.arange(len(examples)), len(rates))
-    rate = rates.repeat(len(examples))
+    row = np.tile(np.arange(len(examples)), len(cost_weights))
+    cost_weight = cost_weights.repeat(len(examples))
     asked: Bools = np.zeros((len(row), examples.evidence.experts), bool)
     turns = np.zeros(asked.shape, np.min_scalar_type(asked.shape[1]))
     quality, value = np.zeros((2, len(row)))
     going = np.arange(len(row))
-    state = row.copy()  # runs of one row at different rates often stand at the same place
+    state = row.copy()  # runs of one row at different weights often reach the same state
     while len(going):
         _, firsts, shared = np.unique(state[going], return_index=True, return_inverse=True)
         looked = going[firsts]
-        outlook = planner.look(examples.evidence.take(row[looked], asked[looked]))
-        reached = planner.fuser.task.quality(outlook.belief, examples.truth[row[looked]])
+        estimate = planner.look(examples.evidence.take(row[looked], asked[looked]))
+        reached = planner.fuser.task.quality(estimate.belief, examples.truth[row[looked]])
         price = rows.price[row[going]]
         unasked = examples.asked[row[going]] & ~asked[going]
-        opener = None if openers is None else openers[going // len(examples)]
-        limits = Limits(rate[going], unasked, price, price, opener=opener)
-        ask = decide(outlook.take(shared), limits).ask
-        quality[going] = np.where(outlook.answerable, reached, planner.fuser.task.worst)[shared]
-        value[going] = outlook.belief[shared, 0]
+        first_expert = None if first_experts is None else first_experts[going // len(examples)]
+        limits = Limits(cost_weight[going], unasked, price, price, first_expert=first_expert)
+        ask = decide(estimate.take(shared), limits).ask
+        quality[going] = np.where(estimate.answerable, reached, planner.fuser.task.worst)[shared]
+        value[going] = estimate.belief[shared, 0]
         asked[going] |= ask
         turns[going] += ask * (turns[going].max(1, keepdims=True) + 1)
         state[going] = _successors(shared, ask)
         going = going[ask.any(1)]
     columns = quality, (asked * rows.charge[row]).sum(1), asked.sum(1), value
-    quality, cost, calls, value = (column.reshape(len(rates), -1) for column in columns)
+    quality, cost, calls, value = (column.reshape(len(cost_weights), -1) for column in columns)
     return Outcomes(quality, cost, calls, value, turns.reshape(*quality.shape, -1))
 
 

@@ -22,6 +22,6 @@ class Steering:
     def settle(self, cost: float, curve: Curve) -> None:
         # Past the ends of the curve the aim changes nothing. Credit piled up there would later be
         # spent in a burst, and debt would starve requests long after the traffic had eased.
-        most_credit = HORIZON * self.budget * math.log(max(curve.everyone.cost / self.budget, 1))
-        most_debt = 10 * HORIZON * self.budget
-        self.debt = min(max(self.debt + cost - self.budget, -most_credit), most_debt)
+        max_credit = HORIZON * self.budget * math.log(max(curve.everyone.cost / self.budget, 1))
+        max_debt = 10 * HORIZON * self.budget
+        self.debt = min(max(self.debt + cost - self.budget, -max_credit), max_debt)

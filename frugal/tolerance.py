@@ -1,8 +1,8 @@
 """Certifying that a cheaper policy is nearly as good as asking everyone.
 
-Policies are tested from the dearest down, stopping at the first that fails (fixed-sequence
+Policies are tested from the costliest down, stopping at the first that fails (fixed-sequence
 testing), so the chance of certifying any bad one is at most RISK. Each test bets against "the mean
-shortfall is at least the tolerance". If that is true, the bettor's wealth is a non-negative
+quality gap is at least the tolerance". If so, the bettor's wealth is a non-negative
 supermartingale, and by Ville's inequality it reaches 1 / RISK with probability at most RISK. This
 holds for any number of rows, and assumes only that they are drawn as future requests will be.
 """
@@ -20,21 +20,21 @@ STAKES = np.array([0.1, 0.25, 0.5, 0.9])
 _GOAL = math.log(len(STAKES) / RISK)
 
 
-def passes(shortfalls: Floats, tolerance: float, loss_range: float) -> bool:
+def passes(quality_gaps: Floats, tolerance: float, loss_range: float) -> bool:
     """Whether the mean is below `tolerance`, given values in random order and their bound."""
     if tolerance >= loss_range:
         return True
-    margins = (tolerance - np.minimum(shortfalls, loss_range)) / (loss_range - tolerance)
+    margins = (tolerance - np.minimum(quality_gaps, loss_range)) / (loss_range - tolerance)
     log_wealth = np.log1p(STAKES[:, None] * margins).cumsum(1)
     return bool((np.logaddexp.reduce(log_wealth) >= _GOAL).any())
 
 
-def count_certified(shortfalls: Floats, tolerance: float, loss_range: float) -> int:
-    """How many of the policies in [policies, rows], dearest first, are certified."""
-    for count, policy in enumerate(shortfalls):
+def count_certified(quality_gaps: Floats, tolerance: float, loss_range: float) -> int:
+    """How many of the policies in [policies, rows], costliest first, are certified."""
+    for count, policy in enumerate(quality_gaps):
         if not passes(policy, tolerance, loss_range):
             return count
-    return len(shortfalls)
+    return len(quality_gaps)
 
 
 def rows_needed(tolerance: float, loss_range: float) -> int:

@@ -19,7 +19,7 @@ class Evidence:
     answers: Ints  # [rows, experts, top]: the answers that each backs; repeats fill the row
     weights: Floats  # [rows, experts, top]: how much it backs each
     signals: Floats  # [rows, experts, signals]: standardised; the first is the confidence's rank
-    context: Floats  # [rows, dimensions]: a sketch of the input
+    input_features: Floats  # [rows, dimensions]: from the `InputEncoder`
     width: int  # the number of possible answers
     answers_are_outputs: bool = False  # answer j is expert j's output, and is hidden with it
 
@@ -55,7 +55,7 @@ class Evidence:
             answers=self.answers[rows] * shown,
             weights=self.weights[rows] * backed,
             signals=self.signals[rows] * shown,
-            context=self.context[rows],
+            input_features=self.input_features[rows],
         )
 
     def compact(self) -> Self:
@@ -66,11 +66,11 @@ class Evidence:
             answers=self.answers.astype(np.int32),
             weights=self.weights.astype(np.float32),
             signals=self.signals.astype(np.float32),
-            context=self.context.astype(np.float32),
+            input_features=self.input_features.astype(np.float32),
         )
 
-    def without_context(self) -> Self:
-        return replace(self, context=self.context[:, :0])
+    def without_input_features(self) -> Self:
+        return replace(self, input_features=self.input_features[:, :0])
 
     @cached_property
     def support(self) -> Floats:
@@ -111,7 +111,7 @@ class Evidence:
                 np.log1p(lead),
                 np.log1p(self._total - lead),
                 lead / self._total,
-                self.context,
+                self.input_features,
             ],
             axis=1,
         )

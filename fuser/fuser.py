@@ -8,7 +8,7 @@ import numpy as np
 
 from fuser.arrays import Bools, Floats, Ints, chunks
 from fuser.evidence import Evidence
-from fuser.task import Examples, Task
+from fuser.tasks.base import Examples, Task
 
 
 class Scorer(Protocol):

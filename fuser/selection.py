@@ -13,16 +13,16 @@ import numpy as np
 from fuser.arrays import Bools, Floats, chunks, in_parallel, pick
 from fuser.evidence import Evidence, random_subsets
 from fuser.fuser import CrossFit, Fuser, Scorer
-from fuser.linear import Linear
-from fuser.neighbours import Neighbours
-from fuser.neural import Agreement, Gate, Mlp
-from fuser.simple import Single, Vote, merits
-from fuser.task import Examples, Task
-from fuser.values import Values
+from fuser.scorers.linear import Linear
+from fuser.scorers.neighbours import Neighbours
+from fuser.scorers.neural import Agreement, Gate, Mlp
+from fuser.scorers.simple import Single, Vote, solo_qualities
+from fuser.tasks.base import Examples, Task
+from fuser.tasks.regression import RegressionTask
 
 FOLDS = 4
-MOST_JUDGED_PER_FOLD = 4000
-WIDEST = 4000  # experts × answers, past which a network that reads every answer isn't tried
+MAX_JUDGED_PER_FOLD = 4000
+MAX_WIDTH = 4000  # experts × answers, past which a network that reads every answer isn't tried
 
 SCORERS: dict[str, type[Scorer]] = {
     kind.name: kind for kind in (Single, Vote, Linear, Agreement, Gate, Mlp, Neighbours)
@@ -41,7 +41,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return self.kind.name + ("+input" if self.examples.evidence.context.size else "")
+        return self.kind.name + ("+input" if self.examples.evidence.input_features.size else "")
 
     def lead_over(self, other: "Candidate") -> float:
         """How far ahead it is, in standard errors of the paired difference."""
@@ -70,15 +70,20 @@ def choose_fuser(
 
 def _candidates(task: Task, examples: Examples, name: str | None) -> list[Candidate]:
     evidence = examples.evidence
-    kinds: list[type[Scorer]] = [Single, Vote, *[Linear] * isinstance(task, Values), Agreement]
+    kinds: list[type[Scorer]] = [
+        Single,
+        Vote,
+        *[Linear] * isinstance(task, RegressionTask),
+        Agreement,
+    ]
     if name is not None:
         kinds = [SCORERS[name]]
-    elif task.answers_recur and evidence.experts * evidence.width <= WIDEST:
+    elif task.answers_recur and evidence.experts * evidence.width <= MAX_WIDTH:
         kinds += [Gate, Mlp, Neighbours]
-    if evidence.context.size and _input_routes(task, examples):
+    if evidence.input_features.size and _input_routes(task, examples):
         return [Candidate(kind, examples) for kind in kinds]
-    blind = replace(examples, evidence=evidence.without_context())
-    sighted = [kind for kind in kinds if kind in READ_INPUT and evidence.context.size]
+    blind = replace(examples, evidence=evidence.without_input_features())
+    sighted = [kind for kind in kinds if kind in READ_INPUT and evidence.input_features.size]
     return [Candidate(k, blind) for k in kinds] + [Candidate(k, examples) for k in sighted]
 
 
@@ -90,15 +95,15 @@ def _input_routes(task: Task, examples: Examples) -> bool:
     from sklearn.linear_model import RidgeCV
     from sklearn.model_selection import cross_val_predict
 
-    rows = examples.take(slice(FOLDS * MOST_JUDGED_PER_FOLD))
+    rows = examples.take(slice(FOLDS * MAX_JUDGED_PER_FOLD))
     beliefs = (task.alone(rows.evidence, expert) for expert in range(rows.evidence.experts))
     quality = np.stack([task.quality(belief, rows.truth) for belief in beliefs], axis=1)
-    merit = merits(task, rows)
-    quality = np.where(rows.asked, quality, merit)
+    solo_quality = solo_qualities(task, rows)
+    quality = np.where(rows.asked, quality, solo_quality)
     model = RidgeCV(alphas=[1, 30, 1000])
-    expected = cross_val_predict(model, rows.evidence.context, quality, cv=FOLDS)
+    expected = cross_val_predict(model, rows.evidence.input_features, quality, cv=FOLDS)
     routed = pick(quality, expected.reshape(quality.shape).argmax(1))
-    return _standard_errors(routed - quality[:, merit.argmax()]) > 2
+    return _standard_errors(routed - quality[:, solo_quality.argmax()]) > 2
 
 
 def _standard_errors(gaps: Floats) -> float:
@@ -130,7 +135,7 @@ def _run(task: Task, candidates: list[Candidate], folds: range, subsets: Bools, 
 
 def _judged(examples: Examples, folds: range, subsets: Bools) -> Examples:
     """The folds' rows, each twice in a row: whole, then with its subset of experts."""
-    own = [np.arange(fold, len(examples), FOLDS)[:MOST_JUDGED_PER_FOLD] for fold in folds]
+    own = [np.arange(fold, len(examples), FOLDS)[:MAX_JUDGED_PER_FOLD] for fold in folds]
     rows = np.concatenate(own).repeat(2)
     asked = subsets[rows]
     asked[::2] = True

@@ -1,15 +1,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import crowd
-import llms
 import pytest
 from hypothesis import settings
-from provider import providing
 
-from foe_service.bundle import load_bundle
-from foe_service.cli import main
-from foe_service.config import load_config
+from foe_service.bundle.store import load_bundle
+from foe_service.cli.main import main
+from foe_service.config.loader import load_config
+from tests.support import crowd, llms
+from tests.support.provider import providing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -21,7 +21,7 @@ from PIL import Image
 from scipy import ndimage
 from sklearn.datasets import load_digits
 
-from foe_service.files import write_json_lines
+from foe_service.core.files import write_json_lines
 
 SIDE, BATCH = 16, 64
 RNG = np.random.default_rng(0)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import yaml
 
-from foe_service.cli import main as run_foe
-from foe_service.files import read_json_lines, write_json_lines
+from foe_service.cli.main import main as run_foe
+from foe_service.core.files import read_json_lines, write_json_lines
 
 MERGING_SHARE = 0.3
 IN_THE_POOL = "auto"

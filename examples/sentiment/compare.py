@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
-from foe_service.files import read_json_lines
+from foe_service.core.files import read_json_lines
 
 
 def favourite(record: dict, experts: list[str]) -> str | None:

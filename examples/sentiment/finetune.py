@@ -15,13 +15,13 @@ import torch
 import transformers
 import yaml
 
-from foe_service.errors import InputError
-from foe_service.files import read_json_lines, write_json_lines
+from foe_service.core.errors import InputError
+from foe_service.core.files import read_json_lines, write_json_lines
 
 EXPERTS_SHARE = 0.65
 BATCH = 16
 LEARNING_RATE = 1e-4
-MOST_TOKENS = 64
+MAX_TOKENS = 64
 
 
 def read_domains(path: Path) -> dict[str, list[dict]]:
@@ -39,7 +39,7 @@ def read_domains(path: Path) -> dict[str, list[dict]]:
 
 
 def finetune(base: str, rows: list[dict], labels: list[str], epochs: int, folder: Path) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(base, model_max_length=MOST_TOKENS)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, model_max_length=MAX_TOKENS)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         base, id2label=dict(enumerate(labels)), label2id={name: i for i, name in enumerate(labels)}
     )

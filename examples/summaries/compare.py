@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 from rouge_score.rouge_scorer import RougeScorer
 
-from foe_service.files import read_json_lines
+from foe_service.core.files import read_json_lines
 
 Choices = list[tuple[str | None, int]]  # for each row, the expert that answers and the calls made
 

@@ -15,8 +15,8 @@ import torch
 import transformers
 import yaml
 
-from foe_service.errors import InputError
-from foe_service.files import read_json_lines, write_json_lines
+from foe_service.core.errors import InputError
+from foe_service.core.files import read_json_lines, write_json_lines
 
 EXPERTS_SHARE = 0.75
 BATCH = 8

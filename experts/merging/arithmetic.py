@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from experts.core.types import SetupError
 from experts.merging.job import Job
 from experts.merging.lineup import Rule
-from experts.types import SetupError
 
 # Zeroes all of a task vector but a share of it, in place. It is given the share and a seed.
 Thinning = Callable[[Tensor, float, Sequence[int]], None]

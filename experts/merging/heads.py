@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from experts.labels import Labels
-from experts.merging.checkpoint import Checkpoint, Stored
-from experts.types import SetupError
+from experts.core.labels import Labels
+from experts.core.types import SetupError
+from experts.merging.files.checkpoint import Checkpoint, Stored
 
 log = logging.getLogger(__name__)
 

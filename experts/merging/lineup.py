@@ -13,11 +13,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from experts.merging.checkpoint import Checkpoint
-from experts.merging.companions import Companions
+from experts.core.types import SetupError
+from experts.merging.files.checkpoint import Checkpoint
+from experts.merging.files.companions import Companions
 from experts.merging.heads import comes_with_tuning, require_same_labels
 from experts.merging.layers import depths, require_same_form
-from experts.types import SetupError
 
 # From a name, the base's tensor and the models' tensors to the merged one. There is no base tensor
 # without a base, for a head that the base lacks, or for BatchNorm's statistics: average those.
@@ -114,10 +114,6 @@ class Lineup:
         if callable(merge):
             merge = {name: self.merged(merge, name) for name in self.written}
         return self.lead.load(merge)
-
-    def load_base(self) -> Any:
-        """With the lead's head, if it has none of its own."""
-        return self.load(lambda name, base, tensors: tensors[0] if base is None else base)
 
     def require_one_head(self) -> None:
         """For a method to fail before its work, and not when it comes to read the heads."""

@@ -8,9 +8,12 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 
-from experts.merging import adapters, vocabulary
-from experts.merging.checkpoint import Checkpoint, open_checkpoint
-from experts.merging.companions import (
+from experts.core.types import SetupError
+from experts.local.loading import loading
+from experts.merging import vocabulary
+from experts.merging.files import adapters
+from experts.merging.files.checkpoint import Checkpoint, open_checkpoint
+from experts.merging.files.companions import (
     GENERATION,
     PROCESSOR,
     TOKENIZER,
@@ -22,8 +25,6 @@ from experts.merging.heads import in_order_of, warn_of_unnamed_labels, with_head
 from experts.merging.layers import restack
 from experts.merging.lineup import Lineup
 from experts.merging.recipe import Piece, Recipe
-from experts.pretrained import loading
-from experts.types import SetupError
 
 _DOWNLOADED = ["config.json", "model*.safetensors*", "adapter_*.json", "adapter_*.safetensors"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experts.types import Input
+from experts.core.types import Input
 
 
 class Example(NamedTuple):

@@ -5,13 +5,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from experts.merging.draft import drafting, files_in, require_free
+from experts.local.provenance import write_note
+from experts.merging.files.draft import drafting, files_in, require_free
 from experts.merging.job import Job
 from experts.merging.lineup import Lineup
 from experts.merging.methods import METHODS
 from experts.merging.recipe import Example, Recipe
 from experts.merging.writing import write_model
-from experts.provenance import write_note
 
 log = logging.getLogger(__name__)
 

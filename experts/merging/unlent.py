@@ -2,10 +2,10 @@
 
 import json
 
-from experts.merging.companions import tokenizer_of
+from experts.core.types import SetupError
+from experts.merging.files.companions import tokenizer_of
 from experts.merging.lineup import Lineup
 from experts.merging.vocabulary import plainly_same
-from experts.types import SetupError
 
 
 def require_own_heads(lineup: Lineup, method: str) -> None:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from experts.merging.checkpoint import DTYPES, WEIGHTS
+from experts.core.types import SetupError
+from experts.merging.files.checkpoint import DTYPES, WEIGHTS
 from experts.merging.lineup import Lineup, Rule
-from experts.types import SetupError
 
 Layout = Mapping[str, tuple[Sequence[int], torch.dtype]]
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from experts.types import ExpertError, Input, Options, OutageError, Output
+from experts.core.types import ExpertError, Input, Options, OutageError, Output
 
 Row = TypeVar("Row")
 

@@ -15,11 +15,11 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from experts.remote.refusals import Refusal
-from experts.remote.urls import is_loopback
-from experts.types import BusyError, OutageError
+from experts.core.types import BusyError, OutageError
+from experts.remote.errors import Refusal
+from experts.specs.urls import is_loopback
 
-MOST_REPLY_BYTES = 64 * 2**20
+MAX_REPLY_BYTES = 64 * 2**20
 CONNECT_S = 5
 # Many servers close a connection after 5 idle seconds. A call sent at that moment would be lost,
 # with no way to know that it went unread, so we let go first.
@@ -79,8 +79,8 @@ class Endpoint:
 async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     size = 0
     async for chunk in response.content.iter_any():
-        if (size := size + len(chunk)) > MOST_REPLY_BYTES:
-            raise OutageError(f"the reply is larger than {MOST_REPLY_BYTES // 2**20} MiB")
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+            raise OutageError(f"the reply is larger than {MAX_REPLY_BYTES // 2**20} MiB")
         yield chunk
 
 

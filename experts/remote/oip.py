@@ -7,13 +7,14 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
-from experts.inputs import text_of
+from experts.core.inputs import text_of
+from experts.core.parser import OutputParser
+from experts.core.types import BusyError, ExpertError, Input, OutageError, Output, SetupError
 from experts.remote.batches import BatchClient
+from experts.remote.errors import Refusal
 from experts.remote.http import Endpoint
-from experts.remote.kinds import OipSpec
-from experts.remote.refusals import Refusal
-from experts.remote.urls import below
-from experts.types import BusyError, ExpertError, Input, OutageError, Output
+from experts.specs.remote import OipSpec
+from experts.specs.urls import below
 
 Row = Sequence[str] | Sequence[float]
 
@@ -29,7 +30,13 @@ class _Reply(BaseModel):
 
 
 class OipClient(BatchClient[Row]):
-    def __init__(self, spec: OipSpec, url: str, key: str | None) -> None:
+    def __init__(self, spec: OipSpec, url: str, key: str | None, parser: OutputParser) -> None:
+        if (spec.classes and not parser.labels.names) or (
+            spec.output == "value" and parser.task != "regress"
+        ):
+            raise SetupError(f"`output: {spec.output}` does not suit the task `{parser.task}`")
+        for label in spec.classes:
+            parser.labels.match(label)
         self._spec = spec
         model = f"/v2/models/{quote(spec.model, safe='')}"
         if spec.model_version is not None:

@@ -1,17 +1,18 @@
 """The `tei` kind: a classifier behind Hugging Face's text-embeddings-inference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from experts.inputs import text_of
-from experts.reader import Reader
+from experts.core.inputs import text_of
+from experts.core.parser import OutputParser
+from experts.core.types import ExpertError, Input, OutageError, Output, SetupError
 from experts.remote.batches import BatchClient
+from experts.remote.errors import Refusal
 from experts.remote.http import Endpoint
-from experts.remote.refusals import Refusal
-from experts.remote.urls import below
-from experts.types import ExpertError, Input, OutageError, Output
+from experts.specs.remote import TeiSpec
+from experts.specs.urls import below
 
 TOO_LONG = (413, 422)  # either, by version
 
@@ -25,13 +26,13 @@ _REPLY = TypeAdapter(list[list[_Score]])
 
 
 class TeiClient(BatchClient[str]):
-    def __init__(
-        self, url: str, key: str | None, reader: Reader, label_map: Mapping[str, str]
-    ) -> None:
+    def __init__(self, spec: TeiSpec, url: str, key: str | None, parser: OutputParser) -> None:
+        if parser.task == "generate":
+            raise SetupError("the `tei` kind gives scores, and the task `generate` needs text")
         self._endpoint = Endpoint(below(url, "/predict"), key)
-        self._labels = reader.labels
-        self._spellings = [*label_map, *reader.labels.names]
-        self._regress = reader.task == "regress"
+        self._labels = parser.labels
+        self._spellings = [*spec.label_map, *parser.labels.names]
+        self._regress = parser.task == "regress"
 
     def row(self, item: Input) -> str | ExpertError:
         text = text_of(item)

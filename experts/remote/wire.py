@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from experts.types import BusyError, ExpertError, Input, Options, OutageError, Output
+from experts.core.types import BusyError, ExpertError, Input, Options, OutageError, Output
 
 Results = Sequence[Output | ExpertError]
 

@@ -3,12 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from experts.remote.http import Endpoint
-from experts.remote.keys import keys_in
-from experts.remote.refusals import Refusal
-from experts.remote.urls import below
-from experts.remote.wire import read_reply, write_call
-from experts.types import (
+from experts.core.types import (
     REQUEST_ID,
     ExpertError,
     Input,
@@ -17,6 +12,11 @@ from experts.types import (
     Output,
     SetupError,
 )
+from experts.remote.errors import Refusal
+from experts.remote.http import Endpoint
+from experts.remote.keys import keys_in
+from experts.remote.wire import read_reply, write_call
+from experts.specs.urls import below
 
 KEY_VARIABLE = "FOE_WORKER_KEY"
 

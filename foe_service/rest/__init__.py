@@ -1,1 +1,1 @@
-"""The REST API. Routes only translate; the work is done by `Service`."""
+"""The REST API. Routes only translate; the work is done by the `Engine`."""

@@ -11,15 +11,15 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 
-from foe_service.errors import InputError, suggestion
-from foe_service.gateway import Gateway
-from foe_service.inputs import check_input
-from foe_service.ordering import in_order
-from foe_service.prediction import NO_ANSWER, Prediction
-from foe_service.records import parse_outputs
-from foe_service.rest.chat import add_chat_routes
+from foe_service.core.aio import in_order
+from foe_service.core.errors import InputError, suggestion
+from foe_service.core.inputs import check_input
+from foe_service.core.prediction import NO_ANSWER, Prediction
+from foe_service.data.records import parse_outputs
+from foe_service.rest.chat.routes import add_chat_routes
 from foe_service.rest.examples import example_bodies
-from foe_service.rest.guard import Access
+from foe_service.rest.gateway import Gateway
+from foe_service.rest.middleware import Access
 from foe_service.rest.page import add_page_routes
 from foe_service.rest.problems import MEDIA_TYPE, handle_errors, problem, problem_reply
 from foe_service.rest.schemas import (
@@ -52,7 +52,7 @@ def _reply(body: Any) -> Response:
 
 def serve(gateway: Gateway, listener: socket.socket, access: Access) -> None:
     offering = "a page to try it on at /, and the API's reference at /docs"
-    run_app(create_app(gateway), listener, access, gateway.telemetry.served, offering)
+    run_app(create_app(gateway), listener, access, gateway.metrics.served, offering)
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -71,28 +71,28 @@ def create_app(gateway: Gateway) -> FastAPI:
         redoc_url=None,
     )
     handle_errors(app)
-    for_predict, for_batch, for_plan = example_bodies(gateway.service.served_offer)
+    for_predict, for_batch, for_plan = example_bodies(gateway.engine.served_resolver)
 
     @app.post("/v1/predict", response_model=Prediction, responses=REFUSED | UNANSWERED)
     async def predict(body: Annotated[PredictBody, for_predict]) -> Response:
         """Answer one input under a policy."""
-        conclusion = await gateway.service.predict(check_input(body.input), body, body.id)
-        if not conclusion.answered:
-            return problem_reply(503, NO_ANSWER, {"Retry-After": "2"}, **conclusion.to_json())
-        return _reply(conclusion.to_json())
+        result = await gateway.engine.predict(check_input(body.input), body, body.id)
+        if not result.answered:
+            return problem_reply(503, NO_ANSWER, {"Retry-After": "2"}, **result.to_json())
+        return _reply(result.to_json())
 
     @app.post("/v1/predict/batch", response_model=Predictions, responses=REFUSED)
     async def predict_batch(body: Annotated[BatchBody, for_batch]) -> Response:
         """Answer many inputs, each under the same policy. A bad one fails alone."""
-        service = gateway.service
-        service.live_offer.check_input(body, "")
+        engine = gateway.engine
+        engine.live_resolver.check_input(body, "")
         ids = [None] * len(body.inputs) if body.ids is None else body.ids
         if len(ids) != len(body.inputs):
             raise InputError(f"there are {len(ids)} `ids` for {len(body.inputs)} `inputs`")
 
         async def one(item: Any, id: str | None) -> dict[str, Any]:
             try:
-                return (await service.predict(check_input(item), body, id)).to_json()
+                return (await engine.predict(check_input(item), body, id)).to_json()
             except InputError as error:
                 nothing: dict[str, Any] = {
                     "output": None,
@@ -108,15 +108,15 @@ def create_app(gateway: Gateway) -> FastAPI:
     @app.post("/v1/plan", response_model=PlanReply, responses=REFUSED)
     async def plan(body: Annotated[PlanBody, for_plan]) -> Response:
         """For callers who run the experts themselves: the answer so far, and whom to ask next."""
-        service = gateway.service
-        known = [name for name in service.bundle.names if name in service.config.experts]
+        engine = gateway.engine
+        known = [name for name in engine.bundle.names if name in engine.config.experts]
         for name in sorted(body.outputs.keys() - known):
             raise InputError(f"outputs: no expert is called {name!r}{suggestion(name, known)}")
-        outputs = parse_outputs(body.outputs, service.config.readers)
+        outputs = parse_outputs(body.outputs, engine.config.parsers)
         item = None if body.input is None else check_input(body.input)
-        conclusion = service.plan(outputs, item, body, body.id)
-        ask = [service.bundle.names[expert] for expert in conclusion.decision.ask]
-        return _reply(conclusion.to_json() | {"next": ask})
+        result = engine.plan(outputs, item, body, body.id)
+        ask = [engine.bundle.names[expert] for expert in result.decision.ask]
+        return _reply(result.to_json() | {"next": ask})
 
     add_chat_routes(app, gateway)
     add_status_routes(app, gateway)
@@ -127,7 +127,7 @@ def create_app(gateway: Gateway) -> FastAPI:
         """FastAPI's own has absolute paths, which miss a proxy's prefix."""
         return get_swagger_ui_html(openapi_url="openapi.json", title=app.title)
 
-    # The guard checks keys; this gives /docs its button for entering one.
+    # The middleware checks keys; this gives /docs its button for entering one.
     api = app.openapi()
     api["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     api["servers"] = [{"url": "."}]

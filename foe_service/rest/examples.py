@@ -5,22 +5,22 @@ from typing import Any
 
 from fastapi import Body
 
-from experts.types import Input
-from foe_service.config import Config
-from foe_service.errors import InputError
-from foe_service.inputs import check_input
-from foe_service.offer import Offer
-from foe_service.records import read_records
-from foe_service.sources import Source
+from experts.core.types import Input
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError
+from foe_service.core.inputs import check_input
+from foe_service.data.records import read_records
+from foe_service.data.sources import Source
+from foe_service.engine.policy_resolver import PolicyResolver
 
 TEXTS = ["A lovely, slow film.", "It broke in a week."]
-MOST_EXAMPLES = 24
+MAX_EXAMPLES = 24
 
 
 def read_examples(source: Source, config: Config) -> list[Input]:
     """A file's first inputs, as a request would carry them. Nothing else of a row is kept."""
     inputs = []
-    for row in islice(read_records(source, config, targets=False), MOST_EXAMPLES):
+    for row in islice(read_records(source, config, targets=False), MAX_EXAMPLES):
         row.require_input()
         try:
             inputs.append(check_input(row.load_input()))
@@ -31,14 +31,14 @@ def read_examples(source: Source, config: Config) -> list[Input]:
     return inputs
 
 
-def example_bodies(offer: Offer) -> tuple[Any, Any, Any]:
+def example_bodies(resolver: PolicyResolver) -> tuple[Any, Any, Any]:
     """For /v1/predict, /v1/predict/batch and /v1/plan."""
-    bundle = offer.bundle
-    budget = float(f"{1.5 * offer.curve.default.cost:.2g}")
+    bundle = resolver.bundle
+    budget = float(f"{1.5 * resolver.curve.default.cost:.2g}")
     said: dict[str, Any] = {"value": 0.6} if bundle.settings["task"] == "regress" else {"text": "…"}
     if labels := bundle.settings["labels"]:
         said = {"label": labels[0], "confidence": 0.6}
-    expert = bundle.names[offer.tariff.available.argmax()]
+    expert = bundle.names[resolver.cost_model.available.argmax()]
     return (
         _body(
             budget={"input": TEXTS[0], "budget": budget},

@@ -12,7 +12,7 @@ MEDIA_TYPES = {
 }
 FILES = {
     "/" if file.name == "index.html" else f"/page/{file.name}": file
-    for file in files("foe_service").joinpath("page").iterdir()
+    for file in files("foe_service.rest").joinpath("static").iterdir()
     if file.name.rpartition(".")[2] in MEDIA_TYPES
 }
 HEADERS = {

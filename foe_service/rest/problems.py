@@ -11,8 +11,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from foe_service.errors import InputError, Unquoted, describe, suggestion
-from foe_service.policy import Policy
+from foe_service.core.errors import InputError, Unquoted, describe, suggestion
+from foe_service.core.policy import Policy
 
 MEDIA_TYPE = "application/problem+json"
 CHAT_ROUTES = ("/v1/chat/", "/v1/models")

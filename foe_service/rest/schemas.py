@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
-from experts.types import Input, Name, Output
-from foe_service.policy import Policy
-from foe_service.prediction import EXAMPLE, Prediction
+from experts.core.types import Input, Name, Output
+from foe_service.core.policy import Policy
+from foe_service.core.prediction import EXAMPLE, Prediction
 
-MOST_INPUTS = 1000
+MAX_INPUTS = 1000
 
 # `check_input` does the checking, for files and requests alike.
 AnyInput = Annotated[
@@ -24,8 +24,8 @@ class PredictBody(Policy):
 
 
 class BatchBody(Policy):
-    inputs: Annotated[list[AnyInput], Field(max_length=MOST_INPUTS)]
-    ids: Annotated[list[Id] | None, Field(max_length=MOST_INPUTS)] = None
+    inputs: Annotated[list[AnyInput], Field(max_length=MAX_INPUTS)]
+    ids: Annotated[list[Id] | None, Field(max_length=MAX_INPUTS)] = None
 
 
 class PlanBody(Policy):

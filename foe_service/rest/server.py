@@ -8,10 +8,10 @@ from collections.abc import Callable
 import uvicorn
 from starlette.types import ASGIApp
 
-from experts.remote.urls import is_loopback
-from foe_service.errors import InputError
-from foe_service.limits import GATEWAY_BODY_MB, MAX_REQUESTS
-from foe_service.rest.guard import Access, Guard
+from experts.specs.urls import is_loopback
+from foe_service.core.defaults import GATEWAY_BODY_MB, MAX_REQUESTS
+from foe_service.core.errors import InputError
+from foe_service.rest.middleware import Access, Middleware
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def run_app(
 ) -> None:
     """Serve until a signal comes, and then until the requests in flight are answered."""
     config = uvicorn.Config(
-        Guard(app, access, observe),
+        Middleware(app, access, observe),
         interface="asgi3",
         ws="none",
         log_config=None,

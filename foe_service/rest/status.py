@@ -5,12 +5,12 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, disable_created_metrics, generate_latest
 
-from foe_service.check import SAMPLES
-from foe_service.gateway import Gateway
-from foe_service.offer import Offer
-from foe_service.pool import Member
+from foe_service.core.defaults import SAMPLES
+from foe_service.engine.policy_resolver import PolicyResolver
+from foe_service.evaluation.scores import Score
+from foe_service.pool.pool import ReplicaSet
+from foe_service.rest.gateway import Gateway
 from foe_service.rest.problems import problem_reply
-from foe_service.scores import Score
 
 
 def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
@@ -19,23 +19,25 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/v1/bundle")
     async def bundle() -> dict[str, Any]:
         """What was trained, and the cost-quality curve at today's prices."""
-        return describe_bundle(gateway.service.served_offer) | {"max_cost": gateway.service.ceiling}
+        return describe_bundle(gateway.engine.served_resolver) | {
+            "max_cost": gateway.engine.ceiling
+        }
 
     @app.get("/v1/experts")
     async def experts() -> dict[str, Any]:
         """Each expert's price and health, and what has been spent since the server started."""
-        return {"experts": describe_experts(gateway), **gateway.telemetry.totals()}
+        return {"experts": describe_experts(gateway), **gateway.metrics.totals()}
 
     @app.get("/v1/examples")
     async def examples() -> dict[str, Any]:
         """Inputs to try: those of `--examples`, or else a text that suits the task."""
-        return {"inputs": gateway.examples or [SAMPLES[gateway.service.config.settings.task]]}
+        return {"inputs": gateway.examples or [SAMPLES[gateway.engine.config.settings.task]]}
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """For Prometheus."""
-        gateway.telemetry.look_at(gateway.service.pool)
-        text = generate_latest(gateway.telemetry.registry)
+        gateway.metrics.look_at(gateway.engine.pool)
+        text = generate_latest(gateway.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/healthz")
@@ -46,47 +48,47 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/readyz", response_model=None)
     async def readyz() -> dict[str, str] | Response:
         """The bundle is loaded, and the models in this process work. Workers have their own."""
-        if not all(member.alive for member in gateway.service.pool.values()):
+        if not all(replica_set.alive for replica_set in gateway.engine.pool.values()):
             return problem_reply(503, "a model in this process has died; restart it")
         return {"status": "ready"}
 
 
-def describe_bundle(offer: Offer) -> dict[str, Any]:
-    bundle = offer.bundle
+def describe_bundle(resolver: PolicyResolver) -> dict[str, Any]:
+    bundle = resolver.bundle
     return {
         "task": bundle.settings["task"],
         "labels": bundle.settings["labels"],
         "experts": bundle.names,
         "training": bundle.training,
-        "default": Score.of_point(offer.curve.default).to_json(),
-        "curve": [Score.of_point(point).to_json() for point in offer.curve.frontier],
+        "default": Score.of_point(resolver.curve.default).to_json(),
+        "curve": [Score.of_point(point).to_json() for point in resolver.curve.frontier],
     }
 
 
 def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
-    service, spend, experts = gateway.service, gateway.telemetry.spend_by_expert(), []
-    for profile in service.bundle.experts:
-        spec, member = service.config.experts.get(profile.name), service.pool.get(profile.name)
-        status = _status(member) if member else "recorded" if spec else "removed"
+    engine, spend, experts = gateway.engine, gateway.metrics.spend_by_expert(), []
+    for profile in engine.bundle.experts:
+        spec, replica_set = engine.config.experts.get(profile.name), engine.pool.get(profile.name)
+        status = _status(replica_set) if replica_set else "recorded" if spec else "removed"
         fingerprint = spec.fingerprint if spec else None
         experts.append(
             {
                 "name": profile.name,
                 "kind": spec and spec.kind,
                 "cost": spec.cost.to_json() if spec else None,
-                "quality": profile.merit,
+                "quality": profile.solo_quality,
                 "status": status,
                 "changed": profile.changed(fingerprint),
-                "calls": member.calls if member else 0,
-                "failures": member.failures if member else 0,
+                "calls": replica_set.calls if replica_set else 0,
+                "failures": replica_set.failures if replica_set else 0,
                 "spend": spend.get(profile.name, 0.0),
-                "latency_ms": (member and member.latency_ms()) or profile.latency_ms,
+                "latency_ms": (replica_set and replica_set.latency_ms()) or profile.latency_ms,
             }
         )
     return experts
 
 
-def _status(member: Member) -> str:
-    if all(replica.breaker.is_open for replica in member.replicas):
+def _status(replica_set: ReplicaSet) -> str:
+    if all(replica.breaker.is_open for replica in replica_set.replicas):
         return "down"
-    return "ok" if member.healthy else "failing"
+    return "ok" if replica_set.healthy else "failing"

@@ -14,13 +14,13 @@ from fastapi import FastAPI, Request, Response
 from pydantic import ValidationError
 from starlette.routing import Route
 
+from experts.core.types import ExpertError, SetupError
+from experts.host import RETRY_AFTER_S, Host, TurnedAway
 from experts.remote.wire import Call, Results, write_reply
-from experts.types import ExpertError, SetupError
-from experts.worker import RETRY_AFTER_S, Host, TurnedAway
-from foe_service.config import JUDGE, Config
-from foe_service.errors import InputError, describe, shorten, suggestion
-from foe_service.inputs import check_input
-from foe_service.rest.guard import Access
+from foe_service.config.loader import JUDGE, Config
+from foe_service.core.errors import InputError, describe, shorten, suggestion
+from foe_service.core.inputs import check_input
+from foe_service.rest.middleware import Access
 from foe_service.rest.problems import handle_errors, problem_reply
 from foe_service.rest.server import run_app
 from foe_service.rest.worker_metrics import WorkerMetrics
@@ -62,7 +62,7 @@ def hosts_for(config: Config, names: Sequence[str]) -> dict[str, Host]:
     """No names stands for every expert with a `kind`. The judge is hosted only by name."""
     owners = {name: config for name, spec in config.experts.items() if spec.kind}
     if config.judge and JUDGE in names:
-        from foe_service.judge import judge_config
+        from foe_service.collection.judge import judge_config
 
         owners[JUDGE] = judge_config(config)
     for name in (name for name in names if name not in owners):
@@ -71,9 +71,8 @@ def hosts_for(config: Config, names: Sequence[str]) -> dict[str, Host]:
         raise InputError(f"{config.path} has no expert {name!r}{suggestion(name, owners)}")
     if not owners:
         raise config.error(("experts",), "no expert has a `kind`, so there is nothing to host")
-    folder = config.path.parent.resolve()
     return {
-        name: Host(owners[name].experts[name], folder, owners[name].readers[name])
+        name: Host(owners[name].experts[name], config.folder, owners[name].parsers[name])
         for name in names or owners
     }
 

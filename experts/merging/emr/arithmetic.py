@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 
 class Election:
@@ -38,14 +37,3 @@ class Election:
 def pack_bits(mask: Tensor) -> Tensor:
     """Along the last axis, so that a row can be unpacked by itself."""
     return torch.from_numpy(np.packbits(mask.numpy(), axis=-1))
-
-
-def factors_for(scale: float) -> Tensor:
-    """[256, 8]: for each byte, the scale where a bit is set. One look-up unpacks and scales."""
-    return torch.from_numpy(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)) * scale
-
-
-def rebuild(base: Tensor, unified: Tensor, bits: Tensor, factors: Tensor) -> Tensor:
-    """Writes only to a new tensor, since other experts are reading the shared ones."""
-    steps = embedding(bits.int(), factors).flatten(-2)[..., : base.shape[-1]].contiguous()
-    return torch.addcmul(base, steps, unified, out=steps)

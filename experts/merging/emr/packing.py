@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from experts.merging.checkpoint import Checkpoint
+from experts.core.types import SetupError
+from experts.local.emr_files import MARKER, MASKS, OWN, Marker, SharedFiles, shared_files
 from experts.merging.emr.arithmetic import Election
-from experts.merging.emr.layout import MARKER, MASKS, OWN, Marker, SharedFiles, shared_files
+from experts.merging.files.checkpoint import Checkpoint
 from experts.merging.job import Job, Method
 from experts.merging.lineup import Lineup
 from experts.merging.unlent import require_own_heads, require_same_tokens
 from experts.merging.writing import write_tensors
-from experts.types import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from experts.labels import Labels
-from experts.language_model import LanguageModel
-from experts.transformer import Images, Texts
-from experts.types import Input, SetupError
+from experts.core.labels import Labels
+from experts.core.types import Input, SetupError
+from experts.local.classifier import ImageEncoder, TextEncoder
+from experts.local.language_model import LanguageModel
 
-_MOST_ROWS = 32
-_MOST_TOKENS = 1024  # in a batch, and in one example of a language model, whose logits are large
-_MOST_PADDING = 128  # tokens in a batch
+_MAX_ROWS = 32
+_MAX_TOKENS = 1024  # in a batch, and in one example of a language model, whose logits are large
+_MAX_PADDING = 128  # tokens in a batch
 UNLABELLED = -1
 
 
@@ -47,7 +47,7 @@ class Encoder(Protocol):
     def __call__(self, item: Input, target: Any) -> Row: ...
 
 
-def for_classifier(reader: Texts | Images, labels: list[str]) -> Encoder:
+def for_classifier(reader: TextEncoder | ImageEncoder, labels: list[str]) -> Encoder:
     known = Labels(labels)
 
     def encode(item: Input, target: Any) -> Row:
@@ -66,7 +66,7 @@ def for_classifier(reader: Texts | Images, labels: list[str]) -> Encoder:
 
 
 def for_language_model(model: LanguageModel) -> Encoder:
-    limit = min(model.positions, _MOST_TOKENS)
+    limit = min(model.positions, _MAX_TOKENS)
 
     def encode(item: Input, target: Any) -> Row:
         reply = [] if target is None else model.encode(str(target))[: limit // 2]
@@ -101,7 +101,7 @@ def batches(model: Any, rows: Sequence[Row], padded: bool = True) -> Iterator[Ba
 def _fit(rows: list[Row]) -> bool:
     tokens = len(rows) * rows[-1].tokens
     padding = tokens - sum(row.tokens for row in rows)
-    return len(rows) <= _MOST_ROWS and tokens <= _MOST_TOKENS and padding <= _MOST_PADDING
+    return len(rows) <= _MAX_ROWS and tokens <= _MAX_TOKENS and padding <= _MAX_PADDING
 
 
 def _stacked(rows: list[Row], pad: int, device: torch.device) -> Batch:

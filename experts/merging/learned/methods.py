@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import torch
 
+from experts.core.types import SetupError
+from experts.local.loading import HAS_ROUTERS
+from experts.local.wemoe import add_routers, mlp_parameters, save_routers
 from experts.merging.job import Job
-from experts.merging.learned import routing, rules, soup
+from experts.merging.learned import rules, soup
 from experts.merging.learned.entropy import Kept, Tuning, tune
 from experts.merging.learned.study import Study
 from experts.merging.lineup import Rule
 from experts.merging.writing import write_model
-from experts.pretrained import HAS_ROUTERS
-from experts.types import SetupError
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def wemoe(job: Job) -> None:
     lineup, lead = job.lineup, job.lineup.lead
     if not lead.labels:  # a router reads the whole input, so it would see what is yet to be written
         raise SetupError(f"wemoe is for classifiers, and {lead.source} is none")
-    if not (parameters := routing.mlp_parameters(lead.skeleton)):
+    if not (parameters := mlp_parameters(lead.skeleton)):
         raise SetupError(f"{lead.source} has no transformer MLPs to route; try `adamerging`")
     names = {parameter: lineup.parameter_names[parameter] for parameter in parameters}
     vectors = {parameter: rules.task_vectors(lineup, name) for parameter, name in names.items()}
@@ -64,10 +65,10 @@ def wemoe(job: Job) -> None:
     model = study.load(start := rules.task_arithmetic(job.value("lambda")))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(study.seed)
-        routers = routing.add_routers(model, vectors)
+        routers = add_routers(model, vectors)
     _report(job, tune(model, list(routers.parameters()), tuning))
     stored = {parameter: vectors[parameter].to(lineup.dtype(n)) for parameter, n in names.items()}
-    routing.save_routers(job.folder, routers, stored)
+    save_routers(job.folder, routers, stored)
     setattr(config := deepcopy(lead.config), HAS_ROUTERS, True)
     marked = replace(lineup, models=[replace(lead, config=config), *lineup.models[1:]])
     write_model(marked, start, job.folder)

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from experts.local.wemoe import out_by_in
 from experts.merging.arithmetic import mean
 from experts.merging.learned import entropy, regression
 from experts.merging.learned.entropy import Kept, Tuning
-from experts.merging.learned.routing import out_by_in
 from experts.merging.learned.study import Study
 from experts.merging.lineup import Lineup, Rule
 

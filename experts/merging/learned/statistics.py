@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from experts.local.wemoe import linear_layers
 from experts.merging.learned.batches import Row, batches, log_probs
-from experts.merging.learned.routing import linear_layers
 
 
 @torch.no_grad()

@@ -12,17 +12,17 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
-from experts.devices import choose_device
-from experts.language_model import LanguageModel
+from experts.core.types import SetupError
+from experts.local.classifier import ImageEncoder, TextEncoder
+from experts.local.devices import choose_device
+from experts.local.fast_bert import take_shortcuts
+from experts.local.language_model import LanguageModel
+from experts.local.loading import positions
 from experts.merging.job import Job
 from experts.merging.learned import batches, statistics
 from experts.merging.learned.batches import UNLABELLED, Encoder, Row
 from experts.merging.lineup import Lineup, Rule
 from experts.merging.recipe import Example
-from experts.pretrained import positions
-from experts.shortcuts import take_shortcuts
-from experts.transformer import Images, Texts
-from experts.types import SetupError
 
 
 @dataclass(frozen=True)
@@ -114,11 +114,11 @@ def _encoder(lineup: Lineup) -> Encoder:
     kind = type(lead.skeleton)
     has_classes = len(lead.labels) > 1 and lead.config.problem_type != "multi_label_classification"
     if has_classes and "ForImageClassification" in kind.__name__:
-        return batches.for_classifier(Images(companions.image_processor()), lead.labels)
+        return batches.for_classifier(ImageEncoder(companions.image_processor()), lead.labels)
     if has_classes and kind.__name__.endswith("ForSequenceClassification"):
         tokenizer = companions.tokenizer()
         limit = min(tokenizer.model_max_length, positions(lead.skeleton))
-        return batches.for_classifier(Texts(tokenizer, limit), lead.labels)
+        return batches.for_classifier(TextEncoder(tokenizer, limit), lead.labels)
     if kind is transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(lead.config), None):
         return batches.for_language_model(LanguageModel(lead.skeleton, companions.tokenizer()))
     raise SetupError(

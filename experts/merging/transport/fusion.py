@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from experts.core.types import SetupError
+from experts.local.classifier import ImageEncoder, TextEncoder
+from experts.local.loading import positions
 from experts.merging.job import Job, Method
 from experts.merging.learned.batches import batches, for_classifier
 from experts.merging.lineup import Lineup, Rule
@@ -14,13 +17,10 @@ from experts.merging.recipe import Parameter
 from experts.merging.transport.alignment import Matching, align
 from experts.merging.transport.anatomy import ARCHITECTURES
 from experts.merging.unlent import require_own_heads, require_same_tokens
-from experts.pretrained import positions
-from experts.transformer import Images, Texts
-from experts.types import SetupError
 
 log = logging.getLogger(__name__)
 
-_MOST_EXAMPLES = 200
+_MAX_EXAMPLES = 200
 _EPSILON_FOR_ACTIVATIONS = 0.08
 # Widths and the number of heads may differ. These may not.
 _SAME = (
@@ -111,14 +111,14 @@ def _inputs(job: Job, matching: Matching, anchor: Any) -> list[dict[str, Tensor]
         key = "match_by" if matching.by_activations else "residual"
         raise SetupError(f"`{key}: {job.value(key)}` runs the models; give it `examples: FILE`")
     companions = job.lineup.companions
-    reader: Texts | Images
+    reader: TextEncoder | ImageEncoder
     if anchor.config.model_type == "vit":
-        reader = Images(companions.image_processor())
+        reader = ImageEncoder(companions.image_processor())
     else:
         tokenizer = companions.tokenizer()
-        reader = Texts(tokenizer, min(tokenizer.model_max_length, positions(anchor)))
+        reader = TextEncoder(tokenizer, min(tokenizer.model_max_length, positions(anchor)))
     encode = for_classifier(reader, job.lineup.lead.labels)
-    sample = random.Random(0).sample(examples, min(len(examples), _MOST_EXAMPLES))
+    sample = random.Random(0).sample(examples, min(len(examples), _MAX_EXAMPLES))
     try:
         rows = [encode(example.input, None) for example in sample]
     except ValueError as error:

@@ -10,8 +10,8 @@ import torch
 from scipy import optimize, sparse
 from torch import Tensor
 
-_MOST_COPIES = 4  # of the wider layer's neurons; past that, a linear program is the smaller problem
-_MOST_ROUNDS = 1000
+_MAX_COPIES = 4  # of the wider layer's neurons; past that, a linear program is the smaller problem
+_MAX_ROUNDS = 1000
 _TOLERANCE = 1e-6  # of misplaced mass
 
 
@@ -26,7 +26,7 @@ def hard_plan(cost: Tensor) -> Tensor:
     """The earth mover's plan: an assignment, once copies of neurons have made the widths equal."""
     rows, columns = cost.shape
     count = math.lcm(rows, columns)
-    if count > _MOST_COPIES * max(rows, columns):
+    if count > _MAX_COPIES * max(rows, columns):
         return _by_linear_program(cost)
     sources, anchors = torch.arange(count) % rows, torch.arange(count) % columns
     _, chosen = optimize.linear_sum_assignment(cost[sources][:, anchors].numpy())
@@ -50,7 +50,7 @@ def soft_plan(cost: Tensor, epsilon: float) -> Tensor:
     """Sinkhorn's iteration (Cuturi, 2013), in logarithms, so that no `epsilon` underflows."""
     rows, columns = cost.shape
     logs = -cost / epsilon
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         logs = logs.log_softmax(1).log_softmax(0)
         plan = logs.exp() / columns
         if (plan.sum(1) - 1 / rows).abs().sum() < _TOLERANCE:

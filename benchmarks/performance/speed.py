@@ -1,0 +1,110 @@
+"""What planning and serving cost in time, as ratios within one run."""
+
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import uvloop
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from benchmarks.performance.servers import CONNECTIONS, Server, serving
+from benchmarks.performance.turns import Timed, in_turns
+from benchmarks.quality import classification, language
+from benchmarks.recorded import live_config
+from benchmarks.sets import FOE, PUBLISHED, records, table, train
+from foe_service.bundle.bundle import Bundle
+from foe_service.core.policy import Policy
+from foe_service.data.records import Record
+from foe_service.engine.engine import Engine
+
+REQUESTS_A_ROUND = 3200
+ROUNDS = 3
+
+echo = FastAPI()
+
+
+class Echo(BaseModel):
+    input: str
+    budget: float
+
+
+@echo.post("/v1/predict")
+async def answer(body: Echo) -> Echo:
+    return body
+
+
+@echo.get("/readyz")
+async def readyz() -> None:
+    pass
+
+
+def run(data: Path) -> str:
+    cifar, faces = data / "cifar100", data / "faces"
+    rows = records(cifar, "test")
+    ours, calls = time_requests(train(cifar).bundle, rows[:1000], budget=3)
+    theirs, their_calls = time_requests(train(cifar, *PUBLISHED).bundle, rows[:60], budget=3)
+    planning = [
+        ["Default", f"{calls:.1f}", f"{ours:.2f}", "1"],
+        ["Published `knn` planner", f"{their_calls:.1f}", f"{theirs:.1f}", f"{theirs / ours:.0f}"],
+    ]
+
+    uvicorn = [sys.executable, "-m", "uvicorn", "--no-access-log", "--log-level", "warning"]
+    serve = [FOE, "serve", train(faces).folder, "-c"]
+    timed = _throughputs(
+        {
+            "Bare FastAPI echo route": [*uvicorn, "benchmarks.performance.speed:echo"],
+            "`/v1/predict`, async experts": [*serve, live_config(faces).path],
+            "`/v1/predict`, experts on threads": [*serve, live_config(faces, True).path],
+        }
+    )
+    bare = next(iter(timed.values()))
+    servers = [[name, f"{t.rate:,.0f}", *t.against(bare, ".0%")] for name, t in timed.items()]
+    sets = classification.BUDGETS | language.BUDGETS
+    each = [_cost_of(data / name, budgets[1]) for name, budgets in sets.items()]
+    return "\n\n".join(
+        [
+            "`foe train` with default settings, and one request at a time through the loop:",
+            table(["Set", "Training s", "Peak GB", "Budget", "Calls", "Request ms"], each),
+            "The planners side by side, on `cifar100` at `budget` 3:",
+            table(["Planner", "Calls", "Mean ms", "Ratio"], planning),
+            f"Instant experts on `faces` at `budget` 10, over {CONNECTIONS} connections:",
+            table(["Server", "Requests a second", "Share", "By round"], servers),
+        ]
+    )
+
+
+def _cost_of(folder: Path, budget: float) -> list[str]:
+    trained = train(folder)
+    request_ms, calls = time_requests(trained.bundle, records(folder, "test")[:500], budget)
+    training = [f"{trained.seconds:.0f}", f"{trained.peak_gb:.2f}"]
+    return [folder.name, *training, f"{budget:g}", f"{calls:.1f}", f"{request_ms:.2f}"]
+
+
+def time_requests(bundle: Bundle, rows: list[Record], budget: float) -> tuple[float, float]:
+    """Milliseconds and calls for each request, replayed so that experts take no time."""
+    engine, policy = Engine(bundle), Policy(budget=budget)
+
+    async def timed() -> tuple[float, float]:
+        started = time.perf_counter()
+        replies = [(await engine.predict_record(row, policy)).to_json() for row in rows]
+        elapsed_ms = (time.perf_counter() - started) * 1000
+        return elapsed_ms / len(rows), statistics.fmean(len(r["queried"]) for r in replies)
+
+    return statistics.median_low(uvloop.run(timed()) for _ in range(ROUNDS))
+
+
+def _throughputs(commands: dict[str, list]) -> dict[str, Timed]:
+    bodies = [{"input": str(n % 4000), "budget": 10} for n in range(5 * REQUESTS_A_ROUND)]
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(serving(each)) for name, each in commands.items()}
+        posts = {name: partial(_post, server) for name, server in servers.items()}
+        return in_turns(posts, bodies, REQUESTS_A_ROUND)
+
+
+def _post(server: Server, bodies: Sequence[dict]) -> list[bytes]:
+    return uvloop.run(server.post("/v1/predict", bodies))

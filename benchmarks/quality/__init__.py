@@ -1,0 +1,1 @@
+"""Quality against cost, on recorded sets."""

@@ -1,0 +1,1 @@
+"""What all kinds of expert share: inputs, outputs, labels and prices."""

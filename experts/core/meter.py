@@ -1,0 +1,91 @@
+"""What a call can cost at most, and what it did cost.
+
+No tokenizer is at hand for a remote model, so a prompt is bounded by its bytes: no tokenizer in use
+makes more than one token of a byte.
+"""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from experts.core.prompts import PLACEHOLDER, media_in, messages_for
+from experts.core.types import ExpertError, Input, Options, Output, Price
+
+CHAT_TOKENS = 64  # for what a server's chat template adds, such as a default system message
+MESSAGE_TOKENS = 8  # for each message's role and markers
+MEDIA_TOKENS = 50_000  # for each image: the costliest providers count tens of thousands
+NUMBER_BYTES = 26  # the longest float in JSON, with its comma
+FEATURE_TOKENS = 512  # for the instructions that a server wraps tools or a schema in
+
+
+def size_of(item: Input, options: Options | None = None) -> int:
+    """The most tokens that an input makes, before any prompt template."""
+    if isinstance(item, list) and item and not isinstance(item[0], dict):
+        return MESSAGE_TOKENS + NUMBER_BYTES * len(item)
+    size = 0
+    for message in messages_for(None, item):
+        content = message.get("content")
+        parts = content if isinstance(content, list) else [{"text": content}]
+        others = (value for key, value in message.items() if key not in ("role", "content"))
+        size += sum(map(_bytes, [*(part.get("text") for part in parts), *others]))
+        size += MESSAGE_TOKENS + MEDIA_TOKENS * len(media_in(message))
+    if options and options.features:
+        size += FEATURE_TOKENS + _bytes(options.features)
+    return size
+
+
+def _bytes(value: Any) -> int:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return len(text.encode(errors="surrogatepass"))
+
+
+@dataclass(frozen=True)
+class Meter:
+    """One expert's price, with the bounds on its tokens. A `size` may also be an array of sizes."""
+
+    price: Price
+    max_output_tokens: int
+    prompt_bytes: int = 0
+    copies: int = 1  # how often the prompt holds the input
+    heeds_options: bool = field(default=False, compare=False)  # a caller can lower its cap
+
+    @classmethod
+    def of(cls, price: Price, max_output_tokens: int, prompt: str | None) -> Self:
+        if prompt is None:
+            return cls(price, max_output_tokens)
+        return cls(price, max_output_tokens, _bytes(prompt), max(prompt.count(PLACEHOLDER), 1))
+
+    def under(self, options: Options | None) -> Self:
+        """For a caller who may have asked for a shorter reply."""
+        if options is None or not self.heeds_options:
+            return self
+        return replace(self, max_output_tokens=options.cap(self.max_output_tokens))
+
+    def max_input_tokens(self, size: Any) -> Any:
+        return CHAT_TOKENS + self.prompt_bytes + self.copies * size
+
+    def worst(self, size: Any) -> Any:
+        """What to reserve before a call."""
+        return self.price.of(self.max_input_tokens(size), self.max_output_tokens)
+
+    def charge(self, result: Output | Exception | None, size: int) -> float:
+        """An output that reports its cost is believed. Tokens not reported count at their bound."""
+        if isinstance(result, ExpertError) and result.unread:
+            return self.price.per_call
+        if not isinstance(result, Output):
+            return self.worst(size)
+        if result.cost is not None:
+            return result.cost
+        read, written = result.input_tokens, result.output_tokens
+        return self.price.of(
+            self.max_input_tokens(size) if read is None else read,
+            self.max_output_tokens if written is None else written,
+        )
+
+    def exceeded_by(self, output: Output, size: int) -> str | None:
+        """How reported usage broke the bounds that reservations rest on, if it did."""
+        if (output.output_tokens or 0) > self.max_output_tokens:
+            return f"wrote {output.output_tokens} tokens, over its cap of {self.max_output_tokens}"
+        if (output.input_tokens or 0) > (most := self.max_input_tokens(size)):
+            return f"counted {output.input_tokens} input tokens, over the {most} reserved"
+        return None

@@ -1,0 +1,80 @@
+"""From a spec to an expert that can be asked. Each kind's libraries load only when it is used."""
+
+import os
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+
+from experts.core.parser import OutputParser
+from experts.core.types import Expert, ExpertError, Input, Options, Output, SetupError
+from experts.specs.base import Spec
+from experts.specs.registry import PythonSpec
+from experts.specs.remote import OipSpec, OpenAISpec, RemoteSpec, TeiSpec
+from experts.specs.transformers import TransformersSpec
+
+
+def start_replicas(spec: Spec, name: str, folder: Path, parser: OutputParser) -> list[Expert]:
+    """Interchangeable ways to ask it: one for each address, or the expert loaded here."""
+    if not spec.worker:
+        return _start(spec, folder, parser)
+    from experts.remote.worker_client import WorkerClient
+
+    return [WorkerClient(url, name, spec.fingerprint) for url in spec.worker]
+
+
+def start_here(spec: Spec, folder: Path, parser: OutputParser) -> Expert:
+    """Load the expert in this process, whatever `worker` says."""
+    replicas = _start(spec, folder, parser)
+    return replicas[0] if len(replicas) == 1 else _RoundRobin(replicas)
+
+
+def _start(spec: Spec, folder: Path, parser: OutputParser) -> list[Expert]:
+    """Paths in the spec are relative to `folder`."""
+    match spec:
+        case PythonSpec():
+            from experts.python.function import FunctionExpert
+            from experts.python.loading import load_function
+
+            function = load_function(spec.call, folder) if isinstance(spec.call, str) else spec.call
+            return [FunctionExpert(function, spec.max_concurrency)]
+        case TransformersSpec():
+            from experts.local.startup import start_model
+
+            return [start_model(spec, folder, parser)]
+        case OpenAISpec():
+            from experts.remote.openai.client import OpenAIClient
+
+            return [OpenAIClient(spec, url, _api_key(spec), parser) for url in spec.url]
+        case TeiSpec():
+            from experts.remote.tei import TeiClient
+
+            return [TeiClient(spec, url, _api_key(spec), parser) for url in spec.url]
+        case OipSpec():
+            from experts.remote.oip import OipClient
+
+            return [OipClient(spec, url, _api_key(spec), parser) for url in spec.url]
+    raise SetupError("it has no `kind`, so it exists only in records")
+
+
+def _api_key(spec: RemoteSpec) -> str | None:
+    if spec.api_key_env is None:
+        return None
+    key = os.environ.get(spec.api_key_env, "").strip()
+    # The name is not shown, because a key is easily pasted in its place.
+    if not key:
+        raise SetupError("the environment variable that `api_key_env` names is not set")
+    if not (key.isascii() and key.isprintable()):
+        raise SetupError("the key that `api_key_env` names has characters that no key has")
+    return key
+
+
+class _RoundRobin:
+    """For a worker, which keeps no note of how replicas fare: a retry meets the next one."""
+
+    def __init__(self, replicas: Sequence[Expert]) -> None:
+        self._replicas = cycle(replicas)
+
+    async def ask(
+        self, inputs: Sequence[Input], options: Options | None = None
+    ) -> Sequence[Output | ExpertError]:
+        return await next(self._replicas).ask(inputs, options)

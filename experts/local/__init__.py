@@ -1,0 +1,1 @@
+"""The `transformers` kind: models that run in this process."""

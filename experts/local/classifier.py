@@ -1,0 +1,121 @@
+"""The `transformers` kind's text and image classifiers."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from experts.core.inputs import image_of, text_of
+from experts.core.types import Input, Output
+from experts.local.emr_files import is_packed
+from experts.local.fast_bert import take_shortcuts
+from experts.local.int8 import Tensors, quantize
+from experts.local.loading import SAMPLE_TEXT, load_model, load_tokenizer, loading, positions
+
+
+@dataclass
+class TextEncoder:
+    tokenizer: Any
+    limit: int
+
+    def sample(self) -> Input:
+        return SAMPLE_TEXT
+
+    def count_tokens(self, item: Input) -> int:
+        return len(self._encode([item], self.limit).input_ids[0])
+
+    def batch(self, inputs: Sequence[Input]) -> tuple[Tensors, list[bool]]:
+        """The tensors, and whether each input was cut."""
+        tensors = self._encode(inputs, self.limit, padding=len(inputs) > 1, return_tensors="pt")
+        if "attention_mask" in tensors and not tensors.attention_mask.any(1).all():
+            raise ValueError("this model's tokenizer makes no token of the text")
+        if tensors.input_ids.shape[1] < self.limit:
+            return dict(tensors), [False] * len(inputs)
+        longer = self._encode(inputs, self.limit + 1).input_ids
+        return dict(tensors), [len(tokens) > self.limit for tokens in longer]
+
+    def _encode(self, inputs: Sequence[Input], limit: int, **settings: Any) -> Any:
+        texts = [text_of(item) for item in inputs]
+        if None in texts:
+            raise ValueError("this model needs text or chat messages")
+        return self.tokenizer(texts, truncation=True, max_length=limit, **settings)
+
+
+@dataclass
+class ImageEncoder:
+    processor: Any
+    side: Any = 64  # of a sample, for a processor that does not resize; or (height, width)
+
+    def sample(self) -> Input:
+        size = (self.side, self.side) if isinstance(self.side, int) else tuple(self.side)[::-1]
+        Image.new("RGB", size, "gray").save(file := io.BytesIO(), "PNG")
+        return {"image": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+
+    def count_tokens(self, item: Input) -> int:
+        return 0  # they need no padding, so `batch_size` alone bounds a batch
+
+    def batch(self, inputs: Sequence[Input]) -> tuple[Tensors, list[bool]]:
+        tensors = self.processor([image_of(item) for item in inputs], return_tensors="pt")
+        return dict(tensors), [False] * len(inputs)
+
+
+@dataclass
+class Classifier:
+    encoder: TextEncoder | ImageEncoder
+    logits: Callable[[Tensors], torch.Tensor]
+    labels: list[str]
+    skips_padding: bool
+
+    def __call__(self, inputs: Sequence[Input]) -> list[Output]:
+        tensors, cuts = self.encoder.batch(inputs)
+        rows = self.logits(tensors).cpu().double().softmax(-1).round(decimals=6).tolist()
+        return [
+            Output(probs=dict(zip(self.labels, row, strict=True)), input_truncated=cut or None)
+            for row, cut in zip(rows, cuts, strict=True)
+        ]
+
+
+def load_classifier(
+    source: str, device: torch.device, precision: str, max_input_tokens: int | None
+) -> Classifier:
+    with loading(source):
+        config = transformers.AutoConfig.from_pretrained(source)
+        if config.num_labels < 2:
+            raise ValueError("it gives one score, not a probability for each class")
+        load = partial(load_model, source=source, device=device, precision=precision)
+        encoder: TextEncoder | ImageEncoder
+        if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            model = load(transformers.AutoModelForImageClassification)
+            processor = transformers.AutoImageProcessor.from_pretrained(source)
+            encoder = ImageEncoder(
+                processor, getattr(config, "image_size", None) or ImageEncoder.side
+            )
+        else:
+            model = load(transformers.AutoModelForSequenceClassification)
+            tokenizer = load_tokenizer(source)
+            # Padding on the left would shift positions. XLNet needs it, and reads the last token.
+            if getattr(config, "summary_type", None) != "last":
+                tokenizer.padding_side = "right"
+            limit = min(max_input_tokens or tokenizer.model_max_length, positions(model))
+            encoder = TextEncoder(tokenizer, limit)
+        labels = [config.id2label[i] for i in range(config.num_labels)]
+        skips_padding = take_shortcuts(model, shares_weights=is_packed(source))
+        if precision == "int8":
+            sample, _ = encoder.batch([encoder.sample()])
+            return Classifier(encoder, quantize(model, sample), labels, skips_padding)
+        return Classifier(encoder, partial(_logits, model), labels, skips_padding)
+
+
+@torch.inference_mode()
+def _logits(model: Any, batch: Tensors) -> torch.Tensor:
+    moved = {
+        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+        for name, tensor in batch.items()
+    }
+    return model(**moved).logits

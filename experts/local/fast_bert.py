@@ -1,0 +1,197 @@
+"""The layers of a BERT-like classifier, rewritten to give its linear layers the fewest rows.
+
+They get none for padding, and in the last layer only first tokens, which are all that the head
+reads. int8 traces these layers on one batch, so what it runs must read no shape as a Python number.
+"""
+
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, scaled_dot_product_attention
+from transformers.activations import GELUActivation
+
+
+class Parts(NamedTuple):
+    """Of one layer."""
+
+    query: Any
+    key: Any
+    value: Any
+    output: Any
+    attention_norm: Any
+    up: Any
+    activation: Any
+    down: Any
+    norm: Any
+
+
+class Unpadded(nn.Module):
+    """Stands in for all of a model's layers."""
+
+    def __init__(self, layers: list[Parts], heads: int) -> None:
+        super().__init__()
+        *inner, last = layers
+        self.layers = nn.ModuleList(_Layer(parts, _Attention(parts, heads)) for parts in inner)
+        self.layers.append(_Layer(last, _FirstTokenAttention(last, heads)))
+        for part in self.modules():
+            if type(part) is nn.Linear:  # MKL is quicker when it need not transpose
+                part.weight.data = part.weight.data.T.contiguous().T
+
+    def note_mask(self, _: Any, __: Any, batch: dict[str, Tensor]) -> None:
+        """A layer is given the mask in a form that depends on the version of transformers."""
+        self.real = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+
+    def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
+        batch = _Batch(self.real)
+        rows = batch.unpad(states)
+        for layer in self.layers:
+            rows = layer(rows, batch)
+        return rows[:, None]
+
+
+class _Batch:
+    """Goes between padded texts and rows, of which there is one for each real token."""
+
+    def __init__(self, real: Tensor) -> None:
+        self.mask = real[:, None, None].bool()
+        self.lengths = real.sum(1)
+        self.first_rows = self.lengths.cumsum(0) - self.lengths
+        self._places = real.flatten().nonzero().flatten()
+        self._rows = self.first_rows[:, None] + (real.cumsum(1) - 1).clamp(min=0)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """From [texts, tokens, …] to [rows, …]."""
+        return padded.flatten(0, 1).index_select(0, self._places)
+
+    def pad(self, rows: Tensor, heads: Tensor) -> Tensor:
+        """From [rows, all heads, width] to [texts, these heads, tokens, width], in one copy.
+
+        The padding repeats a text's own rows, and `mask` hides it.
+        """
+        return embedding(self._rows[:, None] * rows.size(1) + heads[:, None], rows.flatten(0, 1))
+
+
+class _Layer(nn.Module):
+    def __init__(self, parts: Parts, attention: nn.Module) -> None:
+        super().__init__()
+        self.attention, self.output = attention, parts.output
+        self.attention_norm, self.norm = parts.attention_norm, parts.norm
+        self.up, self.down = parts.up, parts.down
+        # In place, or the allocator returns a tensor this wide to the system and faults it back in.
+        is_gelu = type(parts.activation) is GELUActivation
+        self.activation = torch.ops.aten.gelu_ if is_gelu else parts.activation
+
+    def forward(self, rows: Tensor, batch: _Batch) -> Tensor:
+        rows, mixed = self.attention(rows, batch)
+        rows = self.attention_norm(self.output(mixed).add_(rows))
+        return self.norm(self.down(self.activation(self.up(rows))).add_(rows))
+
+
+class _Attention(nn.Module):
+    def __init__(self, parts: Parts, heads: int) -> None:
+        super().__init__()
+        three = (parts.query, parts.key, parts.value)
+        self.project = nn.Linear(parts.key.in_features, 3 * parts.key.out_features, device="meta")
+        self.project.weight = nn.Parameter(torch.cat([each.weight for each in three]))
+        self.project.bias = nn.Parameter(torch.cat([each.bias for each in three]))
+        self.heads = heads
+
+    def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
+        """The rows that go on, and what each has gathered from its text."""
+        projected = self.project(rows).view(rows.size(0), 3 * self.heads, -1)
+        attend = self._padded if torch.onnx.is_in_onnx_export() else self._text_by_text
+        return rows, attend(projected, batch).flatten(1)
+
+    def _text_by_text(self, projected: Tensor, batch: _Batch) -> Tensor:
+        texts = projected.transpose(0, 1)[None].split(batch.lengths.tolist(), dim=2)
+        mixed = (scaled_dot_product_attention(*text.chunk(3, dim=1)) for text in texts)
+        return torch.cat([text[0].transpose(0, 1) for text in mixed])
+
+    def _padded(self, projected: Tensor, batch: _Batch) -> Tensor:
+        """Twice the work, but a trace cannot loop over texts."""
+        thirds = torch.arange(3 * self.heads).chunk(3)
+        queries, keys, values = (batch.pad(projected, heads) for heads in thirds)
+        mixed = scaled_dot_product_attention(queries, keys, values, batch.mask)
+        return batch.unpad(mixed.transpose(1, 2))
+
+
+class _FirstTokenAttention(nn.Module):
+    """With one query for a text, no token needs a key or a value.
+
+    q·(Kx + b) is (Kᵀq)·x plus a constant that softmax ignores, and Σ p(Vx + b) is V(Σ px) + b.
+    """
+
+    def __init__(self, parts: Parts, heads: int) -> None:
+        super().__init__()
+        self.query, self.value_bias = parts.query, parts.value.bias
+        self.shape = (heads, parts.query.out_features // heads)
+        self.key = nn.Buffer(parts.key.weight.detach().unflatten(0, self.shape))
+        self.value = nn.Buffer(parts.value.weight.detach().unflatten(0, self.shape).mT)
+
+    def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
+        firsts = rows.index_select(0, batch.first_rows)
+        texts = batch.pad(rows[:, None], torch.arange(1))  # the heads all read the same rows
+        queries = _by_head(self.query(firsts).view(-1, *self.shape), self.key)
+        scale = self.shape[1] ** -0.5
+        mixed = scaled_dot_product_attention(
+            queries[:, None], texts, texts, batch.mask, scale=scale
+        )
+        return firsts, _by_head(mixed[:, 0], self.value).flatten(1) + self.value_bias
+
+
+def _by_head(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """[texts, heads, a] and [heads, a, b] give [texts, heads, b]."""
+    return (vectors.transpose(0, 1) @ matrices).transpose(0, 1)
+
+
+# What a family calls its list of layers, and the parts of each.
+_BERT = (
+    "encoder.layer",
+    Parts(
+        "attention.self.query",
+        "attention.self.key",
+        "attention.self.value",
+        "attention.output.dense",
+        "attention.output.LayerNorm",
+        "intermediate.dense",
+        "intermediate.intermediate_act_fn",
+        "output.dense",
+        "output.LayerNorm",
+    ),
+)
+_DISTILBERT = (
+    "transformer.layer",
+    Parts(
+        "attention.q_lin",
+        "attention.k_lin",
+        "attention.v_lin",
+        "attention.out_lin",
+        "sa_layer_norm",
+        "ffn.lin1",
+        "ffn.activation",
+        "ffn.lin2",
+        "output_layer_norm",
+    ),
+)
+_FAMILIES = dict.fromkeys(["bert", "camembert", "electra", "roberta", "xlm-roberta"], _BERT)
+_FAMILIES["distilbert"] = _DISTILBERT
+
+
+def take_shortcuts(model: Any, shares_weights: bool = False) -> bool:
+    """Whether the model now skips padding. One of another family is left as it is."""
+    config = model.config
+    family = _FAMILIES.get(config.model_type)
+    if family is None or getattr(config, "is_decoder", False) or config.chunk_size_feed_forward:
+        return False
+    path, names = family
+    layers = [Parts(*attrgetter(*names)(layer)) for layer in model.base_model.get_submodule(path)]
+    # The unpadded layers copy weights, and have been measured on a CPU alone.
+    if shares_weights or model.device.type != "cpu" or model.dtype != torch.float32:
+        layers[-1].attention_norm.register_forward_hook(lambda _, __, states: states[:, :1])
+        return False
+    stack = Unpadded(layers, config.num_attention_heads)
+    model.register_forward_pre_hook(stack.note_mask, with_kwargs=True)
+    model.base_model.set_submodule(path, torch.nn.ModuleList([stack]))
+    return True

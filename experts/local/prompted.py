@@ -1,0 +1,143 @@
+"""The two ways to ask a language model on this machine: let it write, or score the labels."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+
+from experts.core.types import Input, Options, Output, SetupError
+from experts.local.language_model import LanguageModel, Prompt, Tokens
+
+SAMPLING = {"temperature", "top_p", "stop", "seed"}
+
+
+@dataclass(frozen=True)
+class Prompted:
+    model: LanguageModel
+    template: str | None
+    max_input_tokens: int | None
+    embedding: bool
+
+    def count_tokens(self, item: Input) -> int:
+        return len(self._prompts([item], 0)[0].tokens)
+
+    def _prompts(self, inputs: Sequence[Input], output_tokens: int) -> list[Prompt]:
+        room = self.model.positions - output_tokens * self.model.causal
+        limit = min(self.max_input_tokens or room, room)
+        return [self.model.prompt(self.template, item, limit) for item in inputs]
+
+    def _embedding(self, states: torch.Tensor) -> list[float] | None:
+        return states.mean(0).cpu().double().round(decimals=5).tolist() if self.embedding else None
+
+
+@dataclass(frozen=True)
+class Writer(Prompted):
+    """Greedy, unless a caller's options ask for sampling."""
+
+    max_output_tokens: int
+    sampling: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.model.causal and self.max_output_tokens >= self.model.positions:
+            raise SetupError(
+                f"`max_output_tokens` is {self.max_output_tokens}, which leaves no room for a "
+                f"prompt in the model's {self.model.positions} positions"
+            )
+
+    def count_tokens(self, item: Input) -> int:
+        """With the longest reply, which takes memory as the prompt does."""
+        return super().count_tokens(item) + self.max_output_tokens
+
+    def adapt(self, options: Options) -> Self:
+        # Clients send a penalty of 0 to mean none.
+        asked = {key for key, value in (options.sampling | options.features).items() if value}
+        if refused := sorted(asked - SAMPLING):
+            raise ValueError(f"a `transformers` expert cannot honour `{refused[0]}`")
+        cap = options.cap(self.max_output_tokens)
+        return replace(self, max_output_tokens=cap, sampling=options.sampling)
+
+    def __call__(self, inputs: Sequence[Input]) -> list[Output]:
+        prompts = self._prompts(inputs, self.max_output_tokens)
+        seed = self.sampling.get("seed")
+        with torch.random.fork_rng(enabled=seed is not None):
+            if seed is not None:
+                torch.manual_seed(seed)
+            written = self.model.write(
+                [p.tokens for p in prompts], self._is_done, **self._settings()
+            )
+        return [self._output(*pair) for pair in zip(prompts, written, strict=True)]
+
+    def _settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {"max_new_tokens": self.max_output_tokens}
+        top_p = self.sampling.get("top_p", 1)
+        if temperature := self.sampling.get("temperature", float(top_p < 1)):
+            settings |= {"do_sample": True, "top_k": 0, "top_p": float(top_p)}
+            settings["temperature"] = float(temperature)
+        return settings
+
+    @property
+    def _stops(self) -> list[str]:
+        stop = self.sampling.get("stop") or []
+        return [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+
+    def _is_done(self, tokens: Tokens) -> bool:
+        stopped = any(stop in self.model.decode(tokens) for stop in self._stops)
+        return stopped or tokens[-1] in self.model.ends
+
+    def _output(self, prompt: Prompt, tokens: Tokens) -> Output:
+        text = self.model.decode(tokens)
+        end = min((text.index(stop) for stop in self._stops if stop in text), default=None)
+        reading = self.model.read(prompt.tokens, tokens[:-1])
+        return Output(
+            text=text[:end].strip(),
+            confidence=round(reading.log_probs[range(len(tokens)), tokens].mean().item(), 6),
+            embedding=self._embedding(reading.states),
+            input_tokens=len(prompt.tokens),
+            input_truncated=prompt.cut or None,
+            output_tokens=len(tokens),
+            truncated=not self._is_done(tokens) or None,
+        )
+
+
+@dataclass(frozen=True)
+class LabelScorer(Prompted):
+    """A label's probability is that of the reply beginning with it, among the labels."""
+
+    labels: Sequence[str]
+
+    def __call__(self, inputs: Sequence[Input]) -> list[Output]:
+        # Spellings that differ only in their last token, such as letters, share a pass.
+        endings: dict[tuple[int, ...], list[tuple[int, int]]] = defaultdict(list)
+        for i, label in enumerate(self.labels):
+            for *start, last in self._spellings(label):
+                endings[tuple(start)].append((i, last))
+        prompts = self._prompts(inputs, 1 + max(map(len, endings)))
+        return [self._output(prompt, endings) for prompt in prompts]
+
+    def _spellings(self, label: str) -> list[tuple[int, ...]]:
+        capital = label[:1].upper() + label[1:]
+        texts = [label] if capital in self.labels else [label, capital]
+        if self.model.causal and not self.model.tokenizer.chat_template:
+            texts += [f" {text}" for text in texts]  # it goes on from the prompt's last word
+        return sorted({tuple(self.model.encode(text)) for text in texts})
+
+    def _output(
+        self, prompt: Prompt, endings: dict[tuple[int, ...], list[tuple[int, int]]]
+    ) -> Output:
+        scores = torch.full([len(self.labels)], -torch.inf, dtype=torch.float64)
+        for start, lasts in endings.items():
+            reading = self.model.read(prompt.tokens, list(start))
+            log_probs = reading.log_probs.cpu().double()
+            so_far = log_probs[range(len(start)), list(start)].sum()
+            for i, last in lasts:
+                scores[i] = scores[i].logaddexp(so_far + log_probs[-1, last])
+        probs = scores.softmax(0).round(decimals=6).tolist()
+        return Output(
+            probs=dict(zip(self.labels, probs, strict=True)),
+            embedding=self._embedding(reading.states[:1]),  # the same in every pass
+            input_tokens=len(prompt.tokens),
+            input_truncated=prompt.cut or None,
+            output_tokens=1,
+        )

@@ -1,0 +1,109 @@
+"""Starting a `transformers` expert: load its model, give it a batcher, and warm it up."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from experts.core.parser import OutputParser
+from experts.core.threads import on_a_passing_thread
+from experts.core.types import Expert, Input, Options, SetupError
+from experts.local.batching import BatchedExpert, Model
+from experts.local.classifier import load_classifier
+from experts.local.devices import choose_device, cpu_thread, recover
+from experts.local.emr_files import experts_in, is_packed
+from experts.local.int8 import require_onnx
+from experts.local.language_model import load_language_model
+from experts.local.loading import SAMPLE_TEXT, is_language_model
+from experts.local.prompted import LabelScorer, Writer
+from experts.specs.transformers import TransformersSpec
+
+# Reading nearly fills a CPU with few tokens, and more are worth it only where padding is free.
+# A GPU needs many more, and so does writing, which adds one token to each row at a time.
+SMALL_BATCH_TOKENS = 256
+UNPADDED_BATCH_TOKENS = 1024
+LARGE_BATCH_TOKENS = 16384
+
+
+def start_model(spec: TransformersSpec, folder: Path, parser: OutputParser) -> Expert:
+
+    local = folder / Path(spec.model).expanduser()
+    if not local.is_dir() and spec.model.startswith((".", "/", "~")):
+        raise SetupError(f"the model folder {local} does not exist")
+    if inside := ", ".join(experts_in(local)):
+        raise SetupError(f"{local} is a pack; name one of its experts: {inside}")
+    source = str(local) if local.is_dir() else spec.model
+    if spec.precision == "int8" and is_packed(source):
+        raise SetupError(
+            f"`precision: int8` would copy the weights that {source} shares; "
+            "use another precision, or the fine-tune itself"
+        )
+    start = _language_model if is_language_model(source) else _classifier
+    # Loading leaves its thread with a team of OpenMP threads; see `cpu_thread`.
+    return on_a_passing_thread(partial(start, spec, source, _device(spec), parser))
+
+
+def _device(spec: TransformersSpec) -> torch.device:
+
+    if spec.precision != "int8":
+        return choose_device(spec.device)
+    if spec.device not in ("auto", "cpu"):
+        raise SetupError(f"`precision: int8` is for the CPU; on {spec.device}, use bfloat16")
+    require_onnx()
+    return choose_device("cpu")
+
+
+def _classifier(
+    spec: TransformersSpec, source: str, device: torch.device, parser: OutputParser
+) -> Expert:
+
+    if not parser.labels.names:
+        raise SetupError(f"the task `{parser.task}` needs a causal or seq2seq model")
+    for key in sorted(spec.prompting & spec.model_fields_set):
+        raise SetupError(f"`{key}` needs a causal or seq2seq model, and {source} is neither")
+    classifier = load_classifier(source, device, spec.precision, spec.max_input_tokens)
+    for label in classifier.labels:
+        parser.labels.match(label)
+    cpu_tokens = UNPADDED_BATCH_TOKENS if classifier.skips_padding else SMALL_BATCH_TOKENS
+    expert = _batched(spec, classifier, classifier.encoder.count_tokens, device, cpu_tokens)
+    if device.type == "cpu":
+        expert = replace(expert, thread=cpu_thread())
+    expert.warm_up(classifier.encoder.sample())
+    return expert
+
+
+def _language_model(
+    spec: TransformersSpec, source: str, device: torch.device, parser: OutputParser
+) -> Expert:
+
+    if spec.precision == "int8":
+        raise SetupError(f"`precision: int8` is for classifiers, and {source} writes text")
+    model = load_language_model(source, device, spec.precision)
+    shared = (model, spec.prompt, spec.max_input_tokens, spec.embedding)
+    if parser.labels.names and parser.answer_pattern is None:
+        unmapped = (name for name in parser.labels.names if name not in spec.label_map.values())
+        scorer = LabelScorer(*shared, list(dict.fromkeys([*spec.label_map, *unmapped])))
+        expert = _batched(spec, scorer, scorer.count_tokens, device, SMALL_BATCH_TOKENS)
+    else:
+        writer = Writer(*shared, spec.max_output_tokens)
+        expert = _batched(spec, writer, writer.count_tokens, device, LARGE_BATCH_TOKENS)
+        expert = replace(expert, adapt=writer.adapt)
+    expert.warm_up(SAMPLE_TEXT, Options(max_output_tokens=2))
+    return expert
+
+
+def _batched(
+    spec: TransformersSpec,
+    model: Model,
+    count_tokens: Callable[[Input], int],
+    device: torch.device,
+    cpu_tokens: int,
+) -> BatchedExpert:
+
+    default = cpu_tokens if device.type == "cpu" else LARGE_BATCH_TOKENS
+    tokens = spec.max_batch_tokens or default
+    return BatchedExpert(
+        model, spec.batch_size, tokens, count_tokens, recover=partial(recover, device)
+    )

@@ -1,0 +1,174 @@
+"""A model's weights, left on disk until one is read."""
+
+import json
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch import Tensor
+
+from experts.core.types import SetupError
+from experts.local.loading import HAS_ROUTERS, loading
+from experts.merging.files.naming import Naming, naming_of
+
+WEIGHTS = "model.safetensors"
+DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
+    **{"U8": torch.uint8, "BOOL": torch.bool},
+}
+_LABELLERS = ("Classif", "Segmentation", "Detection")
+_QUANTISED = "it is quantised; merge the weights it was made from, and quantise the result"
+
+
+@dataclass(frozen=True)
+class Stored:
+    key: str  # in the file
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]  # a new tensor each time, with floats as float32
+    parameter: str | None = None  # in the loaded model; None if it is fused there, or not used
+    used: bool = True
+    tied: bool = False  # it is a second name for another tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: str  # as the recipe has it
+    folders: tuple[Path, ...]  # an adapter's comes before its base's
+    config: Any
+    tensors: Mapping[str, Stored]
+
+    @property
+    def name(self) -> str:
+        """Without the path, which is the machine's own."""
+        return Path(self.source).name
+
+    @cached_property
+    def naming(self) -> Naming:
+        return naming_of(self.config)
+
+    @property
+    def skeleton(self) -> Any:
+        """The model without weights. All that have its config share it."""
+        return self.naming.skeleton
+
+    @property
+    def labels(self) -> list[str]:
+        """Empty unless its head gives labels."""
+        if not any(word in type(self.skeleton).__name__ for word in _LABELLERS):
+            return []
+        return [str(self.config.id2label[i]) for i in range(self.config.num_labels)]
+
+    def is_head(self, name: str) -> bool:
+        parameter = self.tensors[name].parameter
+        if parameter is None or self.naming.bare:
+            return False
+        return not parameter.startswith(self.naming.prefix)
+
+    def axes(self, resize: Callable[[Any], None]) -> dict[str, int]:
+        """The tensors that a change to the config resizes, each with the axis."""
+        resize(config := deepcopy(self.config))
+        before, after = self.naming.state, naming_of(config).state
+        return {
+            name: axis
+            for name, stored in self.tensors.items()
+            if stored.parameter
+            for axis, size in enumerate(before[stored.parameter].shape)
+            if size != after[stored.parameter].shape[axis]
+        }
+
+    def untied(self) -> Self:
+        config = deepcopy(self.config)
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        tensors = {name: replace(stored, tied=False) for name, stored in self.tensors.items()}
+        return replace(self, config=config, tensors=tensors)
+
+    def load(self, tensors: Mapping[str, Tensor] | None = None) -> Any:
+        """As a float32 model, with `tensors` in place of its own."""
+        given = tensors or {}
+        state = {
+            stored.key: given[name] if name in given else stored.read()
+            for name, stored in self.tensors.items()
+            if stored.used and not stored.tied
+        }
+        with loading(self.source):
+            return type(self.skeleton).from_pretrained(
+                None, config=deepcopy(self.config), state_dict=state, dtype=torch.float32
+            )
+
+
+def open_checkpoint(source: str, folder: Path) -> Checkpoint:
+    with loading(source):
+        files = _weight_files(folder)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if getattr(config, "quantization_config", None):
+            raise ValueError(_QUANTISED)
+        if getattr(config, HAS_ROUTERS, False):
+            raise ValueError("it routes each input, so it has no one set of weights to merge")
+        stored = [tensor for file in files for tensor in list_tensors(file)]
+        return Checkpoint(source, (folder,), config, named(stored, naming_of(config)))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if (index := folder / f"{WEIGHTS}.index.json").is_file():
+        shards = json.loads(index.read_bytes())["weight_map"].values()
+        return [folder / shard for shard in sorted(set(shards))]
+    if folder.suffix == ".gguf" or any(folder.glob("*.gguf")):
+        raise ValueError(f"GGUF is not supported: {_QUANTISED}")
+    if folder.is_file():
+        raise ValueError("it is a file; name the model's folder")
+    raise ValueError(f"it has no {WEIGHTS}; load it with transformers and call `save_pretrained`")
+
+
+def list_tensors(path: Path) -> list[Stored]:
+    with safe_open(path, "pt", backend="pread") as file:
+        slices = {key: file.get_slice(key) for key in file.offset_keys()}
+        if any(part.get_dtype() not in DTYPES for part in slices.values()):
+            raise ValueError(_QUANTISED)
+        return [
+            Stored(
+                key, tuple(part.get_shape()), DTYPES[part.get_dtype()], partial(_read, path, key)
+            )
+            for key, part in slices.items()
+        ]
+
+
+def _read(path: Path, key: str) -> Tensor:
+    # Not mapped: the pages of a mapped file count as the process's memory until it is closed.
+    with loading(str(path)), safe_open(path, "pt", backend="pread") as file:
+        tensor = file.get_tensor(key)
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def named(stored: list[Stored], naming: Naming) -> dict[str, Stored]:
+    """By the names that they are matched by, in the model's order, tied ones under each name."""
+    state, tensors = naming.state, {}
+    for tensor in stored:
+        name, fused = naming.loaded(tensor.key)
+        parameter = name if name in state and not fused else None
+        if parameter and state[name].is_floating_point() > tensor.dtype.is_floating_point:
+            raise SetupError(f"{tensor.key} holds integers, so {_QUANTISED}")
+        tensors[name] = replace(tensor, parameter=parameter, used=bool(parameter or fused))
+    _tie(tensors, naming.ties)
+    prefix = naming.prefix if naming.bare else ""
+    return {prefix + name: tensors[name] for name in state | tensors if name in tensors}
+
+
+def _tie(tensors: dict[str, Stored], ties: Mapping[str, str]) -> None:
+    """As in transformers, a tensor that was saved apart is tied only if it is a true copy."""
+    for copy, original in ties.items():
+        if original not in tensors and copy in tensors:
+            tensors[original] = replace(tensors.pop(copy), key=original, parameter=original)
+        if original in tensors and (
+            copy not in tensors or torch.equal(tensors[copy].read(), tensors[original].read())
+        ):
+            tensors[copy] = replace(tensors[original], key=copy, parameter=copy, tied=True)

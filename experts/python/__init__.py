@@ -1,0 +1,1 @@
+"""The `python` kind: the user's own functions."""

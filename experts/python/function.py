@@ -1,0 +1,60 @@
+"""The `python` kind: any function from a list of inputs to a list of outputs."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from experts.core.threads import Threads
+from experts.core.types import ExpertError, Input, Options, OutageError, Output
+
+_OUTPUT = TypeAdapter(Output)
+
+
+class FunctionExpert:
+    """Runs a plain function on threads of its own, and an async one on the event loop.
+
+    Calls are neither merged nor repeated here: the function may spend money on each.
+    """
+
+    def __init__(self, function: Callable[..., Any], concurrency: int) -> None:
+        self._function = function
+        self.threads = 0 if inspect.iscoroutinefunction(function) else concurrency
+        self._threads = Threads(self.threads) if self.threads else None
+
+    async def ask(
+        self, inputs: Sequence[Input], options: Options | None = None
+    ) -> list[Output | ExpertError]:
+        def call() -> Any:
+            return self._function([deepcopy(item) for item in inputs])  # others get the same inputs
+
+        try:
+            results = await self._threads.run(call) if self._threads else call()
+            if inspect.isawaitable(results):
+                results = await results
+        except (TimeoutError, ConnectionError) as error:
+            raise OutageError(type(error).__name__, detail=str(error)) from error
+        except (Exception, SystemExit) as error:
+            raise ExpertError(type(error).__name__, detail=str(error)) from error
+        if hasattr(results, "tolist"):  # an array, a tensor or a column
+            results = results.tolist()
+        if not isinstance(results, list | tuple):
+            raise ExpertError(f"returned a {type(results).__name__}, not a list of outputs")
+        if len(results) != len(inputs):
+            raise ExpertError(f"returned {len(results)} outputs for {len(inputs)} inputs")
+        return [_to_output(result) for result in results]
+
+
+def _to_output(result: Any) -> Output | ExpertError:
+    if result is None:
+        return ExpertError("returned None")
+    try:
+        is_bare = not isinstance(result, Mapping | Output)
+        return _OUTPUT.validate_python({"label": result} if is_bare else result)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        cause = ": ".join(filter(None, [place, first["msg"].removeprefix("Value error, ")]))
+        return ExpertError("returned an invalid output", detail=cause)

@@ -1,0 +1,1 @@
+"""The `openai` kind: any server that speaks OpenAI's chat completions."""

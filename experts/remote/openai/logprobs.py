@@ -1,0 +1,65 @@
+"""Label probabilities, from the alternatives to the token that begins a model's answer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from experts.core.parser import OutputParser
+from experts.core.types import Output
+from experts.remote.openai.reply import MIN_LOGPROB, Token
+
+_DECORATION = " \t\r\n*\"'`()[].:"
+
+
+class Lettering:
+    """The spellings that one expert may give labels in."""
+
+    def __init__(self, parser: OutputParser, mapped: Iterable[str]) -> None:
+        self._parser = parser
+        self._names = [*mapped, *parser.labels.names]
+
+    def weigh(self, output: Output, tokens: Sequence[Token]) -> Output:
+        """The output with `probs` where the tokens give them. Else its text stands as it is."""
+        if output.confidence is None:
+            return output
+        plain = replace(output, confidence=math.exp(output.confidence))
+        first = self._first_of_answer(tokens)
+        if first is None or (name := self._name(first.token)) is None:
+            return plain
+        # "A good guess is B" begins with a label too. Only a lone token may be half of one.
+        said = self._parser.align(output).label
+        if said != self._parser.labels.find(name) and len(tokens) > 1:
+            return plain
+        weights: dict[str, float] = defaultdict(float)
+        for token in {t.token: t for t in [first, *(first.top_logprobs or [])]}.values():
+            if token.bounded_logprob > MIN_LOGPROB and (name := self._name(token.token)):
+                weights[name] += math.exp(token.bounded_logprob)
+        if not first.top_logprobs or not (total := sum(weights.values())):
+            return plain
+        probs = {name: round(weight / total, 6) for name, weight in weights.items()}
+        return replace(output, probs=probs, confidence=None)
+
+    def _first_of_answer(self, tokens: Sequence[Token]) -> Token | None:
+        start = 0
+        if pattern := self._parser.answer_pattern:
+            matches = list(pattern.finditer("".join(token.token for token in tokens)))
+            if not matches:
+                return None
+            start = matches[-1].start(1)
+        end = 0
+        for token in tokens:
+            if (end := end + len(token.token)) > start and token.token.strip(_DECORATION):
+                return token
+        return None
+
+    def _name(self, token: str) -> str | None:
+        """The spelling that this token is, or begins, if that points to one label."""
+        labels, piece = self._parser.labels, token.strip(_DECORATION)
+        names = [
+            name for name in self._names if piece and name.casefold().startswith(piece.casefold())
+        ]
+        if len({labels.find(name) for name in names}) == 1:
+            return names[0]
+        # "1" may be a label and also begin "10"; the text then says which, and `weigh` checks it.
+        return piece if labels.find(piece) else None

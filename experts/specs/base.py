@@ -1,0 +1,78 @@
+"""The settings that every kind of expert has."""
+
+import hashlib
+import json
+import random
+from dataclasses import replace
+from typing import Annotated, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from experts.core.meter import Meter
+from experts.core.types import PENALTIES, BusyError, Output, Price
+from experts.specs.urls import Urls
+
+FIRST_WAIT_S = 0.5  # where a server names none; it doubles with each attempt
+
+
+class Spec(BaseModel):
+    """An expert without a `kind`, which exists only in records."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+    # The settings that change what the expert answers.
+    identity: ClassVar[set[str]] = {"kind", "label_map", "version"}
+    heeds_options: ClassVar[bool] = False
+
+    kind: str | None = None
+    cost: Price = Price()
+    label_map: dict[str, str] = {}
+    version: str | None = None
+    domain: str | None = None  # what it is the expert for, under `metric: domain`; else its name
+    timeout_s: Annotated[float, Field(gt=0)] = 60
+    batch_size: Annotated[int, Field(ge=1)] = 32
+    concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None  # for each replica
+    breaker_failures: Annotated[int, Field(ge=1)] = 5
+    breaker_wait_s: Annotated[float, Field(gt=0, le=3600)] = 2
+    max_output_tokens: Annotated[int, Field(ge=1, le=10**9)] = 1024
+    worker: Urls = ()
+    retries: Annotated[int, Field(ge=0, le=10)] = 2
+    max_queue: Annotated[int, Field(ge=1)] = 256  # inputs that may wait for it in a worker
+    warm_up: str | None = None  # a worker asks it this before it reports ready
+
+    @field_validator("worker")
+    @classmethod
+    def _can_be_hosted(cls, urls: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if urls and info.data.get("kind") is None:
+            raise ValueError("needs a `kind` beside it, and that kind's settings")
+        return urls
+
+    @property
+    def fingerprint(self) -> str | None:
+        if self.kind is None:
+            return None
+        # Defaults are left out, so that a setting added later changes no stored fingerprint.
+        settings = self.model_dump(include=self.identity, exclude_defaults=True)
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+
+    @property
+    def meter(self) -> Meter:
+        meter = Meter.of(self.cost, self.max_output_tokens, getattr(self, "prompt", None))
+        return replace(meter, heeds_options=self.heeds_options)
+
+    @property
+    def max_concurrency(self) -> int:
+        """How many batches `collect` asks at once, and how many threads a plain function gets."""
+        return self.concurrency or 4
+
+    def honours(self, need: str) -> bool:
+        """Whether a chat that needs this, such as `tools`, may be sent to it."""
+        return need in PENALTIES  # sampling settings mean nothing to an expert that does not sample
+
+    def retry_in_s(self, result: Output | Exception, attempts: int) -> float | None:
+        """How long to wait before asking again, or None to let this result stand."""
+        if not isinstance(result, BusyError) or attempts > self.retries:
+            return None
+        if result.wait_s is None:
+            # Calls that were turned away together should not come back together.
+            return FIRST_WAIT_S * 2 ** (attempts - 1) * random.uniform(1, 1.25)
+        return result.wait_s if result.wait_s <= self.timeout_s else None

@@ -1,0 +1,38 @@
+"""The kinds of expert that `foe.yaml` may name, each with the class of its settings."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import field_serializer
+
+from experts.core.types import ExpertError, Output
+from experts.specs.base import Spec
+from experts.specs.remote import OipSpec, OpenAISpec, TeiSpec
+from experts.specs.transformers import TransformersSpec
+
+
+class PythonSpec(Spec):
+    identity = Spec.identity | {"call"}
+
+    kind: Literal["python"]
+    call: str | Callable[..., Any]  # a config made in Python may hold the function itself
+
+    @field_serializer("call")
+    def _by_name(self, call: str | Callable[..., Any]) -> str:
+        named = call if hasattr(call, "__qualname__") else type(call)
+        return call if isinstance(call, str) else f"{named.__module__}:{named.__qualname__}"
+
+    def retry_in_s(self, result: Output | Exception, attempts: int) -> float | None:
+        """A call that may have run is never repeated: the function may spend money on each."""
+        is_unread = isinstance(result, ExpertError) and result.unread
+        return super().retry_in_s(result, attempts) if is_unread else None
+
+
+KINDS: dict[str | None, type[Spec]] = {
+    None: Spec,
+    "oip": OipSpec,
+    "openai": OpenAISpec,
+    "python": PythonSpec,
+    "tei": TeiSpec,
+    "transformers": TransformersSpec,
+}

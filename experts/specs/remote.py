@@ -1,0 +1,79 @@
+"""The settings of the kinds that are called at a `url`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from experts.core.types import Name
+from experts.specs.base import Spec
+from experts.specs.urls import Urls
+
+
+class RemoteSpec(Spec):
+    url: Urls
+    api_key_env: str | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _has_one(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        if not urls:
+            raise ValueError("should name a server, such as http://127.0.0.1:8080")
+        return urls
+
+
+Datatype = Literal[
+    "BYTES", "FP16", "FP32", "FP64",
+    "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64",
+]  # fmt: skip
+
+
+class TeiSpec(RemoteSpec):
+    kind: Literal["tei"]
+
+
+class OipSpec(RemoteSpec):
+    identity = Spec.identity | {"model", "model_version", "output", "output_name", "classes"}
+
+    kind: Literal["oip"]
+    model: str
+    model_version: str | None = None
+    input_name: str = "input"
+    input_shape: tuple[Annotated[int, Field(ge=1)], ...] | None = None  # without the batch axis
+    datatype: Datatype | None = None
+    output_name: str | None = None
+    output: Literal["probs", "logits", "label", "value"] = "probs"
+    # Never taken from `labels`: in another order than the model's, they would be wrong in silence.
+    classes: Annotated[tuple[Name, ...], Field(validate_default=True)] = ()
+
+    @field_validator("classes")
+    @classmethod
+    def _name_the_scores(cls, classes: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if info.data.get("output") not in ("probs", "logits"):
+            if classes:
+                raise ValueError("is for `output: probs` or `logits`; rename labels in `label_map`")
+        elif len(classes) < 2 or len(set(classes)) < len(classes):
+            raise ValueError(
+                "should list the model's classes once each, in the order of its scores; "
+                "or set `output` to `label` or `value`"
+            )
+        return classes
+
+
+class OpenAISpec(RemoteSpec):
+    identity = Spec.identity | {"model", "prompt", "max_output_tokens", "temperature", "logprobs"}
+
+    heeds_options = True
+
+    kind: Literal["openai"]
+    model: str
+    prompt: str | None = None
+    # The wrong field is refused if it is `max_tokens`, and silently ignored if it is the other.
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    sampling: bool = True  # false for a model that refuses a temperature and the like
+    logprobs: bool = True
+    supports: frozenset[Literal["tools", "response_format", "images"]] = frozenset()
+    batch_size: Annotated[int, Field(ge=1)] = 1
+
+    def honours(self, need: str) -> bool:
+        return need in self.supports or super().honours(need)

@@ -1,0 +1,29 @@
+"""The settings of the `transformers` kind."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from experts.specs.base import Spec
+
+
+class TransformersSpec(Spec):
+    # The settings that only a language model has.
+    prompting: ClassVar[set[str]] = {"prompt", "max_output_tokens", "embedding"}
+    identity = Spec.identity | {"model", "max_input_tokens", "precision"} | prompting
+
+    heeds_options = True
+
+    kind: Literal["transformers"]
+    model: str
+    device: str = "auto"
+    # Not half precision on a GPU by default: an expert would answer differently where it is moved.
+    precision: Literal["float32", "bfloat16", "float16", "int8"] = "float32"
+    max_batch_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_input_tokens: Annotated[int, Field(ge=1)] | None = None
+    prompt: str | None = None
+    max_output_tokens: Annotated[int, Field(ge=1)] = 256
+    embedding: bool = False
+
+    def honours(self, need: str) -> bool:
+        return False  # its sampling has no penalties

@@ -1,0 +1,67 @@
+"""The steps of a project, for Python and for the `foe` command alike."""
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from foe_service.api.model import Model
+from foe_service.bundle.dataset import read_collected
+from foe_service.bundle.store import check_destination, load_bundle, save_bundle
+from foe_service.collection import collector
+from foe_service.config.loader import Config, config_of, load_config
+from foe_service.core.errors import InputError
+from foe_service.data.sources import Rows, Source
+from foe_service.evaluation.report.writing import add_report
+from foe_service.training import pipeline
+
+Location = str | os.PathLike[str]
+# The path of a `foe.yaml`, or a mapping with its keys, in which an expert may be a function.
+Configuration = Location | Mapping[str, Any]
+
+
+def collect(
+    examples: Rows,
+    output: Location,
+    config: Configuration,
+    *,
+    columns: Mapping[str, str] | None = None,
+    max_spend: float = math.inf,
+    refresh: Collection[str] = (),
+) -> collector.Tally:
+    """Ask every expert about every example that the records in `output` do not have yet."""
+    if not max_spend >= 0:
+        raise InputError(f"`max_spend` should be a number of 0 or more, not {max_spend}")
+    source = Source.of(examples, columns)
+    return collector.collect(_config(config), source, Path(output), max_spend, refresh)
+
+
+def train(
+    records: Rows,
+    output: Location,
+    config: Configuration,
+    *,
+    columns: Mapping[str, str] | None = None,
+    fuser: str | None = None,
+    planner: str | None = None,
+    seed: int = 0,
+) -> Model:
+    """Learn a fuser and a planner, and write the bundle to the folder `output`."""
+    config_, folder = _config(config), Path(output)
+    check_destination(folder)
+    rows = read_collected(Source.of(records, columns), config_)
+    trained = pipeline.run(config_, rows, fuser, planner, seed)
+    save_bundle(trained.bundle, folder)
+    add_report(trained, folder)
+    return Model(trained.bundle, config_)
+
+
+def load(bundle: Location, config: Configuration | None = None) -> Model:
+    """Without a config, the bundle's own prices hold, and only recorded outputs can be fused."""
+    config_ = None if config is None else _config(config)
+    return Model(load_bundle(Path(bundle)), config_)
+
+
+def _config(config: Configuration) -> Config:
+    return config_of(config) if isinstance(config, Mapping) else load_config(Path(config))

@@ -1,0 +1,125 @@
+"""A bundle and its experts, for use from Python."""
+
+import asyncio
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from threading import Lock
+from typing import Any, Unpack
+
+from foe_service.bundle.bundle import Bundle
+from foe_service.bundle.dataset import read_collected
+from foe_service.config.loader import Config
+from foe_service.core.aio import AT_ONCE, in_order, run_alone, run_shared
+from foe_service.core.inputs import checked_inputs
+from foe_service.core.policy import Policy, PolicyArguments
+from foe_service.core.prediction import NoAnswerError, Prediction
+from foe_service.data.records import Record, read_records
+from foe_service.data.sources import Rows, Source
+from foe_service.engine.engine import Engine
+from foe_service.evaluation.evaluate import cross_validated, evaluate
+from foe_service.evaluation.report.writing import check_report_path, write_report
+from foe_service.evaluation.scores import Evaluation
+
+
+class Model:
+    """What `train` and `load` give. Experts are started by the first prediction that needs them.
+
+    Any threads may share the plain methods. The async ones belong to one event loop at a time.
+    """
+
+    def __init__(self, bundle: Bundle, config: Config | None) -> None:
+        self._engines = {(os.getpid(), False): Engine(bundle, config)}
+        self._new_engine = partial(Engine, bundle, config)
+        self._starting = Lock()
+
+    def _engine(self, is_async: bool = False) -> Engine:
+        """Experts work on the loop that asks them, and on threads that a fork does not copy."""
+        if (key := (os.getpid(), is_async)) not in self._engines:
+            self._engines.setdefault(key, self._new_engine())
+        return self._engines[key]
+
+    def predict(
+        self, input: Any, *, id: str | None = None, **policy: Unpack[PolicyArguments]
+    ) -> Prediction:
+        """Raises NoAnswerError if no expert gives a usable output."""
+        return _answered(*self.predict_records(_rows_of([input], id), **policy))
+
+    async def apredict(
+        self, input: Any, *, id: str | None = None, **policy: Unpack[PolicyArguments]
+    ) -> Prediction:
+        return _answered(*await self._apredict(_rows_of([input], id), policy))
+
+    def predict_many(
+        self, inputs: Iterable[Any], **policy: Unpack[PolicyArguments]
+    ) -> list[Prediction]:
+        """In order. An input that nobody answers has `output` None."""
+        return list(self.predict_records(_rows_of(inputs), **policy))
+
+    async def apredict_many(
+        self, inputs: Iterable[Any], **policy: Unpack[PolicyArguments]
+    ) -> list[Prediction]:
+        return await self._apredict(_rows_of(inputs), policy)
+
+    def predict_records(
+        self,
+        rows: Rows,
+        *,
+        columns: Mapping[str, str] | None = None,
+        **policy: Unpack[PolicyArguments],
+    ) -> Iterator[Prediction]:
+        """A row with `outputs` is replayed from them, and any other goes to the experts."""
+        engine, chosen = self._engine(), Policy.of(**policy)
+        records = self._checked(engine, Source.of(rows, columns), chosen)
+        groups = (records[i : i + AT_ONCE] for i in range(0, len(records), AT_ONCE))
+        return (p for group in groups for p in run_shared(_predict, engine, group, chosen))
+
+    def evaluate(
+        self,
+        records: Rows,
+        *,
+        columns: Mapping[str, str] | None = None,
+        report: str | os.PathLike[str] | None = None,
+        **policy: Unpack[PolicyArguments],
+    ) -> Evaluation:
+        """Quality and cost on records that it was not trained on. No expert is asked."""
+        chosen = Policy.of(**policy)
+        if report is not None:
+            check_report_path(Path(report))
+        rows = read_collected(Source.of(records, columns), self._engine().config)
+        run = run_alone(evaluate(self._engine(), rows, chosen))
+        if report is not None:
+            write_report(run, Path(report))
+        return run.evaluation
+
+    def cross_validate(self) -> Evaluation:
+        """Quality and cost as training measured them."""
+        return cross_validated(self._engine().bundle).evaluation
+
+    async def _apredict(self, rows: Rows, policy: PolicyArguments) -> list[Prediction]:
+        engine, chosen = self._engine(is_async=True), Policy.of(**policy)
+        # The first check starts the experts, which would hold up the caller's loop.
+        records = await asyncio.to_thread(self._checked, engine, Source.of(rows), chosen)
+        return await _predict(engine, records, chosen)
+
+    def _checked(self, engine: Engine, source: Source, policy: Policy) -> list[Record]:
+        records = list(read_records(source, engine.config, targets=False))
+        with self._starting:
+            engine.check_records(records, policy)
+        return records
+
+
+def _rows_of(inputs: Iterable[Any], id: str | None = None) -> list[dict[str, Any]]:
+    return [{"input": item, "id": id} for item in checked_inputs(inputs)]
+
+
+async def _predict(engine: Engine, records: Sequence[Record], policy: Policy) -> list[Prediction]:
+    answers = in_order(engine.predict_record(record, policy) for record in records)
+    return [Prediction.model_construct(**answer.to_json()) async for answer in answers]
+
+
+def _answered(prediction: Prediction) -> Prediction:
+    if prediction.output is None:
+        raise NoAnswerError(prediction)
+    return prediction

@@ -1,0 +1,1 @@
+"""What training learnt, how it is stored, and what its experts cost."""

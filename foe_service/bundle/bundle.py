@@ -1,0 +1,76 @@
+"""A bundle: all that training learnt."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from experts.core.meter import Meter
+from experts.specs.base import Spec
+from foe_service.bundle.dataset import Dataset
+from foe_service.bundle.pricing import CostModel
+from foe_service.config.loader import Config
+from foe_service.config.settings import Settings
+from frugal.calibration import Folds, OperatingPoints
+from fuser.input_encoder import InputEncoder
+from fuser.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Profile:
+    """An expert as training knew it."""
+
+    name: str
+    meter: Meter
+    label_map: dict[str, str]
+    domain: str | None
+    fingerprint: str | None
+    latency_ms: float | None  # what nine in ten recorded calls stayed within
+    solo_quality: float  # its mean quality alone
+
+    def changed(self, fingerprint: str | None) -> bool:
+        return None not in (fingerprint, self.fingerprint) and fingerprint != self.fingerprint
+
+
+class _Remembered(Spec):
+    """An expert with the bounds on its tokens, but not the prompt that they came from."""
+
+    known: Meter
+
+    @property
+    def meter(self) -> Meter:
+        return self.known
+
+
+@dataclass(frozen=True)
+class Bundle:
+    settings: dict[str, Any]
+    experts: tuple[Profile, ...]
+    training: dict[str, Any]  # the seed, the rows, and how the candidates did
+    input_encoder: InputEncoder
+    folds: Folds
+    # Encoded rows, kept so that the curve can be measured again for other prices.
+    trained: Dataset
+    held_out: Dataset
+    costliest: Dataset  # of all the records, those that `max_cost` must allow for
+    operating_points: OperatingPoints  # at the prices in `experts`
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [expert.name for expert in self.experts]
+
+    @property
+    def task(self) -> Task:
+        return self.folds.planners[0].fuser.task
+
+    def own_config(self) -> Config:
+        """The config it was trained with, as far as replay needs one."""
+        experts = {
+            e.name: _Remembered(
+                known=e.meter, cost=e.meter.price, label_map=e.label_map, domain=e.domain
+            )
+            for e in self.experts
+        }
+        return Config(Settings(**{k: v for k, v in self.settings.items() if v != []}), experts)
+
+    def cost_model(self, config: Config) -> CostModel:
+        return CostModel.of(config.experts, self.names, self.trained, self.costliest)

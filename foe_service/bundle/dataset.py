@@ -1,0 +1,96 @@
+"""From a file of records to the arrays that training and evaluation work on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from heapq import nlargest
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from experts.core.meter import size_of
+from experts.core.types import Output
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError
+from foe_service.data.records import Record, read_records
+from foe_service.data.sources import Source
+from fuser.arrays import Floats
+from fuser.input_encoder import InputEncoder
+from fuser.tasks.base import Examples, Outputs, Task
+from fuser.tasks.classification import MAX_LABELS_KEPT
+
+
+@dataclass(frozen=True)
+class Dataset:
+    examples: Examples
+    reported: Floats  # [rows, experts, 3]: cost, input tokens, output tokens; NaN where not given
+    size: Floats  # [rows]: the most tokens that the input makes; 0 where there is none
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.examples.take(rows), self.reported[rows], self.size[rows])
+
+    def costliest(self) -> Self:
+        """The rows on which each expert reported its most money, input tokens and output tokens."""
+        beyond_size = self.reported - self.size[:, None, None] * [0, 1, 0]
+        return self.take(np.unique(np.nan_to_num(beyond_size, nan=-1e300).argmax(0)))
+
+    @classmethod
+    def encode(
+        cls,
+        records: Sequence[Record],
+        names: Sequence[str],
+        task: Task,
+        input_encoder: InputEncoder,
+    ) -> Self:
+        outputs = [usable(record, names) for record in records]
+        input_features = np.zeros((len(records), 0))
+        if input_encoder.centre.size:
+            input_features = np.stack([input_encoder(record.load_input()) for record in records])
+        asked = np.array([[name in (r.outputs or ()) for name in names] for r in records])
+        truth = task.truth([record.target for record in records])
+        reported = np.full((*asked.shape, 3), np.nan)
+        for row, record in enumerate(records):
+            for expert, output in enumerate(map((record.outputs or {}).get, names)):
+                if output:
+                    reported[row, expert] = output.cost, output.input_tokens, output.output_tokens
+        size = np.array([0.0 if r.input is None else size_of(r.input) for r in records])
+        return cls(Examples(task.encode(outputs, input_features), truth, asked), reported, size)
+
+
+def usable(record: Record, names: Sequence[str]) -> Outputs:
+    outputs = record.outputs or {}
+    return {
+        k: output for k, name in enumerate(names) if (output := outputs.get(name)) and output.usable
+    }
+
+
+def read_collected(source: Source, config: Config) -> list[Record]:
+    if not source.path.exists() and Path(f"{source.path}.journal").exists():
+        raise InputError(f"{source.path}: `foe collect` has not finished it; run that again")
+    records = []
+    for record in read_records(source, config):
+        if record.outputs is None:
+            raise record.error("this row has no `outputs`; run `foe collect` on the examples first")
+        record.outputs = {name: o and _trimmed(o) for name, o in record.outputs.items()}
+        records.append(record)
+    if not records:
+        raise InputError(f"{source.path}: there are no records in it")
+    return records
+
+
+def _trimmed(output: Output) -> Output:
+    """Drop what encoding will drop, early: a thousand probabilities an output would fill memory."""
+    if output.probs is None or len(output.probs) <= MAX_LABELS_KEPT:
+        return output
+    least = nlargest(MAX_LABELS_KEPT, output.probs.values())[-1]
+    kept = {label: p for label, p in output.probs.items() if p >= least and p > 0}
+    return replace(output, probs=kept)
+
+
+def commonest_fingerprint(records: Sequence[Record], name: str) -> str | None:
+    marks = Counter(r.fingerprints[name] for r in records if name in r.fingerprints)
+    return marks.most_common(1)[0][0] if marks else None

@@ -1,0 +1,94 @@
+"""The bundle format: the name under which each class and field is stored, and its versions.
+
+Stored names never change, whatever the code calls things. To rename a field in the code, add
+`stored_name="new_name"` to its line here. To change what is stored, or what it means, raise
+VERSION, add a migration, and add fixtures (tests/support/bundle_fixtures.py).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from experts.core.meter import Meter
+from experts.core.types import Price
+from foe_service.bundle.bundle import Bundle, Profile
+from foe_service.bundle.codec import Arrays, stored
+from foe_service.bundle.dataset import Dataset
+from frugal.calibration import Folds, OperatingPoints
+from frugal.curve import Curve, Point
+from frugal.knn import Knn
+from frugal.lookahead import Lookahead
+from frugal.planner import Planner
+from fuser.evidence import Evidence
+from fuser.fuser import CrossFit, Fuser
+from fuser.input_encoder import InputEncoder
+from fuser.network import Network
+from fuser.scorers.linear import Linear
+from fuser.scorers.neighbours import Index, Neighbours
+from fuser.scorers.neural import Agreement, Gate, Mlp
+from fuser.scorers.simple import Single, Vote
+from fuser.tasks.base import Examples
+from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.embeddings import Projection
+from fuser.tasks.generation import GenerationTask
+from fuser.tasks.multiple_choice import MultipleChoiceTask
+from fuser.tasks.regression import RegressionTask
+from fuser.tasks.signals import Scales
+
+VERSION = 1
+
+# Entry n rewrites the tree and the arrays of version n, in place, as those of version n + 1.
+MIGRATIONS: dict[int, Callable[[dict[str, Any], Arrays], None]] = {}
+
+STORED = {
+    "Bundle": stored(
+        Bundle,
+        "settings experts training sketch folds trained held_out dearest calibration",
+        sketch="input_encoder",
+        dearest="costliest",
+        calibration="operating_points",
+    ),
+    "Profile": stored(
+        Profile, "name meter label_map domain fingerprint latency_ms merit", merit="solo_quality"
+    ),
+    "Meter": stored(Meter, "price max_output_tokens prompt_bytes copies heeds_options"),
+    "Price": stored(Price, "per_call per_million_input_tokens per_million_output_tokens"),
+    "Dataset": stored(Dataset, "examples reported size"),
+    "Examples": stored(Examples, "evidence truth asked"),
+    "Evidence": stored(
+        Evidence,
+        "seen answers weights signals context width answers_are_outputs",
+        context="input_features",
+    ),
+    "Sketch": stored(InputEncoder, "form projection centre"),
+    # Tasks
+    "Classes": stored(ClassificationTask, "labels scales top"),
+    "Choices": stored(MultipleChoiceTask, "labels scales top"),
+    "Values": stored(RegressionTask, "mean spread scales lines precisions loss_range"),
+    "Texts": stored(
+        GenerationTask, "short worst best stake prior confidences lengths embeddings loss_range"
+    ),
+    "Scales": stored(Scales, "quantiles"),
+    "Projection": stored(Projection, "directions centre"),
+    # Fusers
+    "Fuser": stored(Fuser, "task scorer calibration"),
+    "CrossFit": stored(CrossFit, "examples fusers"),
+    "Single": stored(Single, "merit trust", merit="solo_quality"),
+    "Vote": stored(Vote, ""),
+    "Linear": stored(Linear, "between with_target"),
+    "Agreement": stored(Agreement, "network"),
+    "Gate": stored(Gate, "network"),
+    "Mlp": stored(Mlp, "network"),
+    "Neighbours": stored(Neighbours, "index truth"),
+    "Index": stored(Index, "points"),
+    "Network": stored(Network, "hidden_weights hidden_bias output_weights output_bias"),
+    # Planners
+    "Folds": stored(Folds, "planners"),
+    "Planner": stored(Planner, "fuser forecaster"),
+    "Lookahead": stored(Lookahead, "network"),
+    "Knn": stored(Knn, "crossfit rows merit", merit="solo_quality"),
+    "Calibration": stored(OperatingPoints, "curve shortfalls", shortfalls="quality_gaps"),
+    "Curve": stored(Curve, "points singles"),
+    "Point": stored(
+        Point, "rate cost quality calls error opener", rate="cost_weight", opener="first_expert"
+    ),
+}

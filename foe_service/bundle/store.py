@@ -1,0 +1,100 @@
+"""The folder that a bundle is kept in.
+
+It holds `manifest.json` and one file of arrays, named by its checksum. Saving writes the arrays
+first and then swaps the manifest, so a reader finds the old bundle or the new, never a mix.
+"""
+
+import hashlib
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from foe_service.bundle.bundle import Bundle
+from foe_service.bundle.codec import UnknownNameError, pack, unpack
+from foe_service.bundle.format import MIGRATIONS, STORED, VERSION
+from foe_service.config.settings import Settings
+from foe_service.core.errors import InputError
+from foe_service.core.files import replacing
+
+FORMAT = "foe-bundle"
+MANIFEST = "manifest.json"
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse to write among files that are not a bundle's."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: is a file, but a bundle is a folder")
+    if any(folder.glob("[!.]*")) and not any(folder.glob("arrays-*.npz")):
+        raise InputError(f"{folder}: holds other files than a bundle's; name a new or empty folder")
+
+
+def save_bundle(bundle: Bundle, folder: Path) -> None:
+    check_destination(folder)
+    tree, arrays = pack(bundle, STORED)
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, allow_pickle=False, **arrays)
+    checksum = hashlib.sha256(buffer.getvalue()).hexdigest()
+    manifest = {"format": FORMAT, "version": VERSION, "sha256": checksum, "bundle": tree}
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(current := _arrays_path(folder, checksum)) as file:
+        file.write(buffer.getvalue())
+    with replacing(folder / MANIFEST) as file:
+        file.write(json.dumps(manifest, indent=1, allow_nan=False).encode())
+    for path in set(folder.glob("arrays-*.npz")) - {current}:
+        path.unlink()
+
+
+def load_bundle(folder: Path) -> Bundle:
+    manifest = _read_manifest(folder)
+    path = _arrays_path(folder, str(manifest.get("sha256")))
+    try:
+        packed = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"{path}: {error.strerror}; copy the whole bundle, or train again"
+        ) from error
+    if hashlib.sha256(packed).hexdigest() != manifest["sha256"]:
+        raise InputError(f"{path}: is cut off or damaged; copy the bundle again, or train again")
+    try:
+        with np.load(io.BytesIO(packed), allow_pickle=False) as file:
+            tree, arrays = manifest["bundle"], dict(file)
+        for version in range(manifest["version"], VERSION):
+            MIGRATIONS[version](tree, arrays)
+        bundle: Bundle = unpack(tree, arrays, STORED)
+        for key in bundle.settings.keys() - Settings.model_fields.keys():
+            raise UnknownNameError(key)
+        return bundle
+    except UnknownNameError as error:
+        raise InputError(
+            f"{folder / MANIFEST}: holds `{error}`, from a later release; upgrade foe-service"
+        ) from None
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{folder / MANIFEST}: is damaged ({error!r}); train again") from error
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(
+            f"{path}: {error.strerror}; a bundle is what `foe train` writes"
+        ) from error
+    except ValueError as error:
+        line = getattr(error, "lineno", 1)
+        raise InputError(f"{path}:{line}: is cut off or damaged; train again") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise InputError(f"{path}: is not the manifest of a bundle")
+    if isinstance(version := manifest.get("version"), int) and version > VERSION:
+        raise InputError(
+            f"{path}: has format version {version}, and this release reads up to version "
+            f"{VERSION}; upgrade foe-service"
+        )
+    return manifest
+
+
+def _arrays_path(folder: Path, checksum: str) -> Path:
+    return folder / f"arrays-{checksum[:12]}.npz"

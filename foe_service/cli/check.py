@@ -1,0 +1,82 @@
+"""`foe check`: ask each expert about one input, and say what came back or what is wrong."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from experts.core.meter import size_of
+from experts.core.types import ExpertError, Input, Output
+from foe_service.collection.judge import case_of, judge_config
+from foe_service.config.loader import JUDGE, Config
+from foe_service.core.defaults import SAMPLES
+from foe_service.core.errors import InputError
+from foe_service.data.records import Record, read_records
+from foe_service.data.sources import Source
+from foe_service.pool.pool import Outcome, start_pool
+
+MAX_PROBS = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    state: str  # ok, failed or skipped
+    detail: str
+    output: Output | None = None
+
+
+def sample(text: str | None, config: Config) -> Record:
+    return Record(input=SAMPLES[config.settings.task] if text is None else text)
+
+
+def first_example(source: Source, config: Config) -> Record:
+    for row in read_records(source, config):
+        row.require_input()
+        return row
+    raise InputError(f"{source.path}: there are no examples in it")
+
+
+async def check(config: Config, row: Record) -> AsyncIterator[Finding]:
+    """One at a time, so that no expert's latency includes another's work."""
+    if not config.judge and not any(spec.kind for spec in config.experts.values()):
+        raise config.error(("experts",), "no expert has a `kind`, so there is nobody to ask")
+    answer = None
+    for name in config.experts:
+        yield (finding := await _check(config, name, row.load_input() or ""))
+        answer = answer or (finding.output and finding.output.text)
+    if config.judge:
+        yield await _check(judge_config(config), JUDGE, case_of(row, answer or "I don't know."))
+
+
+async def _check(config: Config, name: str, item: Input) -> Finding:
+    if config.experts[name].kind is None:
+        return Finding(name, "skipped", "it has no `kind`, so it exists only in records")
+    try:
+        replica_set = start_pool(config, [name])[name]
+    except InputError as error:
+        return Finding(name, "failed", str(error))
+    started = time.monotonic()
+    result: Outcome
+    try:
+        (result,) = await replica_set.ask([item])
+    except ExpertError as error:
+        result = error
+    took = f"{(time.monotonic() - started) * 1000:.0f} ms"
+    if not isinstance(result, Output):
+        return Finding(name, "failed", f"{took}  {result}")
+    cost = replica_set.spec.meter.charge(result, size_of(item))
+    detail = f"{took}  cost {cost:.6g}  {_brief(result)}"
+    if not result.usable:
+        return Finding(name, "failed", f"{detail}  no answer can be read from this text")
+    return Finding(name, "ok", detail, result)
+
+
+def _brief(output: Output) -> str:
+    said = output.to_json()
+    if output.embedding:
+        said["embedding"] = f"{len(output.embedding)} numbers"
+    if output.probs:
+        likeliest = sorted(output.probs.items(), key=lambda pair: -pair[1])[:MAX_PROBS]
+        said["probs"] = {label: round(p, 3) for label, p in likeliest}
+    return json.dumps(said, ensure_ascii=False)

@@ -1,0 +1,186 @@
+"""What each `foe` command does. Data goes to stdout; progress and messages go to stderr.
+
+Each imports only what it needs, so that a merge does not wait for the planner's libraries.
+"""
+
+import asyncio
+import json
+import logging
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import foe_service as api
+
+log = logging.getLogger(__name__)
+
+DEFAULT_CONFIG = Path("foe.yaml")
+
+
+def run_init(args: Namespace) -> None:
+    from foe_service.cli.init import write_config
+
+    write_config(args.task, path := _config(args))
+    log.info("Wrote %s. Name your experts in it, and try them with `foe check`", path)
+
+
+def run_check(args: Namespace) -> int:
+    from foe_service.cli.check import check, first_example, sample
+    from foe_service.config.loader import JUDGE, load_config
+    from foe_service.data.sources import Source
+
+    config = load_config(_config(args))
+    row = sample(args.input, config)
+    if args.examples:
+        row = first_example(Source.of(args.examples, _columns(args)), config)
+    width, stdout = max(map(len, [*config.experts, JUDGE])), sys.stdout
+
+    async def print_all() -> bool:
+        failed = False
+        async for found in check(config, row):
+            print(f"{found.name:{width}}  {found.state:7}  {found.detail}", file=stdout, flush=True)
+            failed |= found.state == "failed"
+        return failed
+
+    with redirect_stdout(sys.stderr):  # an expert's own prints are not findings
+        return int(asyncio.run(print_all()))
+
+
+def run_collect(args: Namespace) -> int:
+    try:
+        tally = api.collect(
+            args.examples,
+            args.output,
+            _config(args),
+            columns=_columns(args),
+            max_spend=args.max_spend,
+            refresh=args.refresh,
+        )
+    except KeyboardInterrupt:
+        log.warning("Interrupted. The answers so far are kept; the same command goes on from there")
+        raise
+    log.info(
+        "Collected %d answers for %.6g into %s", tally.answers.total(), tally.spent, args.output
+    )
+    for name, count in tally.failures.items():
+        log.warning(
+            "%s gave nothing usable for %d rows; once it is mended, `--refresh %s` asks it again",
+            *(name, count, name),
+        )
+    for name, count in tally.outages.items():
+        log.warning("%s could not be reached for %d rows", name, count)
+    if tally.missing:
+        cause = "--max-spend was reached" if tally.capped else "experts failed"
+        log.warning("%d answers are missing because %s; run again for them", tally.missing, cause)
+    return int(tally.missing > 0 and not tally.capped)
+
+
+def run_train(args: Namespace) -> None:
+    choices = {"fuser": args.fuser, "planner": args.planner, "seed": args.seed}
+    model = api.train(args.records, args.output, _config(args), columns=_columns(args), **choices)
+    log.info("Wrote %s. By cross-validation:\n", args.output)
+    print(model.cross_validate().table(), flush=True)
+
+
+def run_eval(args: Namespace) -> None:
+    policy, model = _policy(args), api.load(args.bundle, _optional_config(args))
+    evaluation = model.evaluate(args.records, columns=_columns(args), report=args.report, **policy)
+    print(json.dumps(evaluation.to_json()) if args.json else evaluation.table())
+
+
+def run_predict(args: Namespace) -> None:
+    from foe_service.core.files import json_line
+
+    policy, model = _policy(args), api.load(args.bundle, _optional_config(args))
+    stdout = sys.stdout.buffer
+    with redirect_stdout(sys.stderr):  # an expert's own prints are not predictions
+        for prediction in model.predict_records(args.file, columns=_columns(args), **policy):
+            stdout.write(json_line(prediction.to_json()))
+    stdout.flush()
+
+
+def run_serve(args: Namespace) -> None:
+    from foe_service.bundle.store import load_bundle
+    from foe_service.config.loader import load_config
+    from foe_service.data.sources import Source
+    from foe_service.engine.engine import Engine
+    from foe_service.rest.app import serve
+    from foe_service.rest.examples import read_examples
+    from foe_service.rest.gateway import Gateway
+    from foe_service.rest.server import access_for, listen
+
+    access = access_for(args.host, "FOE_API_KEY", args.no_auth, args.max_body_mb, args.max_requests)
+    path = _optional_config(args)
+    config = load_config(path) if path else None
+    engine = Engine(load_bundle(args.bundle), config, not args.no_steer, args.max_cost)
+    source = args.examples and Source.of(args.examples, _columns(args))
+    examples = read_examples(source, engine.config) if source else []
+    gateway = Gateway(engine, args.bundle, path, examples)
+    if not engine.pool:
+        log.warning("No expert has a `kind` in a config, so only /v1/plan can answer")
+    with listen(args.host, args.port) as listener:
+        serve(gateway, listener, access)
+
+
+def run_worker(args: Namespace) -> None:
+    from foe_service.config.loader import load_config
+    from foe_service.rest import worker
+    from foe_service.rest.server import access_for, listen
+
+    limits = args.max_body_mb, args.max_requests
+    config = load_config(_config(args))
+    access = access_for(args.host, "FOE_WORKER_KEY", args.no_auth, *limits)
+    with listen(args.host, args.port) as listener:
+        worker.run_worker(config, args.expert, listener, access)
+
+
+def run_merge(args: Namespace) -> None:
+    from foe_service.merge.run import merge_recipe
+
+    merge_recipe(args.recipe, args.output, args.examples, _columns(args))
+    log.info("Wrote %s", args.output)
+
+
+def run_compare(args: Namespace) -> None:
+    from foe_service.bundle.dataset import read_collected
+    from foe_service.bundle.store import load_bundle
+    from foe_service.config.loader import load_config
+    from foe_service.data.sources import Source
+    from foe_service.evaluation.comparison import compare
+
+    config = load_config(_config(args))
+    bundles = {str(folder): load_bundle(folder) for folder in args.bundles}
+    records = read_collected(Source.of(args.records, _columns(args)), config)
+    comparison = asyncio.run(compare(config, records, bundles, args.budget))
+    print(json.dumps(comparison.to_json()) if args.json else comparison.table())
+
+
+def run_demo(args: Namespace) -> None:
+    from foe_service.cli.demo.run import run
+    from foe_service.rest.server import access_for
+
+    access = access_for(args.host, "FOE_API_KEY", args.no_auth)
+    run(args.output, None if args.no_serve else (args.host, args.port), access)
+
+
+def _config(args: Namespace) -> Path:
+    return args.config or DEFAULT_CONFIG
+
+
+def _optional_config(args: Namespace) -> Path | None:
+    """Without a config, the bundle's own prices hold and no expert is live."""
+    return _config(args) if args.config or DEFAULT_CONFIG.exists() else None
+
+
+def _columns(args: Namespace) -> dict[str, str]:
+    given = ((key, name) for key, name in vars(args).items() if name is not None)
+    return {key.removesuffix("_column"): name for key, name in given if key.endswith("_column")}
+
+
+def _policy(args: Namespace) -> dict[str, Any]:
+    from foe_service.core.policy import Policy
+
+    given = {key: value for key, value in vars(args).items() if key in Policy.model_fields}
+    return Policy.of(**given).model_dump()

@@ -1,0 +1,1 @@
+"""From examples to records, by asking every expert."""

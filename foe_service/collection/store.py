@@ -1,0 +1,165 @@
+"""The records that `collect` fills: the examples, joined with all that earlier runs learnt."""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from foe_service.collection.journal import Entry, Journal
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError
+from foe_service.core.files import check_format, suffix_of, write_json_array, write_json_lines
+from foe_service.core.inputs import digest
+from foe_service.data.records import Record, read_records
+from foe_service.data.sources import Source
+from foe_service.data.tables.reading import TABLES, open_table
+from foe_service.data.tables.writing import write_table
+
+log = logging.getLogger(__name__)
+
+
+def judge_mark(name: str) -> str:
+    """The key in `fingerprints` which says that a model, and which, scored this expert's text."""
+    return f"judge:{name}"
+
+
+class RecordStore:
+    def __init__(self, config: Config, examples: Source, destination: Path) -> None:
+        _check_destination(destination, examples, config)
+        self.config = config
+        self.destination = destination
+        self.rows = list(read_records(examples, config, align=False))
+        if not self.rows:
+            raise InputError(f"{examples.path}: there are no examples in it")
+        # Rows with the same id and input are one question, and share their outputs.
+        self.questions: dict[str, Record] = {}
+        for row in self.rows:
+            row.require_input()
+            first = self.questions.setdefault(self._key(row), row)
+            _merge(first, row)
+            row.outputs, row.fingerprints = first.outputs, first.fingerprints
+        self.refreshed: set[tuple[str, str]] = set()
+        self.others: dict[str, Record] = {}  # earlier records that are not among these examples
+
+    def resume(self, journal: Journal) -> None:
+        if self.destination.exists():
+            self._join(read_records(Source(self.destination), self.config, align=False))
+        for entry in journal.entries():
+            self.enter(entry)
+
+    def _join(self, earlier: Iterator[Record]) -> None:
+        by_id = {row.id: row for row in self.rows if row.id is not None}
+        twins: dict[str, deque[Record]] = defaultdict(deque)
+        for example in self.rows:
+            twins[self._key(example)].append(example)
+        overruled = 0
+        for record in earlier:
+            if row := self.questions.get(key := self._key(record)):
+                _merge(row, record)
+                if twins[key]:
+                    overruled += _keep_notes(twins[key].popleft(), record)
+                elif _notes(record) != _notes(row):  # one more row with this input, and no copy
+                    self.rows.append(
+                        replace(record, outputs=row.outputs, fingerprints=row.fingerprints)
+                    )
+            elif record.id in by_id:
+                raise by_id[record.id].error(
+                    f"the id {record.id!r} has another input in {record.path}:{record.line}; "
+                    "give the example a new id, or delete that line to have it asked again"
+                )
+            else:
+                self.others[key] = record
+                self.rows.append(record)
+        if overruled:
+            log.warning(
+                "%d rows of %s differ from the examples, whose targets and other columns hold",
+                *(overruled, self.destination),
+            )
+
+    def _key(self, record: Record) -> str:
+        return digest(record.id, record.input_from(self.destination.parent)).hex()
+
+    def enter(self, entry: Entry) -> None:
+        if row := self.questions.get(entry.example) or self.others.get(entry.example):
+            if row.outputs is None:
+                row.outputs = {}
+            row.outputs[entry.expert] = entry.output
+            row.fingerprints[entry.expert] = entry.fingerprint
+            row.fingerprints.pop(judge_mark(entry.expert), None)
+            spec = self.config.experts.get(entry.expert)
+            if entry.refreshed and spec and spec.fingerprint == entry.fingerprint:
+                self.refreshed.add((entry.example, entry.expert))
+
+    def wanted(self, name: str, refresh: bool) -> list[str]:
+        """The questions that this expert has yet to answer."""
+        if refresh:
+            return [key for key in self.questions if (key, name) not in self.refreshed]
+        return [key for key, row in self.questions.items() if name not in (row.outputs or {})]
+
+    def write(self) -> None:
+        path = self.destination
+        records = (_ordered(row).to_json(path.parent) for row in self.rows)
+        if suffix_of(path) in TABLES:
+            write_table(path, list(records), Source(path).layout(self.config))
+        else:
+            (write_json_array if suffix_of(path) == ".json" else write_json_lines)(path, records)
+        for name, spec in self.config.experts.items():
+            marks = (row.fingerprints.get(name) for row in self.rows)
+            if spec.kind and (stale := sum(mark not in (None, spec.fingerprint) for mark in marks)):
+                log.warning(
+                    "%s has changed since %d of its answers; `--refresh %s` asks it again",
+                    *(name, stale, name),
+                )
+
+
+def _check_destination(path: Path, examples: Source, config: Config) -> None:
+    check_format(path)
+    if suffix_of(path) == ".xlsx":
+        raise InputError(f"{path}: xlsx is read, not written; name a .csv, which Excel opens")
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise InputError(f"{path}: is not a file; name one, such as records.jsonl")
+    if examples.columns and examples.path.resolve() == path.resolve():
+        raise InputError(f"{path}: writing to it would rename its columns; name a new file")
+    if suffix_of(path) in TABLES and path.stat().st_size:
+        table = open_table(path, Source(path).layout(config))
+        if table.titled or not table.collected:
+            raise InputError(
+                f"{path}: this table is not as `collect` writes one, and writing to it would lose "
+                "its layout; name a new file, which can start from this one as its examples"
+            )
+
+
+def _notes(row: Record) -> dict[str, Any]:
+    return row.extra | {"target": row.target, "domain": row.domain}
+
+
+def _keep_notes(row: Record, earlier: Record) -> bool:
+    """Keep what a user has added to the records. Says whether the example overrules any of it."""
+    ours, theirs = _notes(row), _notes(earlier)
+    kept = ours | {key: value for key, value in theirs.items() if ours.get(key) is None}
+    overruled = any(value not in (None, kept[key]) for key, value in theirs.items())
+    row.target, row.domain, row.extra = kept.pop("target"), kept.pop("domain"), kept
+    return overruled
+
+
+def _merge(row: Record, other: Record) -> None:
+    """Give `row` the outputs of `other`, each with its fingerprint or its lack of one."""
+    if row.outputs is None:
+        row.outputs = {}
+    for name, output in (other.outputs or {}).items():
+        row.outputs[name] = output
+        for key in (name, judge_mark(name)):
+            if key in other.fingerprints:
+                row.fingerprints[key] = other.fingerprints[key]
+            else:
+                row.fingerprints.pop(key, None)
+
+
+def _ordered(row: Record) -> Record:
+    """Answers arrive in any order; the file should not show it."""
+    outputs = dict(sorted((row.outputs or {}).items()))
+    return replace(row, outputs=outputs, fingerprints=dict(sorted(row.fingerprints.items())))

@@ -1,0 +1,1 @@
+"""`foe.yaml`, read and checked."""

@@ -1,0 +1,132 @@
+"""Reading `foe.yaml`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from experts.core.parser import OutputParser
+from experts.core.types import Price, as_name
+from experts.specs.base import Spec
+from experts.specs.registry import KINDS
+from foe_service.config.settings import Settings
+from foe_service.config.yaml_reader import MAPPING, Place, YamlReader, error_at
+from foe_service.core.errors import InputError, suggestion
+from foe_service.core.inputs import plain
+
+JUDGE = "judge"
+
+_INNER_KEYS = (*Price.__dataclass_fields__, "experts", JUDGE)
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    experts: Mapping[str, Spec]
+    path: Path = Path("foe.yaml")
+    lines: Mapping[Place, int] = field(default_factory=dict)
+    judge: Spec | None = None  # not among the settings, which go into bundles
+
+    @property
+    def folder(self) -> Path:
+        """What the paths in it are relative to."""
+        return self.path.parent.resolve()
+
+    @cached_property
+    def plain_parser(self) -> OutputParser:
+        """For targets, and for outputs that have been through their `label_map` already."""
+        return self.settings.parser({})
+
+    @cached_property
+    def parsers(self) -> dict[str, OutputParser]:
+        return {name: self.settings.parser(spec.label_map) for name, spec in self.experts.items()}
+
+    def error(self, place: Place, message: str) -> InputError:
+        return error_at(self.path, self.lines, place, message)
+
+
+def load_config(path: Path) -> Config:
+    document = YamlReader(path, _INNER_KEYS)
+    return _config(document, document.read(if_absent="name the config with -c"))
+
+
+def config_of(given: Mapping[str, Any]) -> Config:
+    """From the keys of a `foe.yaml`. An expert may be a function, or have one as its `call`."""
+    data = plain(given)
+    if isinstance(data.get("labels"), list | range):
+        data["labels"] = list(map(as_name, data["labels"]))
+    if isinstance(data.get("experts"), dict):
+        data["experts"] = {str(name): _as_typed(entry) for name, entry in data["experts"].items()}
+    data[JUDGE] = _as_typed(data.get(JUDGE))
+    return _config(YamlReader(MAPPING, _INNER_KEYS), data)
+
+
+def _as_typed(entry: Any) -> Any:
+    entry = {"call": entry} if callable(entry) else entry
+    if isinstance(entry, dict) and callable(entry.get("call")):
+        entry = {"kind": "python"} | entry
+    if isinstance(entry, dict) and isinstance(entry.get("label_map"), dict):
+        entry["label_map"] = {as_name(k): as_name(v) for k, v in entry["label_map"].items()}
+    return entry
+
+
+def _config(document: YamlReader, data: Any) -> Config:
+    if not isinstance(data, dict):
+        raise document.error((), "expected the keys `task`, `labels` and `experts`")
+    listed, judge = data.pop("experts", None), data.pop(JUDGE, None)
+    settings = document.validate(Settings, data, ())
+    if not isinstance(listed, dict) or not listed:
+        raise document.error(
+            ("experts",), "`experts` should map each expert's name to its settings"
+        )
+    experts = {name: _spec(document, ("experts", name), entry) for name, entry in listed.items()}
+    judge = None if judge is None else _spec(document, (JUDGE,), judge)
+    config = Config(settings, experts, document.path, document.lines, judge)
+    _check_labels(config)
+    _check_judge(config)
+    return config
+
+
+def _spec(document: YamlReader, place: tuple[str, ...], entry: Any) -> Spec:
+    entry = entry or {}
+    if not isinstance(entry, dict):
+        raise document.error(place, f"{'.'.join(place)} should hold settings, such as `kind`")
+    kind, kinds = entry.get("kind"), [known for known in KINDS if known]
+    if kind not in (None, *kinds):
+        message = f"unknown kind {kind!r}: the kinds are {', '.join(kinds)}"
+        raise document.error((*place, "kind"), message + suggestion(str(kind), kinds))
+    if kind is None:
+        key = next((key for key in entry if key not in Spec.model_fields), "")
+        if takers := " or ".join(known for known in kinds if key in KINDS[known].model_fields):
+            raise document.error((*place, key), f"`{key}` needs `kind: {takers}` beside it")
+    return document.validate(KINDS[kind], entry, place)
+
+
+def _check_labels(config: Config) -> None:
+    labels = config.settings.labels
+    positions: dict[str, int] = {}
+    for i, label in enumerate(labels):
+        if positions.setdefault(label, i) != i:
+            raise config.error(("labels", i), f"the label {label!r} is listed twice")
+    for name, spec in config.experts.items():
+        for theirs, ours in spec.label_map.items():
+            if ours not in labels:
+                raise config.error(
+                    ("experts", name, "label_map", theirs),
+                    f"{theirs!r} maps to {ours!r}, which is not in `labels`"
+                    + suggestion(ours, labels),
+                )
+
+
+def _check_judge(config: Config) -> None:
+    if config.judge is None:
+        return
+    if config.settings.task != "generate":
+        raise config.error(
+            (JUDGE,), f"`judge` has no meaning for the task `{config.settings.task}`"
+        )
+    if config.judge.kind is None:
+        raise config.error((JUDGE,), "the judge needs a `kind`")
+    if JUDGE in config.experts:
+        raise config.error(("experts", JUDGE), "with a `judge`, no expert may have that name")

@@ -1,0 +1,65 @@
+"""The keys of `foe.yaml` that hold for all experts."""
+
+import re
+from collections.abc import Mapping
+from string import ascii_uppercase
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from experts.core.labels import Labels
+from experts.core.parser import OutputParser, TaskName
+from foe_service.core.errors import suggestion
+
+METRICS = ("exact_match", "rouge2", "rougeL", "chrf", "recorded", "domain")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+    task: TaskName
+    labels: Annotated[tuple[str, ...], Field(min_length=2)] = ()
+    metric: str | None = None
+    answer_pattern: str | None = None
+    loss_range: Annotated[float, Field(gt=0)] | None = None
+    read_input: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _letters_by_default(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return ({"labels": tuple(ascii_uppercase)} if data.get("task") == "choose" else {}) | data
+
+    @field_validator("metric")
+    @classmethod
+    def _known_metric(cls, metric: str | None) -> str | None:
+        if metric is not None and metric not in METRICS and ":" not in metric:
+            raise ValueError(
+                f"{metric!r} is not one of {', '.join(METRICS)} or module:function"
+                + suggestion(metric, METRICS)
+            )
+        return metric
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _has_a_group(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is not None and not re.compile(pattern).groups:
+                raise ValueError("needs a group in parentheses around the answer")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _fits_the_task(self) -> Self:
+        has_labels = self.task in ("classify", "choose")
+        if has_labels and not self.labels:
+            raise ValueError("the key 'labels' is missing")
+        if self.labels and not has_labels:
+            raise ValueError(f"`labels` has no meaning for the task `{self.task}`")
+        if self.metric and self.task != "generate":
+            raise ValueError(f"`metric` has no meaning for the task `{self.task}`")
+        return self
+
+    def parser(self, label_map: Mapping[str, str]) -> OutputParser:
+        pattern = re.compile(self.answer_pattern, re.MULTILINE) if self.answer_pattern else None
+        return OutputParser(self.task, Labels(self.labels, label_map), pattern)

@@ -1,0 +1,140 @@
+"""Checking an input before any money is spent on it."""
+
+import base64
+import hashlib
+import io
+import json
+import mimetypes
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from experts.core.types import Input
+from foe_service.core.errors import InputError, Unquoted, shorten
+
+MAX_PIXELS = 25_000_000
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+_DATA_URL = re.compile(r"data:[^,]*;base64,")
+_FORMS = 'text, chat messages, a list of numbers or {"image": "data:…"}'
+
+
+def check_input(value: Any, in_file: bool = False) -> Input:
+    """Only a file may name a path or a URL: a request must not have anything read or fetched."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict) and set(value) == {"image"} and isinstance(value["image"], str):
+        _check_image(value["image"], in_file)
+    elif not isinstance(value, list) or not value:
+        found = "an empty list" if value == [] else _shown(value, in_file)
+        raise InputError(f"`input` should be {_FORMS}, not {found}")
+    elif isinstance(value[0], dict):
+        for message in value:
+            _check_message(message, in_file)
+    else:
+        for number in value:
+            if type(number) not in (int, float) or not abs(number) <= 1e100:
+                found = _shown(number, in_file)
+                raise InputError(f"`input` holds {found} where a finite number belongs")
+    return value
+
+
+def _shown(value: Any, in_file: bool) -> str:
+    return shorten(value if in_file else Unquoted(value))
+
+
+def _check_message(message: Any, in_file: bool) -> None:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise InputError(f"each chat message needs a `role`: {_shown(message, in_file)} has none")
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        for part in () if in_file else content:
+            _check_part(part)
+    elif not isinstance(content, str | None):
+        found = _shown(content, in_file)
+        raise InputError(f"`content` should be text or a list of parts, not {found}")
+
+
+def _check_part(part: dict[str, Any]) -> None:
+    """An expert's server would fetch what a part points to, from inside the operator's network."""
+    kind, media = part.get("type", "text"), part.keys() - {"type", "text", "cache_control"}
+    if kind == "image_url" and media == {"image_url"} and "text" not in part:
+        image = part["image_url"]
+        _check_image(str(image.get("url") if isinstance(image, dict) else image), in_file=False)
+    elif kind != "text" or media or not isinstance(part.get("text"), str):
+        raise InputError(
+            f"this part of type {shorten(kind)} is not supported: send `text` or `image_url`"
+        )
+
+
+def _check_image(image: str, in_file: bool) -> None:
+    if header := _DATA_URL.match(image):
+        try:
+            data = base64.b64decode(image[header.end() :], validate=True)
+        except ValueError as error:
+            raise InputError(f"the image's data is not valid base64: {error}") from None
+        if not in_file:
+            _check_pixels(data)
+    elif not in_file or image.startswith("data:"):
+        raise InputError("an image should be a URL of the form data:image/png;base64,…")
+
+
+def _check_pixels(data: bytes) -> None:
+    """From the header alone: a few kilobytes can unpack to gigabytes."""
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            width, height = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS).size
+    except Image.DecompressionBombError:
+        width = height = MAX_PIXELS
+    except (OSError, ValueError):
+        raise InputError(f"the image is not one of {', '.join(IMAGE_FORMATS)}") from None
+    if width * height > MAX_PIXELS:
+        raise InputError(f"the image is over the limit of {MAX_PIXELS:,} pixels")
+
+
+def plain(value: Any) -> Any:
+    """A Python caller's arrays, tuples and NumPy numbers, as JSON would have given them."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(inner) for key, inner in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def checked_inputs(inputs: Iterable[Any]) -> list[Input]:
+    """A Python caller's, as a server would check them, before any is paid for."""
+    items = listed(inputs)
+    for i, item in enumerate(items):
+        try:
+            check_input(item)
+        except InputError as error:
+            raise InputError(f"inputs[{i}]: {error}" if len(items) > 1 else str(error)) from None
+    return items
+
+
+def listed(items: Iterable[Any]) -> list[Any]:
+    """Iterating over a text, a mapping or a table would give its letters, keys or column names."""
+    if isinstance(items, str | Mapping) or hasattr(items, "columns"):
+        raise InputError(
+            f"expected a list with one item for each row, not a {type(items).__name__}"
+        )
+    return plain(list(items))
+
+
+def image_path(item: Input | None, folder: Path) -> Path | None:
+    if isinstance(item, dict) and not item["image"].startswith("data:"):
+        return folder / item["image"]
+    return None
+
+
+def embed_image(path: Path) -> Input:
+    kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    return {"image": f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"}
+
+
+def digest(*values: Any) -> bytes:
+    return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=12).digest()

@@ -1,0 +1,47 @@
+"""What a caller asks of a request. The same names serve as JSON fields, flags and arguments."""
+
+from typing import Annotated, Any, Self, TypedDict
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from foe_service.core.errors import InputError, describe
+from foe_service.core.inputs import plain
+
+Limit = Annotated[float | None, Field(ge=0, strict=True)]
+
+
+class PolicyArguments(TypedDict, total=False):
+    max_cost: float | None
+    budget: float | None
+    tolerance: float | None
+    deadline_ms: float | None
+    all: bool
+    explain: bool
+
+
+class Policy(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+    max_cost: Limit = Field(None, description="This request never costs more.")
+    budget: Limit = Field(None, description="Requests cost this much on average.")
+    tolerance: Limit = Field(
+        None, description="Spend the least that is certified to be this close to asking everyone."
+    )
+    deadline_ms: Annotated[float | None, Field(gt=0, strict=True)] = Field(
+        None, description="Answer by then with what has arrived."
+    )
+    all: bool = Field(False, description="Ask everyone.")
+    explain: bool = Field(False, description="Show each step that the planner took.")
+
+    @model_validator(mode="after")
+    def _one_aim(self) -> Self:
+        if (self.budget is not None) + (self.tolerance is not None) + self.all > 1:
+            raise ValueError("`budget`, `tolerance` and `all` exclude each other: give one")
+        return self
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        try:
+            return cls(**plain(values))
+        except ValidationError as failure:
+            raise InputError(describe(failure.errors()[0], cls.model_fields)) from None

@@ -1,0 +1,166 @@
+"""Records: an example, and what each expert said about it."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from experts.core.parser import OutputParser
+from experts.core.types import Input, Number, Output, SetupError, as_name
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError, describe, shorten, suggestion
+from foe_service.core.inputs import check_input, embed_image, image_path
+from foe_service.data.sources import Source
+from foe_service.data.tables.layout import KEYS, listing
+
+log = logging.getLogger(__name__)
+
+_OUTPUT = TypeAdapter(Output)
+_NUMBER: TypeAdapter[float] = TypeAdapter(Number)
+
+
+@dataclass(slots=True)
+class Record:
+    id: str | None = None
+    input: Input | None = None
+    target: Any = None
+    domain: str | None = None
+    # None: an example. An absent name was not asked; a null output was, and gave nothing usable.
+    outputs: dict[str, Output | None] | None = None
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # the user's own keys, kept as they are
+    path: Path = Path()
+    line: int = 0
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.path}:{self.line}: {message}")
+
+    def hint(self, key: str) -> str:
+        """For a key that this row lacks, and may hold under another name."""
+        if not self.extra:
+            return ""
+        return f"; if it is one of {listing(self.extra)}, name that with --{key}-column"
+
+    def require_input(self) -> None:
+        if self.input is None:
+            raise self.error(
+                f"this row has no `input` to ask the experts about{self.hint('input')}"
+            )
+        if (image := image_path(self.input, self.path.parent)) and not image.is_file():
+            raise self.error(f"the image {image} does not exist")
+
+    def load_input(self) -> Input | None:
+        """The input as experts get it. Replay needs no image, so one that is gone is no input."""
+        if image := image_path(self.input, self.path.parent):
+            return embed_image(image) if image.is_file() else None
+        return self.input
+
+    def input_from(self, folder: Path) -> Input | None:
+        """The input as a file in `folder` would give it."""
+        image = image_path(self.input, self.path.parent)
+        return {"image": os.path.relpath(image, folder)} if image else self.input
+
+    def to_json(self, folder: Path) -> dict[str, Any]:
+        outputs = {name: o and o.to_json() for name, o in (self.outputs or {}).items()}
+        values = (self.id, self.input_from(folder), self.target, self.domain)
+        own = zip(KEYS, (*values, outputs, self.fingerprints or None), strict=True)
+        return {key: value for key, value in own if value is not None} | self.extra
+
+
+def read_records(
+    source: Source, config: Config, targets: bool = True, align: bool = True
+) -> Iterator[Record]:
+    """Checked records. Without `targets`, those are not even looked at.
+
+    Records that will be written again need their outputs as they stand, without `align`: a
+    `label_map` such as {0: 1, 1: 2} must not be applied twice.
+    """
+    path = source.path
+    first_lines: dict[str, int] = {}
+    strangers: set[str] = set()
+    for line, data in source.rows(config, targets):
+        record = Record(path=path, line=line)
+        try:
+            _fill(record, data, config, targets)
+        except InputError as error:
+            raise record.error(str(error)) from None
+        if record.outputs and not align:
+            record.outputs = parse_outputs(data["outputs"], {})
+        if record.id is not None and first_lines.setdefault(record.id, line) != line:
+            raise record.error(f"the id {record.id!r} is also on line {first_lines[record.id]}")
+        for name in sorted((record.outputs or {}).keys() - config.experts.keys() - strangers):
+            log.warning("%s:%d: %r is not a configured expert, and is not used", path, line, name)
+            strangers.add(name)
+        yield record
+
+
+def _fill(record: Record, data: Any, config: Config, targets: bool) -> None:
+    if not isinstance(data, dict):
+        raise InputError(f"expected an object with `input` or `outputs`, not {shorten(data)}")
+    record.extra = {key: value for key, value in data.items() if key not in KEYS}
+    for key in record.extra:
+        # Short keys, such as `idx` and `uid`, are near to `id` without being slips.
+        if hint := suggestion(key, KEYS - data.keys(), cutoff=0.8 if len(key) > 3 else 1):
+            fix = "If not, rename it, or name it with a flag such as --target-column"
+            raise InputError(f"unknown key {key!r}{hint} {fix}")
+    record.id, record.domain = _name(data, "id"), _name(data, "domain")
+    if data.get("input") is not None:
+        record.input = check_input(data["input"], in_file=True)
+    if targets and (target := _name(data, "target")) is not None:
+        record.target = _target(target, config.plain_parser)
+    record.fingerprints = {name: str(mark) for name, mark in _object(data, "fingerprints").items()}
+    if data.get("outputs") is not None:
+        # What `collect` wrote has a fingerprint, and its labels are mapped already. Texts are not.
+        parsers = config.parsers
+        outputs = _object(data, "outputs")
+        for name in parsers.keys() & record.fingerprints.keys() & outputs.keys():
+            if isinstance(outputs[name], dict) and outputs[name].keys() & {"label", "probs"}:
+                parsers = parsers | {name: config.plain_parser}
+        record.outputs = parse_outputs(outputs, parsers)
+
+
+def _target(target: str, parser: OutputParser) -> str | float:
+    try:
+        if parser.task == "regress":
+            return _NUMBER.validate_python(target)
+        fix = "write targets as those names, or add this one to them"
+        return target if parser.task == "generate" else parser.labels.match(target, fix)
+    except ValidationError:
+        raise InputError(f"`target` should be a number, not {shorten(target)}") from None
+    except SetupError as error:
+        raise InputError(f"target: {error}") from None
+
+
+def parse_outputs(
+    data: Mapping[str, Any], parsers: Mapping[str, OutputParser]
+) -> dict[str, Output | None]:
+    outputs: dict[str, Output | None] = {}
+    for name, value in data.items():
+        try:
+            output = None if value is None else _OUTPUT.validate_python(value)
+            outputs[name] = parsers[name].align(output) if output and name in parsers else output
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            error["loc"] = ("outputs", name, *error["loc"])
+            raise InputError(describe(error, Output.__dataclass_fields__)) from None
+        except SetupError as error:
+            raise InputError(f"outputs.{name}: {error}") from None
+    return outputs
+
+
+def _name(data: dict[str, Any], key: str) -> str | None:
+    name = as_name(data.get(key))
+    if not isinstance(name, str | None):
+        raise InputError(f"`{key}` should be text or a finite number, not {shorten(name)}")
+    return name
+
+
+def _object(data: dict[str, Any], key: str) -> dict[str, Any]:
+    value = data.get(key)
+    if not isinstance(value, dict | None):
+        raise InputError(f"`{key}` should be an object keyed by expert, not {shorten(value)}")
+    return value or {}

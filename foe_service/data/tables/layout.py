@@ -1,0 +1,139 @@
+"""What a column's name means: a place in a record, such as `outputs > tweets > label`."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+from unicodedata import normalize
+
+from experts.core.parser import TaskName
+from experts.core.types import Output
+from foe_service.core.errors import InputError, shorten, suggestion
+
+Place = tuple[str, ...]
+
+COLUMNS = ("input", "target", "id", "domain")
+KEYS = ("id", "input", "target", "domain", "outputs", "fingerprints")
+JSON = ":json"  # ends the name of a column whose cells hold JSON; alone, it is the whole record
+FINGERPRINT = ".fingerprint"
+
+_FIELDS = (*Output.__dataclass_fields__, "failed")
+_ANSWERS = {"regress": "value", "generate": "text"}
+
+
+def fold(name: str) -> str:
+    """The form in which ` Review  Text` equals `review_text`."""
+    parts = normalize("NFKC", name).casefold().split(".")
+    return ".".join("_".join(part.split()) for part in parts)
+
+
+def find(name: str, among: Collection[str]) -> str | None:
+    if name in among:
+        return name
+    matches = [other for other in among if fold(other) == fold(name)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def listing(names: Iterable[str]) -> str:
+    shown = list(map(shorten, names))
+    return ", ".join(shown[:20]) + (", …" if len(shown) > 20 else "")
+
+
+def renaming(columns: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
+    """From the user's names to our keys. A column that held such a key makes way, and is kept."""
+    renamed: dict[str, str] = {}
+    for key, wanted in columns.items():
+        if (name := find(wanted, names)) is None:
+            raise InputError(
+                f"there is no column {wanted!r} for --{key}-column; there are {listing(names)}"
+            )
+        if renamed.setdefault(name, key) != key:
+            raise InputError(f"--{renamed[name]}-column and --{key}-column both name {name!r}")
+    for name in names:
+        if name not in renamed and fold(name) in columns:
+            renamed[name] = f"original_{name}"
+            if renamed[name] in names:
+                raise InputError(f"the column {name!r} is in the way of --{fold(name)}-column")
+    return renamed
+
+
+class Column(NamedTuple):
+    name: str
+    place: Place
+    json: bool
+
+    @property
+    def ours(self) -> bool:
+        return not self.place or self.place[0] in KEYS
+
+
+@dataclass(frozen=True)
+class Layout:
+    task: TaskName
+    experts: Collection[str]
+    named: Mapping[str, str]  # from our key to the user's name
+
+    def knowing(self, names: Iterable[str]) -> Self:
+        """With the experts that `collect` once asked, though the config may have dropped them."""
+        asked = (name.removesuffix(FINGERPRINT) for name in names if name.endswith(FINGERPRINT))
+        return replace(self, experts={*self.experts, *asked})
+
+    def recognises(self, name: str) -> bool:
+        return fold(name) in map(fold, self.named.values()) or self.column(name).ours
+
+    def columns(self, names: Collection[str]) -> list[Column]:
+        stems = {name: name.removesuffix(JSON).removesuffix(".image") for name in names}
+        stems |= {name: name for name in names if name in self.named.values()}
+        renamed = renaming(self.named, dict.fromkeys(stems.values()))
+        return [
+            self.column(renamed.get(stem, stem) + name[len(stem) :])._replace(name=name)
+            for name, stem in stems.items()
+        ]
+
+    def column(self, name: str) -> Column:
+        stem = name.strip().removesuffix(JSON)
+        return Column(name, self._place(stem) if stem else (), stem != name.strip())
+
+    def _place(self, name: str) -> Place:
+        if fold(name) in (*KEYS, "input.image"):
+            return tuple(fold(name).split("."))
+        first, _, rest = name.partition(".")
+        if fold(first) == "fingerprints":  # as pandas flattens a record
+            return ("fingerprints", rest)
+        return self._output(name) or (fold(first) == "outputs" and self._output(rest)) or (name,)
+
+    def _output(self, name: str) -> Place | None:
+        parts = name.split(".")
+        for cut in range(len(parts), 0, -1):  # names may hold dots, and the longest wins
+            if (expert := self._expert(".".join(parts[:cut]))) is None:
+                continue
+            if cut == len(parts):
+                return ("outputs", expert, _ANSWERS.get(self.task, "label"))
+            field, label = fold(parts[cut]), parts[cut + 1 :]
+            if field == "probs" and label:
+                return ("outputs", expert, field, ".".join(label).strip())
+            if field == "fingerprint" and not label:
+                return ("fingerprints", expert)
+            if field in _FIELDS and not label:
+                return ("outputs", expert, field)
+        return None
+
+    def _expert(self, name: str) -> str | None:
+        return name if name in self.experts else self._folded.get(fold(name))
+
+    @cached_property
+    def _folded(self) -> dict[str, str]:
+        found = {fold(name): find(fold(name), self.experts) for name in self.experts}
+        return {folded: name for folded, name in found.items() if name is not None}
+
+    def near_miss(self, name: str) -> str:
+        """A hint, if this column of the user's looks like a misspelt output."""
+        known = [f"{expert}.{field}" for expert in self.experts for field in ("", *_FIELDS)]
+        stem = fold(name).split(".probs.")[0] + ".probs" * (".probs." in fold(name))
+        return suggestion(stem, (other.removesuffix(".") for other in known), cutoff=0.85)
+
+
+def name_of(place: Place) -> str:
+    if place[0] == "fingerprints":
+        return place[1] + FINGERPRINT
+    return ".".join(place[1:] if place[0] == "outputs" else place)

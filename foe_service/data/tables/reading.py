@@ -1,0 +1,130 @@
+"""From a table's rows to records in their JSON form."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from foe_service.core.errors import InputError
+from foe_service.core.files import suffix_of
+from foe_service.data.tables import delimited, parquet, workbook
+from foe_service.data.tables.cells import Cells, kind_of
+from foe_service.data.tables.layout import COLUMNS, Column, Layout, Place, fold, listing
+from foe_service.data.tables.table import Table
+
+log = logging.getLogger(__name__)
+
+TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
+
+
+def open_table(path: Path, layout: Layout) -> Table:
+    if suffix_of(path) == ".parquet":
+        return parquet.read(path)
+    return (workbook if suffix_of(path) == ".xlsx" else delimited).read(path, layout)
+
+
+def read_table(path: Path, layout: Layout, targets: bool) -> Iterator[tuple[int, Any]]:
+    table = open_table(path, layout)
+    if not table.names:
+        return
+    columns = dict(enumerate(_columns(table, layout.knowing(table.names))))
+    columns = {i: c for i, c in columns.items() if targets or c.place != ("target",)}
+    numeric = [i for i, c in columns.items() if kind_of(c.place, layout.task) == "number"]
+    cells = Cells(
+        layout.task, table.separator, lambda: (row[i] for _, row in table.rows for i in numeric)
+    )
+    keys = [column.place[0] for column in columns.values() if column.place]
+    for line, row in table.rows:
+        record: dict[str, Any] = dict.fromkeys(keys)
+        try:
+            for i, column in columns.items():
+                if row[i] is not None:
+                    _enter(record, column, cells, row[i])
+            _mark_failures(record)
+        except InputError as error:
+            raise table.error(str(error), line) from None
+        if record.keys() & {"outputs", "fingerprints"}:
+            record["outputs"] = record.get("outputs") or {}
+        yield line, record
+
+
+def with_flat_outputs(row: Any, layout: Layout) -> Any:
+    """An object may be a table's row too, with keys such as `tweets.label`."""
+    if not isinstance(row, dict) or "outputs" in row:
+        return row
+    dotted = (layout.column(key) for key in row if "." in key)
+    if not (flat := {c.name: c for c in dotted if c.place[0] in ("outputs", "fingerprints")}):
+        return row
+    record = {key: value for key, value in row.items() if key not in flat}
+    record["outputs"] = {}
+    for name, column in flat.items():
+        _enter(record, column, Cells(layout.task), row[name])
+    _mark_failures(record)
+    return record
+
+
+def _columns(table: Table, layout: Layout) -> list[Column]:
+    if len(set(table.names)) < len(table.names):
+        name = max(table.names, key=table.names.count)
+        raise table.error(f"the column {name!r} appears twice; rename or delete one")
+    try:
+        columns = layout.columns(table.names)
+    except InputError as error:
+        raise table.error(str(error)) from None
+    if not any(c.ours and (not c.place or c.place[0] not in COLUMNS[1:]) for c in columns):
+        raise table.error(
+            "no column holds the input or an expert's output; name the input's with "
+            f"--input-column. There are {listing(table.names)}"
+        )
+    _check_distinct(table, columns)
+    for column in columns:
+        if not column.ours and (hint := layout.near_miss(column.name)):
+            where = f"{table.path}:{table.header_line}"
+            log.warning("%s: the column %r is no expert's output%s", where, column.name, hint)
+    return columns
+
+
+def _check_distinct(table: Table, columns: Sequence[Column]) -> None:
+    names: dict[tuple[Place, bool], str] = {}
+    for name, place, json in columns:
+        if not table.collected:
+            place = (*place[:3], *map(fold, place[3:]))  # the labels of `probs`
+        if (first := names.setdefault((place, json), name)) != name:
+            raise table.error(f"the columns {first!r} and {name!r} mean the same; delete one")
+
+
+def _enter(record: dict[str, Any], column: Column, cells: Cells, cell: Any) -> None:
+    try:
+        if (value := cells.read(column, cell)) is not None:
+            merge(record, nest(column.place, value))
+    except InputError as error:
+        raise InputError(f"column {column.name!r}: {error}") from None
+
+
+def nest(place: Place, value: Any) -> Any:
+    return {place[0]: nest(place[1:], value)} if place else value
+
+
+def merge(whole: Any, part: Any) -> None:
+    if not isinstance(whole, dict) or not isinstance(part, dict):
+        raise InputError("another column gives this value too; empty one of the cells")
+    for key, value in part.items():
+        if whole.get(key) is None:
+            whole[key] = value
+        else:
+            merge(whole[key], value)
+
+
+def _mark_failures(record: dict[str, Any]) -> None:
+    outputs = record.get("outputs")
+    for name, output in list(outputs.items()) if isinstance(outputs, dict) else ():
+        if not isinstance(output, dict):
+            continue
+        if output.pop("failed", False):
+            if output.keys() & {"probs", "label", "value", "text"}:
+                raise InputError(f"{name} has both failed and answered; empty one of the cells")
+            record["outputs"][name] = None
+        elif output.get("probs") == {}:
+            del output["probs"]
+        if record["outputs"][name] == {}:
+            del record["outputs"][name]

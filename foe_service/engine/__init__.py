@@ -1,0 +1,1 @@
+"""The request loop: plan, ask, and fuse."""

@@ -1,0 +1,118 @@
+"""Where one request's outputs come from: the live experts, or a record of what they said."""
+
+import asyncio
+import math
+import time
+from collections.abc import Coroutine, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from experts.core.types import Input, Output
+from foe_service.bundle.bundle import Bundle
+from foe_service.engine.request import Attempt, Decision, Request
+from foe_service.engine.round import CallRound
+from foe_service.pool.pool import Pool, ReplicaSet
+from fuser.arrays import Bools, Floats
+
+FINISHING_MS = 3  # of a deadline, kept back for fusing and replying
+
+# Keeps alive the calls that missed a deadline: they run on, so that we learn how long they take.
+_running: set[asyncio.Task[None]] = set()
+
+
+class Executor(Protocol):
+    def available(self) -> Bools: ...
+
+    def latency_ms(self) -> Floats: ...
+
+    def elapsed_ms(self) -> float: ...
+
+    async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
+        """Ask them side by side. One that is late is charged, and has no output."""
+        ...
+
+
+@dataclass(slots=True)
+class LiveExecutor:
+    bundle: Bundle
+    pool: Pool
+    input: Input
+    heeds_breakers: bool
+    started: float = field(default_factory=time.monotonic)
+    suspects: list[tuple[ReplicaSet, float]] = field(default_factory=list)
+    down: list[str] = field(default_factory=list)  # when the request began
+
+    def available(self) -> Bools:
+        if self.heeds_breakers:
+            self.down = [name for name, replica_set in self.pool.items() if not replica_set.admits]
+        return np.array([name in self.pool and name not in self.down for name in self.bundle.names])
+
+    def latency_ms(self) -> Floats:
+        recent = {name: replica_set.latency_ms() for name, replica_set in self.pool.items()}
+        return np.array([recent.get(e.name) or e.latency_ms or 0.0 for e in self.bundle.experts])
+
+    def elapsed_ms(self) -> float:
+        return (time.monotonic() - self.started) * 1000 + FINISHING_MS
+
+    async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
+        call_round = CallRound(self.pool, self.input, request, decision, self.heeds_breakers)
+        try:
+            if request.time_left_ms == math.inf and len(decision.ask) == 1:
+                await call_round.ask(decision.ask[0])
+            else:
+                await _side_by_side(map(call_round.ask, decision.ask), request.time_left_ms)
+        except asyncio.CancelledError:
+            request.absorb(
+                call_round.close()
+            )  # the caller is gone, and what was started is still owed
+            raise
+        self.suspects += call_round.suspects
+        return call_round.close()
+
+
+async def _side_by_side(jobs: Iterable[Coroutine[Any, Any, None]], time_left_ms: float) -> None:
+    calls = list(map(asyncio.create_task, jobs))
+    _running.update(calls)
+    for call in calls:
+        call.add_done_callback(_running.discard)
+    try:
+        done, _ = await asyncio.wait(calls, timeout=min(time_left_ms / 1000, 1e6))
+    except asyncio.CancelledError:
+        for call in calls:
+            call.cancel()
+        raise
+    for call in done:
+        call.result()
+
+
+@dataclass(slots=True)
+class ReplayExecutor:
+    """Time passes as the recorded latencies say, so that a replay is the same every time."""
+
+    bundle: Bundle
+    outputs: Mapping[str, Output | None]
+    clock_ms: float = 0.0
+
+    def available(self) -> Bools:
+        return np.array([name in self.outputs for name in self.bundle.names])
+
+    def latency_ms(self) -> Floats:
+        return np.array([expert.latency_ms or 0.0 for expert in self.bundle.experts])
+
+    def elapsed_ms(self) -> float:
+        return self.clock_ms
+
+    async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
+        attempts, longest_ms, time_left_ms = [], 0.0, request.time_left_ms
+        for expert in decision.ask:
+            profile = self.bundle.experts[expert]
+            output = self.outputs[profile.name]
+            took_ms = output.latency_ms if output else None
+            took_ms = (profile.latency_ms or 0.0) if took_ms is None else took_ms
+            cost = request.estimate.charge(expert, output)
+            attempts.append(Attempt(expert, output if took_ms <= time_left_ms else None, cost))
+            longest_ms = max(longest_ms, took_ms)
+        self.clock_ms += min(longest_ms, time_left_ms)
+        return attempts

@@ -1,0 +1,103 @@
+"""What a bundle offers with today's experts and prices, and the point that meets each policy."""
+
+import logging
+from collections.abc import Callable
+from functools import lru_cache
+
+from experts.core.types import Input, Options
+from foe_service.bundle.bundle import Bundle
+from foe_service.bundle.pricing import CostEstimate
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError
+from foe_service.core.policy import Policy
+from frugal.calibration import OperatingPoints
+from frugal.curve import Point
+from frugal.steering import Steering
+from frugal.tolerance import count_certified, rows_needed
+from fuser.arrays import Bools
+
+log = logging.getLogger(__name__)
+
+BUDGET_SLACK = 1.05
+ROUNDING = 1 + 1e-13  # 0.1 and 0.2 fit within 0.3
+
+
+class PolicyResolver:
+    def __init__(self, bundle: Bundle, config: Config) -> None:
+        self.bundle = bundle
+        self._specs = config.experts
+        self.cost_model = bundle.cost_model(config)
+        self.operating_points = bundle.operating_points
+        if self.cost_model != bundle.cost_model(bundle.own_config()):
+            log.info("The experts or their prices have changed: measuring the curve again")
+            rows = map(self.cost_model.apply, (bundle.trained, bundle.held_out))
+            self.operating_points = OperatingPoints.measure(bundle.folds, *rows)
+        self._loss_range = bundle.task.loss_range
+        if config.settings.task in ("regress", "generate"):
+            self._loss_range = config.settings.loss_range or self._loss_range
+        self.curve = self.operating_points.curve
+        # Callers choose these keys, so only the latest are remembered.
+        self.certify = lru_cache(256)(self._certify)
+        self.steering: Callable[[float, float | None, float | None], Steering] = lru_cache(256)(
+            lambda budget, max_cost, deadline_ms: Steering(budget)
+        )
+
+    def check(self, policy: Policy, estimate: CostEstimate, available: Bools) -> None:
+        """Refuse a policy that affords no expert, naming the least that would do."""
+        for name, given, least in (
+            ("max_cost", policy.max_cost, estimate.reserve),
+            ("budget", policy.budget, self.cost_model.expected),
+        ):
+            if given is not None and given * ROUNDING < (cheapest := least[available].min()):
+                raise InputError(
+                    f"`{name}` is {given:.12g}, which affords no expert; "
+                    f"the least that would do is {cheapest:.12g}"
+                )
+
+    def check_input(self, policy: Policy, item: Input | None) -> None:
+        self.check(policy, self.cost_model.estimate(item), self.cost_model.available)
+
+    def able(self, options: Options | None) -> Bools:
+        """[experts]: available, and honouring all that a chat needs."""
+        able = self.cost_model.available.copy()
+        for need in sorted(options.needs) if options else ():
+            able &= [
+                name in self._specs and self._specs[name].honours(need)
+                for name in self.bundle.names
+            ]
+            if not able.any():
+                raise InputError(f"`{need}` cannot be honoured: none of the experts supports it")
+        return able
+
+    def point(
+        self, policy: Policy, draw: float, steering: Steering | None
+    ) -> tuple[Point, str | None]:
+        """The point to plan by, and a note where the policy is not met in the plain way."""
+        if policy.budget is not None:
+            point = self.curve.for_budget(steering.aim if steering else policy.budget, draw)
+            if (least := self.curve.frontier[0].cost) > policy.budget * BUDGET_SLACK:
+                return point, f"over budget: this planner's cheapest policy costs {least:.3g}"
+            return point, None
+        if policy.tolerance is not None:
+            return self.certify(policy.tolerance)
+        if policy.all or policy.max_cost is not None:
+            return self.curve.everyone, None
+        return self.curve.default, None
+
+    def _certify(self, tolerance: float) -> tuple[Point, str | None]:
+        quality_gaps, loss_range = self.operating_points.quality_gaps, self._loss_range
+        if loss_range is None:
+            raise InputError("`tolerance` needs `loss_range` in the config for this metric")
+        costliest_first = self.curve.points[-2::-1]
+        if count := count_certified(quality_gaps[-2::-1], tolerance, loss_range):
+            return min(costliest_first[:count], key=lambda point: point.cost), None
+        held_out, needed = quality_gaps.shape[1], rows_needed(tolerance, loss_range)
+        reason = f"no cheaper policy could be certified on the {held_out} held-out rows"
+        if tolerance == 0:
+            reason = "no number of rows can certify a tolerance of 0"
+        elif held_out < needed:
+            reason = (
+                f"too few rows to certify a tolerance of {tolerance:g}: training held out "
+                f"{held_out}, and it takes at least {needed}"
+            )
+        return self.curve.everyone, f"asking everyone: {reason}"

@@ -1,0 +1,131 @@
+"""One request on its way through the loop, and where it ends."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from experts.core.types import Options, Output
+from foe_service.bundle.pricing import CostEstimate
+from foe_service.core.policy import Policy
+from foe_service.engine.policy_resolver import ROUNDING, PolicyResolver
+from frugal.curve import Point
+from fuser.arrays import Bools, Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """A call that was started, and so is charged."""
+
+    expert: int  # its position in the bundle
+    output: Output | None
+    cost: float
+    took_s: float = 0.0
+
+    @property
+    def failed(self) -> bool:
+        return self.output is None or not self.output.usable
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    ask: list[int]
+    belief: Floats
+    stop: str | None  # why nobody is asked
+    explanation: dict[str, Any] | None
+    final: bool  # the one expert to be asked gives the answer, whatever it says
+
+
+@dataclass(slots=True)
+class Request:
+    id: str | None
+    resolver: PolicyResolver
+    policy: Policy
+    point: Point
+    note: str | None
+    input_features: Floats
+    unasked: Bools  # [experts]
+    estimate: CostEstimate
+    options: Options | None = None
+    streamed: bool = False  # the caller has some of an expert's text, which commits us to it
+    latency_ms: Floats | None = None  # [experts], under a deadline
+    elapsed_ms: float = 0.0
+    attempts: list[Attempt] = field(default_factory=list)
+    outputs: dict[int, Output] = field(default_factory=dict)
+    steps: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def spent(self) -> float:
+        return math.fsum(attempt.cost for attempt in self.attempts)
+
+    @property
+    def money_left(self) -> float:
+        max_cost = self.policy.max_cost
+        return math.inf if max_cost is None else max_cost * ROUNDING - self.spent
+
+    @property
+    def time_left_ms(self) -> float:
+        deadline_ms = self.policy.deadline_ms
+        return math.inf if deadline_ms is None else deadline_ms - self.elapsed_ms
+
+    def options_for(self, decision: Decision) -> Options | None:
+        """An expert's text goes straight to the caller only if it is sure to be the answer."""
+        if not self.options or not (on_text := self.options.on_text):
+            return self.options
+
+        def relay(piece: str) -> None:
+            self.streamed = True
+            on_text(piece)
+
+        return replace(self.options, on_text=relay if decision.final else None)
+
+    def add_note(self, note: str) -> None:
+        self.note = f"{self.note}; {note}" if self.note else note
+
+    def absorb(self, attempts: list[Attempt]) -> None:
+        self.attempts += attempts
+        for attempt in attempts:
+            self.unasked[attempt.expert] = False
+            if attempt.output and not attempt.failed:
+                self.outputs[attempt.expert] = attempt.output
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """Where the loop ended. Its JSON is a prediction."""
+
+    request: Request
+    decision: Decision
+
+    @property
+    def answered(self) -> bool:
+        return bool(self.request.outputs)
+
+    @property
+    def cost(self) -> float:
+        # Rounded so that 0.1 and 0.2 make 0.3, but never up past a cap that the sum was within.
+        spent, cap = self.request.spent, self.request.policy.max_cost
+        cost = float(f"{spent:.12g}")
+        return cap if cap is not None and cap < cost <= cap * (1 + 1e-11) else cost
+
+    def to_json(self) -> dict[str, Any]:
+        request, bundle = self.request, self.request.resolver.bundle
+        answer: dict[str, Any] = {"output": None, "confidence": None}
+        if self.answered:
+            answer = bundle.task.answer(self.decision.belief, request.outputs, bundle.names)
+        names = bundle.names
+        fields = {
+            "id": request.id,
+            "output": answer.pop("output"),
+            "confidence": answer.pop("confidence"),
+            "cost": self.cost,
+            "queried": [names[a.expert] for a in request.attempts],
+            "failed": [names[a.expert] for a in request.attempts if a.failed],
+            "stop": self.decision.stop,
+        } | answer
+        if cut := [names[k] for k, output in request.outputs.items() if output.input_truncated]:
+            fields["input_truncated"] = cut
+        if request.note:
+            fields["note"] = request.note
+        if request.policy.explain:
+            fields["explain"] = request.steps
+        return fields

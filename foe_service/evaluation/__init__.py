@@ -1,0 +1,1 @@
+"""Measuring quality against cost, and reporting it."""

@@ -1,0 +1,93 @@
+"""Which experts could go: the default policy, replayed at its own cost weight without them.
+
+That a loss is within noise does not show that there is none. An expert is spare only if the whole
+interval of the loss is small. Two spare experts may be covering for each other, so the set that is
+recommended is replayed as a set.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from foe_service.evaluation.evaluate import EvaluationRun
+from foe_service.evaluation.report.estimate import MIN_TO_ADVISE, Estimate
+from frugal.curve import DEFAULT_SLACK, aims
+from frugal.replay import Outcomes, Priced
+
+# The experts asked least are tried as one group: more of them in a pool so large as to be slow.
+MAX_TRIED_ALONE, LARGE_POOL = 15, 20
+# Replay takes time by the call, so where there are many of them, only some rows are replayed.
+REPLAYED_CALLS, CALLS_PER_ROW, MIN_REPLAYED = 40_000, 10, 300
+COST_SLACK = 0.05
+
+
+@dataclass(frozen=True)
+class Drop:
+    experts: list[str]
+    quality: Estimate  # the change
+    cost: Estimate  # the change
+    price: float  # what asking them about every row costs
+    verdict: Literal["spare", "unclear", "adds quality", "saves money"]
+
+
+@dataclass(frozen=True)
+class Dropping:
+    rows: int
+    quality: float  # with every expert
+    allowance: float  # the loss of quality that counts as small
+    each: list[Drop]
+    together: Drop | None
+
+
+def try_dropping(run: EvaluationRun, asked: Mapping[str, float]) -> Dropping | None:
+    if len(asked) < 2 or len(run.rows) < MIN_TO_ADVISE:
+        return None
+    busiest = sorted(asked, key=lambda name: -asked[name])
+    rest = busiest[MAX_TRIED_ALONE * LARGE_POOL // max(len(busiest), LARGE_POOL) :]
+    groups = [[name] for name in asked if name not in rest] + [rest] * bool(rest)
+    calls = max(REPLAYED_CALLS, CALLS_PER_ROW * len(run.rows))
+    rows = max(MIN_REPLAYED, int(calls / len(groups) / run.default.calls))
+    # A file may be sorted, so rows are taken from all over it, in runs that keep their folds.
+    runs = np.arange(len(run.rows)) // len(run.folds.planners)
+    baseline = _Baseline(run, run.rows.take(runs * rows % len(runs) < rows))
+    each = [baseline.without(group) for group in groups]
+
+    together = None
+    for drop in sorted((d for d in each if d.verdict == "spare"), key=lambda d: -d.price):
+        wider = baseline.without(together.experts + drop.experts) if together else drop
+        if wider.verdict == "spare" and len(wider.experts) < len(asked):
+            together = wider
+    return Dropping(len(baseline.rows), baseline.quality, baseline.allowance, each, together)
+
+
+class _Baseline:
+    """The default policy with every expert."""
+
+    def __init__(self, run: EvaluationRun, rows: Priced) -> None:
+        self.run, self.rows = run, rows
+        self.outcomes = self._replay(rows)
+        self.quality = float(self.outcomes.quality.mean())
+        error = float(self.outcomes.quality.std() / np.sqrt(len(run.rows)))
+        self.allowance = max(DEFAULT_SLACK * abs(self.quality), error)
+
+    def without(self, experts: Sequence[str]) -> Drop:
+        examples = self.rows.examples
+        gone = np.array([name in experts for name in self.run.bundle.names])
+        fewer = replace(examples, asked=examples.asked & ~gone)
+        outcomes = self._replay(replace(self.rows, examples=fewer))
+        quality = Estimate.of(outcomes.quality[0] - self.outcomes.quality[0])
+        cost = Estimate.of(outcomes.cost[0] - self.outcomes.cost[0])
+        price = float((self.rows.charge * (examples.asked & gone)).sum(1).mean())
+        drop = Drop(list(experts), quality, cost, price, "unclear")
+
+        slack = COST_SLACK * self.outcomes.cost.mean()
+        if quality.low >= -self.allowance and cost.high <= slack:
+            return replace(drop, verdict="spare")
+        if quality.high < 0:
+            return replace(drop, verdict="adds quality")
+        return replace(drop, verdict="saves money") if cost.low > slack else drop
+
+    def _replay(self, rows: Priced) -> Outcomes:
+        return self.run.folds.replay(rows, *aims([self.run.default]))

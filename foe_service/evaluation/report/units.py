@@ -1,0 +1,76 @@
+"""Numbers as a reader sees them. Inside, `regress` has minus the squared error; here, its root."""
+
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
+
+import numpy as np
+
+from foe_service.evaluation.report.estimate import Estimate
+from foe_service.evaluation.scores import PERCENTAGES
+
+
+def number(value: float, digits: int = 3) -> str:
+    rounded = float(f"{value:.{digits}g}") + 0.0
+    plain = 1000 <= abs(rounded) < 1e9
+    return (f"{rounded:,.0f}" if plain else f"{rounded:g}").replace("-", "−")
+
+
+def budget(cost: float) -> str:
+    """To be typed in, and so in plain digits and never below the cost."""
+    return f"{Context(2, ROUND_CEILING).create_decimal(f'{cost:.9g}'):f}"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:,.0%}"
+
+
+def signed(text: str) -> str:
+    size = text.lstrip("−")
+    return size if not size.strip("0.") else text if text != size else f"+{text}"
+
+
+@dataclass(frozen=True)
+class Unit:
+    metric: str
+    typical: float = 1.0  # a quality, which sets the number of decimals
+
+    @property
+    def is_error(self) -> bool:
+        return self.metric == "RMSE"
+
+    @property
+    def suffix(self) -> str:
+        return "%" if self.metric in PERCENTAGES else ""
+
+    @property
+    def points(self) -> str:
+        return " points" if self.suffix else ""
+
+    @property
+    def name(self) -> str:
+        names = {"exact_match": "exact match", "domain": "domain accuracy", "chrf": "chrF"}
+        return names.get(self.metric, self.metric)
+
+    def value(self, quality: float) -> float:
+        return max(-quality, 0) ** 0.5 if self.is_error else quality * (100 if self.suffix else 1)
+
+    def text(self, quality: float) -> str:
+        return self._digits(self.value(quality)) + self.suffix
+
+    def brief(self, quality: float) -> str:
+        return self._digits(self.value(quality), fewer=1)
+
+    def change(self, gain: float, start: float) -> str:
+        return signed(self._digits(self.value(start + gain) - self.value(start)))
+
+    def size(self, gain: float, start: float) -> str:
+        return self.change(gain, start).lstrip("+−")
+
+    def gain(self, gain: Estimate, start: float) -> str:
+        margin = self.size(gain.margin, start + gain.mean)
+        return "\N{NO-BREAK SPACE}".join([self.change(gain.mean, start), "±", margin])
+
+    def _digits(self, value: float, fewer: int = 0) -> str:
+        magnitude = int(np.floor(np.log10(abs(self.value(self.typical)) or 1)))
+        decimals = 1 if self.suffix else 2 - magnitude
+        return f"{value:,.{max(decimals - fewer, 0)}f}".replace("-", "−")

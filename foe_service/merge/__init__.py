@@ -1,0 +1,1 @@
+"""`foe merge`: from a recipe file to `experts.merging`."""

@@ -1,0 +1,182 @@
+"""Reading a merge's recipe, which has mergekit's keys."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from experts.merging.methods import METHODS
+from experts.merging.recipe import Piece, Recipe
+from foe_service.config.yaml_reader import Place, YamlReader
+from foe_service.core.errors import suggestion
+from foe_service.merge.parameters import read_parameters
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+Layer = Annotated[int, Field(ge=0, le=10_000)]
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class _Model(_Keys):
+    model: str
+    parameters: dict[str, Any] | None = None
+    examples: Path | None = None
+
+
+class _Source(_Model):
+    layer_range: tuple[Layer, Layer]
+
+
+class _Slice(_Keys):
+    sources: Annotated[list[_Source], Field(min_length=1)]
+    parameters: dict[str, Any] | None = None
+
+
+class _Tokenizer(_Keys):
+    source: str = "union"
+    pad_to_multiple_of: Annotated[int, Field(ge=1, le=65_536)] = 1
+
+
+class _Recipe(_Keys):
+    merge_method: str
+    models: list[_Model] = []
+    slices: list[_Slice] = []
+    base_model: str | None = None
+    parameters: dict[str, Any] | None = None
+    dtype: Dtype | None = None
+    out_dtype: Dtype | None = None
+    tokenizer: _Tokenizer | None = None
+    tokenizer_source: str | None = None
+    chat_template: str | None = None
+    examples: Path | None = None
+
+
+class _Entry(NamedTuple):
+    piece: Piece
+    examples: Path | None = None
+
+
+@dataclass(frozen=True)
+class RecipeFile:
+    recipe: Recipe
+    examples: Path | None
+    own_examples: Sequence[Path | None]  # of each model
+    document: YamlReader
+
+
+def read_recipe(path: Path) -> RecipeFile:
+    inner = [*_Source.model_fields, *_Slice.model_fields, *_Tokenizer.model_fields]
+    document = YamlReader(path, inner)
+    data = document.read(if_absent="name a recipe in YAML")
+    if not isinstance(data, dict):
+        raise document.error((), "expected the keys `merge_method` and `models`")
+    keys = document.validate(_Recipe, data, ())
+    _check(document, keys)
+    slices = [
+        _with_base_apart(document, keys, place, entries)
+        for place, entries in _slices(document, keys).items()
+    ]
+    if len({len(entries) for entries, _ in slices}) > 1:
+        raise document.error(("slices",), "every slice needs the same number of `sources`")
+    models = list(zip(*(entries for entries, _ in slices), strict=True))
+    recipe = Recipe(
+        method=keys.merge_method,
+        models=[[entry.piece for entry in entries] for entries in models],
+        base=[base for _, base in slices if base],
+        dtype=keys.out_dtype or keys.dtype,
+        tokenizer=_tokenizer_source(document, keys),
+        pad_to_multiple_of=(keys.tokenizer or _Tokenizer()).pad_to_multiple_of,
+        chat_template=keys.chat_template,
+        folder=path.parent,
+    )
+    own = [next((_beside(path, e.examples) for e in each if e.examples), None) for each in models]
+    return RecipeFile(recipe, keys.examples and _beside(path, keys.examples), own, document)
+
+
+def _beside(recipe: Path, file: Path) -> Path:
+    return recipe.parent / os.path.expanduser(file)  # noqa: PTH111 (Path raises for an unknown user)
+
+
+def _check(document: YamlReader, keys: _Recipe) -> None:
+    name = keys.merge_method
+    if name not in METHODS:
+        message = f"unknown merge_method {name!r}: the methods are {', '.join(METHODS)}"
+        raise document.error(("merge_method",), message + suggestion(name, METHODS))
+    if bool(keys.models) == bool(keys.slices):
+        raise document.error(("slices",), "a recipe needs either `models` or `slices`")
+    if METHODS[name].base == "required" and not keys.base_model:
+        message = f"{name} needs a `base_model`: the model that the others were fine-tuned from"
+        raise document.error(("merge_method",), message)
+    if keys.tokenizer and keys.tokenizer_source:
+        raise document.error(("tokenizer_source",), "give this or `tokenizer`, not both")
+    if (template := keys.chat_template) and template != "auto" and "{" not in template:
+        message = f"`chat_template` should be `auto` or a Jinja template, not the name {template!r}"
+        raise document.error(("chat_template",), message)
+
+
+def _slices(document: YamlReader, keys: _Recipe) -> Mapping[Place, list[_Entry]]:
+    """`models` is one slice of whole models."""
+
+    def entry(place: Place, model: _Model, *scopes: tuple[Place, Any]) -> _Entry:
+        layers = range(*model.layer_range) if isinstance(model, _Source) else None
+        if layers is not None and not layers:
+            message = "`layer_range` is [first, end), and this one holds no layer"
+            raise document.error((*place, "layer_range"), message)
+        outward = [(place, model.parameters), *scopes, ((), keys.parameters)]
+        parameters = read_parameters(document, keys.merge_method, outward)
+        return _Entry(Piece(model.model, layers, parameters), model.examples)
+
+    if keys.models:
+        return {("models",): [entry(("models", k), model) for k, model in enumerate(keys.models)]}
+    return {
+        ("slices", i): [
+            entry(("slices", i, "sources", k), source, (("slices", i), part.parameters))
+            for k, source in enumerate(part.sources)
+        ]
+        for i, part in enumerate(keys.slices)
+    }
+
+
+def _with_base_apart(
+    document: YamlReader, keys: _Recipe, place: Place, entries: list[_Entry]
+) -> tuple[list[_Entry], Piece | None]:
+    name, method, base = keys.merge_method, METHODS[keys.merge_method], None
+    if len({len(entry.piece.layers or ()) for entry in entries}) > 1:
+        raise document.error(place, "the sources of a slice need the same number of layers")
+    if keys.base_model:
+        listed = [e for e in entries if Path(e.piece.model) == Path(keys.base_model)]
+        others, first = [e for e in entries if e not in listed], entries[0].piece
+        own = [(place, keys.slices[int(place[1])].parameters)] if keys.slices else []
+        shared = read_parameters(document, name, [((), None), *own, ((), keys.parameters)])
+        base = listed[0].piece if listed else Piece(keys.base_model, first.layers, shared)
+        if method.base != "optional":
+            entries = [_Entry(base), *others] if method.base == "first" else others
+        elif name == "linear" and not listed and "weight" in (keys.parameters or ()):
+            message = "mergekit would average this base too; list it under `models`, or remove it"
+            raise document.error(("base_model",), message)
+    if not entries:
+        raise document.error(place, f"{name} needs a model beside the base")
+    if method.models not in (None, len(entries)):
+        wanted = f"{method.models} models" if method.models != 1 else "one model at a time"
+        raise document.error(place, f"{name} takes {wanted}, and here are {len(entries)}")
+    return entries, base
+
+
+def _tokenizer_source(document: YamlReader, keys: _Recipe) -> str:
+    source = keys.tokenizer_source or (keys.tokenizer or _Tokenizer()).source
+    models = [m.model for m in [*keys.models, *(s for part in keys.slices for s in part.sources)]]
+    if source == "union":
+        return source
+    wanted = (keys.base_model or models[0]) if source == "base" else source.removeprefix("model:")
+    for model in filter(None, [*models, keys.base_model]):
+        if Path(model) == Path(wanted):
+            return model
+    raise document.error(
+        ("tokenizer", "source") if keys.tokenizer else ("tokenizer_source",),
+        f"the tokenizer's source should be `union`, `base` or one of the models, not {source!r}",
+    )

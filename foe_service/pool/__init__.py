@@ -1,0 +1,1 @@
+"""The live experts: their replicas, their health, and paying for their calls."""

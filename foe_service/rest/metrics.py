@@ -1,0 +1,71 @@
+"""What a gateway has done since it started, as Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.samples import Sample
+
+from foe_service.engine.request import Request
+from foe_service.pool.pool import Pool
+
+SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, "foe", registry=registry)
+
+        def seconds(name: str, meaning: str, label: str) -> Histogram:
+            return Histogram(name, meaning, [label], "foe", registry=registry, buckets=SECONDS)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(name, meaning, ["expert"], "foe", registry=registry)
+
+        self._requests = counter("requests", "HTTP requests.", "route", "status")
+        self._request_s = seconds("request_seconds", "Time to answer a request.", "route")
+        self._predictions = counter("predictions", "Inputs, by why asking stopped.", "stop")
+        self._calls = counter("expert_calls", "Charged calls.", "expert", "outcome")
+        self._call_s = seconds("expert_seconds", "Time that a charged call took.", "expert")
+        self._spend = counter("spend", "What was charged.", "expert")
+        self._savings = counter("savings", "What asking everyone would have cost on top.")
+        self._replicas = gauge("expert_replicas", "Configured replicas.")
+        self._open = gauge("breakers_open", "Replicas that their breaker keeps out of service.")
+        self.reloads = counter("bundle_reloads", "Changes to the bundle's folder.", "outcome")
+
+    def served(self, route: str, status: int, took_s: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._request_s.labels(route).observe(took_s)
+
+    def predicted(self, request: Request, stop: str) -> None:
+        self._predictions.labels(stop).inc()
+        for attempt in request.attempts:
+            name = request.resolver.bundle.names[attempt.expert]
+            self._calls.labels(name, "failed" if attempt.failed else "ok").inc()
+            self._call_s.labels(name).observe(attempt.took_s)
+            self._spend.labels(name).inc(attempt.cost)
+        if request.outputs:
+            everyone = float(request.estimate.expected @ request.resolver.cost_model.available)
+            self._savings.inc(max(everyone - request.spent, 0))
+
+    def look_at(self, pool: Pool) -> None:
+        self._replicas.clear()
+        self._open.clear()
+        for name, replica_set in pool.items():
+            self._replicas.labels(name).set(len(replica_set.replicas))
+            self._open.labels(name).set(sum(r.breaker.is_open for r in replica_set.replicas))
+
+    def spend_by_expert(self) -> dict[str, float]:
+        return {sample.labels["expert"]: sample.value for sample in _totals(self._spend)}
+
+    def totals(self) -> dict[str, float]:
+        counters = {"predictions": self._predictions, "spend": self._spend, "saved": self._savings}
+        return {name: sum(s.value for s in _totals(counter)) for name, counter in counters.items()}
+
+
+def _totals(counter: Counter) -> Iterator[Sample]:
+    for family in counter.collect():
+        yield from (sample for sample in family.samples if sample.name.endswith("_total"))

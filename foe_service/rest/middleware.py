@@ -1,0 +1,179 @@
+"""What stands before the gateway's routes and a worker's: keys, limits, ids and the access log.
+
+A request is refused as early as can be: by its headers before any of its body is read, and by its
+body before that is parsed. The work for a client that hangs up is cancelled.
+"""
+
+import asyncio
+import hmac
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from experts.core.types import REQUEST_ID
+from experts.remote.keys import keys_in
+from foe_service.core.errors import InputError
+from foe_service.core.logs import ACCESS_LOG
+from foe_service.rest import page
+from foe_service.rest.problems import error_reply
+
+access_log = logging.getLogger(ACCESS_LOG)
+
+MB = 1_000_000
+MAX_DEPTH = 64
+BODY_WITHIN_S = 30
+HUNG_UP = 499  # as nginx logs it
+PROBES = ("/healthz", "/readyz")
+OPEN = {"/docs", "/openapi.json", *PROBES, *page.FILES}
+
+_ID = re.compile(rb"[\w.:-]{1,128}")
+_NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+@dataclass(frozen=True)
+class Access:
+    keys: tuple[bytes, ...] = field(repr=False)  # none: anyone may call
+    max_body_mb: float
+    max_requests: int
+
+    @classmethod
+    def of(cls, variable: str, max_body_mb: float, max_requests: int) -> Self:
+        """With the keys in an environment variable."""
+        return cls(tuple(map(str.encode, keys_in(variable, InputError))), max_body_mb, max_requests)
+
+    def admits(self, authorization: bytes) -> bool:
+        scheme, _, given = authorization.partition(b" ")
+        matches = sum(hmac.compare_digest(given.strip(), key) for key in self.keys)
+        return not self.keys or (scheme.lower() == b"bearer" and matches > 0)
+
+
+@dataclass
+class Middleware:
+    app: ASGIApp
+    access: Access
+    observe: Callable[[str, int, float], None] | None = None  # route, status, seconds
+    in_flight: int = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        started, headers = time.monotonic(), dict(scope["headers"])
+        given = headers.get(b"x-request-id", b"")
+        REQUEST_ID.set(given.decode() if _ID.fullmatch(given) else secrets.token_hex(8))
+        reply = _Reply(send)
+        try:
+            self._check_headers(scope["path"], headers)
+            await self._serve(scope, receive, reply)
+        except HTTPException as refusal:
+            refused = error_reply(scope, refusal.status_code, refusal.detail, refusal.headers)
+            await refused(scope, receive, reply)
+        except ClientDisconnect:
+            reply.status = HUNG_UP
+        finally:
+            self._report(scope, reply.status, time.monotonic() - started)
+
+    def _check_headers(self, path: str, headers: dict[bytes, bytes]) -> None:
+        if path not in OPEN and not self.access.admits(headers.get(b"authorization", b"")):
+            detail = "send a valid key in the header `Authorization: Bearer KEY`"
+            raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        self._check_size(int(headers.get(b"content-length", 0)))
+        # A busy server is not a dead one, and is most worth watching.
+        if self.in_flight >= self.access.max_requests and path not in (*PROBES, "/metrics"):
+            detail = f"{self.access.max_requests} requests are in flight, which is the limit"
+            raise HTTPException(429, detail, {"Retry-After": "1"})
+
+    def _check_size(self, size: int) -> None:
+        if size > self.access.max_body_mb * MB:
+            raise HTTPException(
+                413, f"the body is over the limit of {self.access.max_body_mb:g} MB"
+            )
+
+    async def _serve(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
+        if scope["path"] in OPEN:  # their bodies are never read, so a stranger can hold no slot
+            return await self.app(scope, receive, reply)
+        self.in_flight += 1
+        try:
+            await self._run(scope, await self._read(receive), receive, reply)
+        finally:
+            self.in_flight -= 1
+
+    async def _read(self, receive: Receive) -> bytes:
+        body, more = bytearray(), True
+        try:
+            async with asyncio.timeout(BODY_WITHIN_S):
+                while more:
+                    if (message := await receive())["type"] == "http.disconnect":
+                        raise ClientDisconnect
+                    body += message.get("body", b"")
+                    more = message.get("more_body", False)
+                    self._check_size(len(body))
+        except TimeoutError:
+            raise HTTPException(408, f"the body took over {BODY_WITHIN_S} s to arrive") from None
+        if nests_deeper(whole := bytes(body), MAX_DEPTH):
+            raise HTTPException(400, f"the JSON is nested deeper than the limit of {MAX_DEPTH}")
+        return whole
+
+    async def _run(self, scope: Scope, body: bytes, receive: Receive, reply: "_Reply") -> None:
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+        hang_up = asyncio.ensure_future(receive())  # all that can follow the body
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await asyncio.shield(hang_up)
+
+        def stop(_: object) -> None:
+            if not reply.over:
+                patience.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as patience:
+                hang_up.add_done_callback(stop)
+                await self.app(scope, replay, reply)
+        except TimeoutError:
+            if patience.expired():
+                raise ClientDisconnect from None
+            raise
+        finally:
+            reply.over = True
+            hang_up.cancel()
+
+    def _report(self, scope: Scope, status: int, took_s: float) -> None:
+        # The route, not the path: a caller can put anything in a path.
+        route = getattr(scope.get("route"), "path", "other")
+        if self.observe:
+            self.observe(route, status, took_s)
+        if route not in (*PROBES, "/metrics"):
+            fields = {"route": route, "status": status, "ms": round(took_s * 1000, 1)}
+            access_log.info("request", extra={"fields": fields})
+
+
+@dataclass
+class _Reply:
+    send: Send
+    status: int = HUNG_UP
+    over: bool = False
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", REQUEST_ID.get().encode())]
+        else:
+            self.over = not message.get("more_body")
+        await self.send(message)
+
+
+def nests_deeper(body: bytes, limit: int) -> bool:
+    """Whether JSON has more than so many levels, without the recursion of parsing it."""
+    if body.count(b"[") + body.count(b"{") <= limit:
+        return False
+    codes = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    in_string = np.logical_xor.accumulate(codes == ord('"'))
+    return bool(_NESTING[codes[~in_string]].cumsum(dtype=np.int32).max(initial=0) > limit)

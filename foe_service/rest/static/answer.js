@@ -1,0 +1,89 @@
+// A prediction: the answer, then who was asked, what each said and cost, and why asking stopped.
+
+import { $, bar, fill, make } from "./dom.js";
+import { amount, count, percent, sentence } from "./words.js";
+
+const MAX_LABELS = 4;
+const DIGITS = 6; // of a regression's values
+const SHORT = 24; // letters that are set large
+
+export function showWaiting() {
+  fill($("answer"), make("p.invitation", "Asking…"));
+  fill($("trail"));
+}
+
+export function showProblem({ title, message, body }, context) {
+  fill($("answer"), make("p.problem", make("strong", title), message));
+  fill($("trail"), body?.explain && trailOf(body, context));
+}
+
+/** `context` has the `bundle` and the slider's `stop`, as they were on asking. */
+export function showPrediction(prediction, context) {
+  const { output, probs } = prediction;
+  const text = typeof output === "number" ? amount(output, DIGITS) : output;
+  const headline = make(text.length > SHORT ? "p.output" : "p.output.short", text);
+  headline.dir = "auto";
+  fill($("answer"), headline, make("p.sureness", sureness(prediction, context.bundle.task)));
+  fill($("trail"), probs && labelsOf(probs), trailOf(prediction, context));
+}
+
+function sureness({ confidence, interval, chosen }, task) {
+  if (task === "generate") return `From ${chosen}. Expected quality ${confidence.toFixed(2)}, on a scale of 0 to 1`;
+  if (!interval) return `${percent(confidence)} confident`;
+  const [low, high] = interval.map((value) => amount(value, DIGITS));
+  return `Between ${low} and ${high}, with ${amount(100 * confidence)}% confidence`;
+}
+
+const likeliest = (probs) => Object.entries(probs).sort((a, b) => b[1] - a[1]);
+
+function labelsOf(probs) {
+  const shown = likeliest(probs).slice(0, MAX_LABELS).filter(([, share]) => share >= 0.0005);
+  const row = ([label, share]) => make("li", make("span", label), bar(share), make("span", percent(share)));
+  return make("ul.labels", shown.map(row));
+}
+
+function trailOf(prediction, { bundle, stop }) {
+  const { explain, cost, note, failed, queried, input_truncated: cut = [] } = prediction;
+  const said = explain.flatMap((step) => Object.entries(step.outputs ?? {}));
+  const tries = (name) => queried.filter((other) => other === name).length;
+  const costs = new Map(explain.flatMap((step) => Object.entries(step.costs ?? {})));
+  const calls = said.map(([name, output]) => {
+    const isLost = failed.filter((other) => other === name).length === tries(name);
+    const remarks = [
+      isLost && (output ? "No answer could be read from this" : "Failed"),
+      tries(name) > 1 && `${tries(name)} tries`,
+      cut.includes(name) && "Read only the start of the input",
+      output?.truncated && "Cut off at its cap on tokens",
+    ].filter(Boolean);
+    const charge = `cost ${amount(costs.get(name))}`;
+    const took = output?.latency_ms == null ? "" : ` · ${amount(output.latency_ms, 2)} ms`;
+    return make(
+      isLost ? "li.lost" : "li",
+      make("div.row", make("strong", name), make("span.quiet", charge + took)),
+      output && saidBy(output),
+      remarks.length > 0 && make("p.remark", remarks.join(". ")),
+    );
+  });
+  const why = sentence(explain.at(-1).why);
+  const everyone = bundle.curve.at(-1).cost;
+  return make(
+    "div",
+    make("h3", `Asked ${said.length} of ${count(bundle.experts.length, "expert")}`),
+    make("ol.calls", calls, make("li.end", make("strong", "Stopped"), make("p", why))),
+    note && make("p.note", sentence(note)),
+    make(
+      "p.bill",
+      make("strong", `Cost ${amount(cost)}`),
+      make("span.quiet", stop.policy.all ? "" : `${stop.name}. Everyone would cost about ${amount(everyone)}.`),
+    ),
+  );
+}
+
+function saidBy({ text, probs, label, value, confidence }) {
+  if (text != null) return Object.assign(make("p.quote", text), { dir: "auto" });
+  if (value != null) return make("p", "Said ", make("b", amount(value, DIGITS)));
+  const [top, share] = probs ? likeliest(probs)[0] : [label];
+  // An expert's own `confidence` may be on any scale.
+  const sure = probs ? ` at ${percent(share)}` : confidence != null && ` with confidence ${amount(confidence)}`;
+  return make("p", "Said ", make("b", top), sure);
+}

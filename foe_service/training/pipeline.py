@@ -1,0 +1,182 @@
+"""The training job: records in, a bundle out."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from experts.core.inputs import is_chat
+from foe_service.bundle.bundle import Bundle, Profile
+from foe_service.bundle.dataset import Dataset, commonest_fingerprint, usable
+from foe_service.bundle.pricing import CostModel
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError, suggestion
+from foe_service.data.records import Record
+from foe_service.training.targets import fit_task, labelled, quality_name, with_metric
+from frugal.calibration import Folds, OperatingPoints
+from frugal.forecasters import DEFAULT_FORECASTER, FORECASTERS
+from frugal.planner import Planner
+from fuser.arrays import Ints
+from fuser.fuser import CrossFit
+from fuser.input_encoder import InputEncoder
+from fuser.network import one_thread_each
+from fuser.scorers.simple import solo_qualities
+from fuser.selection import FOLDS, SCORERS, choose_fuser
+
+log = logging.getLogger(__name__)
+
+MIN_ROWS = 20
+# Rows are held out for `tolerance` only where they are enough to certify something.
+HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 60, 4000
+# The rows that a bundle keeps for measuring curves are bounded by the work of replaying them.
+REPLAY_WORK, MIN_KEPT, MAX_KEPT = 6e10, 300, 30_000
+MIN_WHOLE = 100
+
+
+@dataclass(frozen=True)
+class Training:
+    """A bundle, and what its report needs that a bundle does not keep."""
+
+    bundle: Bundle
+    crossfit: CrossFit  # with every row that was fitted on
+    domains: list[str | None]  # of the rows in `bundle.trained`
+
+
+def train(
+    config: Config,
+    records: Sequence[Record],
+    fuser: str | None = None,
+    planner: str | None = None,
+    seed: int = 0,
+) -> Bundle:
+    return run(config, records, fuser, planner, seed).bundle
+
+
+def run(
+    config: Config, records: Sequence[Record], fuser: str | None, planner: str | None, seed: int
+) -> Training:
+    _check_choice("fuser", fuser, SCORERS)
+    _check_choice("planner", planner, FORECASTERS)
+    if fuser == "linear" and config.settings.task != "regress":
+        raise InputError("the fuser 'linear' is only for the task `regress`")
+    names = list(config.experts)
+    config = with_metric(config, records)
+    fitting, held_out = _split(config, labelled(records, config, names), seed)
+
+    task = fit_task(config, fitting, [usable(record, names) for record in fitting])
+    inputs = (record.load_input() for record in fitting if config.settings.read_input)
+    input_encoder, own_features = InputEncoder.fit(inputs, seed)
+    dataset = Dataset.encode([*fitting, *held_out], names, task, input_encoder)
+    for row, own in own_features.items():
+        dataset.examples.evidence.input_features[row] = own
+    examples = replace(dataset.examples, evidence=dataset.examples.evidence.compact())
+
+    with one_thread_each():
+        log.info("Choosing the fuser by cross-validation on %d rows", len(fitting))
+        crossfit, losses = choose_fuser(task, examples.take(slice(len(fitting))), seed, fuser)
+        log.info("Training the planner for the fuser %r", crossfit.fusers[0].scorer.name)
+        kind = FORECASTERS[planner or DEFAULT_FORECASTER]
+        prices = CostModel.of(config.experts, names, dataset, dataset).expected
+        forecasters = kind.fit_folds(crossfit, prices, seed)
+    folds = Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
+    if not crossfit.examples.evidence.input_features.size:
+        input_encoder = InputEncoder.blank()
+        examples = replace(examples, evidence=examples.evidence.without_input_features())
+
+    log.info("Measuring the cost-quality curve")
+    dataset = replace(dataset, examples=examples)
+    kept = _rows_to_keep(dataset, len(fitting), folds)
+    trained, held = map(dataset.take, kept)
+    cost_model = CostModel.of(config.experts, names, trained, costliest := dataset.costliest())
+    solo_quality = solo_qualities(task, crossfit.examples)
+    bundle = Bundle(
+        settings=config.settings.model_dump(mode="json"),
+        experts=tuple(
+            _profile(config, fitting, *pair) for pair in zip(names, solo_quality, strict=True)
+        ),
+        training={
+            "seed": seed,
+            "rows": len(fitting),
+            "held_out_rows": len(held_out),
+            "quality": quality_name(config, records),
+            "fuser": crossfit.fusers[0].scorer.name,
+            "planner": forecasters[0].name,
+            "reads_input": bool(input_encoder.centre.size),
+            "on_chats": any(is_chat(record.input) for record in records),
+            "candidates": losses,
+        },
+        input_encoder=input_encoder,
+        folds=folds,
+        trained=trained,
+        held_out=held,
+        costliest=costliest,
+        operating_points=OperatingPoints.measure(
+            folds, cost_model.apply(trained), cost_model.apply(held)
+        ),
+    )
+    return Training(bundle, crossfit, [fitting[row].domain for row in kept[0]])
+
+
+def _check_choice(what: str, name: str | None, known: Mapping[str, Any]) -> None:
+    if name is not None and name not in known:
+        raise InputError(f"no {what} is called {name!r}: there are {', '.join(known)}")
+
+
+def _split(
+    config: Config, records: Sequence[Record], seed: int
+) -> tuple[list[Record], list[Record]]:
+    """Shuffled rows to fit on, and rows to hold out."""
+    names, path = list(config.experts), records[0].path
+    answered = [record for record in records if usable(record, names)]
+    for name in names:
+        if not any(usable(record, [name]) for record in answered):
+            recorded = {other for record in records for other in record.outputs or ()} - set(names)
+            raise config.error(
+                ("experts", name),
+                f"{path} holds no usable output of {name!r}: run `foe collect`, or remove it"
+                + suggestion(name, recorded),
+            )
+    if len(answered) < MIN_ROWS:
+        raise InputError(
+            f"{path}: too few rows: {len(answered)} have outputs, and training needs {MIN_ROWS}"
+        )
+    if len(answered) < len(records):
+        log.warning("%d rows have no usable output, and are left out", len(records) - len(answered))
+    shuffled = [answered[i] for i in np.random.default_rng(seed).permutation(len(answered))]
+    held = min(int(len(shuffled) * HELD_OUT_SHARE), MAX_HELD_OUT)
+    held = held if held >= MIN_HELD_OUT else 0
+    return shuffled[held:], shuffled[:held]
+
+
+def _rows_to_keep(dataset: Dataset, fitting: int, folds: Folds) -> tuple[Ints, Ints]:
+    """The trained and the held-out rows that curves are measured on."""
+    evidence, first = dataset.examples.evidence, folds.planners[0]
+    work = (first.forecaster.work(first.fuser) + 30 * evidence.numbers_per_row) * evidence.experts
+    most = int(np.clip(REPLAY_WORK / work, MIN_KEPT, MAX_KEPT))
+    # A live request may ask anyone, so rows with gaps would understate what it spends.
+    whole = dataset.examples.asked.sum(1) == evidence.experts
+    if not whole.all() and whole[:fitting].sum() < MIN_WHOLE:
+        log.warning("Few rows have every expert's output, so budgets will be met only roughly")
+        whole[:] = True
+    rows = np.flatnonzero(whole)
+    trained, held_out = rows[rows < fitting], rows[rows >= fitting]
+    by_fold = [trained[trained % FOLDS == fold] for fold in range(FOLDS)]
+    each = min(most // FOLDS, *map(len, by_fold))
+    return np.stack([fold[:each] for fold in by_fold], axis=1).ravel(), held_out[:most]
+
+
+def _profile(config: Config, records: Sequence[Record], name: str, solo_quality: float) -> Profile:
+    spec = config.experts[name]
+    outputs = ((record.outputs or {}).get(name) for record in records)
+    latencies = [o.latency_ms for o in outputs if o and o.latency_ms is not None]
+    return Profile(
+        name=name,
+        meter=spec.meter,
+        label_map=spec.label_map,
+        domain=spec.domain,
+        fingerprint=commonest_fingerprint(records, name),
+        latency_ms=float(np.quantile(latencies, 0.9)) if latencies else None,
+        solo_quality=float(solo_quality),
+    )

@@ -1,0 +1,84 @@
+"""From records to a task: what each row's truth is, and which task class reads it."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError
+from foe_service.data.records import Record
+from foe_service.training.text_metrics import FROM_0_TO_1, load_metric, metric_for
+from fuser.tasks.base import Outputs, Task
+from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.generation import GenerationTask
+from fuser.tasks.multiple_choice import MultipleChoiceTask
+from fuser.tasks.regression import RegressionTask
+
+log = logging.getLogger(__name__)
+
+MODEL_LABELLED = "model-labelled score"
+
+
+def with_metric(config: Config, records: Sequence[Record]) -> Config:
+    if config.settings.task != "generate":
+        return config
+    settings = config.settings.model_copy(update={"metric": metric_for(config, records)})
+    return replace(config, settings=settings)
+
+
+def quality_name(config: Config, records: Sequence[Record]) -> str:
+    settings = config.settings
+    if settings.metric == "recorded":
+        judged = any(key.startswith("judge:") for record in records for key in record.fingerprints)
+        return MODEL_LABELLED if judged else "score"
+    return settings.metric or ("RMSE" if settings.task == "regress" else "accuracy")
+
+
+def labelled(records: Sequence[Record], config: Config, names: Sequence[str]) -> list[Record]:
+    """The records, each with its truth as `target`: for `generate`, every expert's quality."""
+    if config.settings.metric is None:
+        for record in records:
+            if record.target is None:
+                hint = record.hint("target")
+                raise record.error(f"this row has no `target` to learn from or to judge by{hint}")
+        return list(records)
+    metric, rows, unscored = load_metric(config.settings.metric, config), [], 0
+    for record in records:
+        said = {n: o for n, o in (record.outputs or {}).items() if n in config.experts}
+        scores = {n: float(metric(n, o, record)) for n, o in said.items() if o and o.usable}
+        kept = {n: o for n, o in said.items() if not math.isnan(scores.get(n, 0))}
+        unscored += len(said) - len(kept)
+        rows.append(
+            replace(record, outputs=kept, target=tuple(scores.get(n, math.nan) for n in names))
+        )
+    if unscored:
+        log.warning("%d outputs have no `score`", unscored)
+    return rows
+
+
+def fit_task(config: Config, records: Sequence[Record], rows: Sequence[Outputs]) -> Task:
+    settings, experts = config.settings, len(config.experts)
+    targets: list[Any] = [record.target for record in records]
+    if settings.task == "generate":
+        qualities = np.array(targets)
+        if np.nanmin(qualities) == np.nanmax(qualities):
+            raise InputError(
+                f"{records[0].path}: every text gets {np.nanmax(qualities):g} from the metric "
+                f"`{settings.metric}`, so there is nothing to learn"
+            )
+        short = settings.metric == "exact_match" or settings.answer_pattern is not None
+        loss_range = settings.loss_range or (1.0 if settings.metric in FROM_0_TO_1 else None)
+        return GenerationTask.fit(rows, qualities, short, loss_range)
+    if len(set(targets)) == 1 and settings.task != "choose":
+        raise InputError(
+            f"{records[0].path}: every `target` is {targets[0]!r}, so there is nothing to learn"
+        )
+    if settings.task == "regress":
+        return RegressionTask.fit(rows, targets, experts, settings.loss_range)
+    return (MultipleChoiceTask if settings.task == "choose" else ClassificationTask).fit(
+        settings.labels, rows, experts
+    )

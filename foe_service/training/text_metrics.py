@@ -1,0 +1,89 @@
+"""How good each expert's text is, for the task `generate`."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+
+from experts.core.types import Output, SetupError
+from experts.python.loading import load_function
+from foe_service.config.loader import Config
+from foe_service.core.errors import shorten
+from foe_service.data.records import Record
+from fuser.tasks.similarity import canonical
+
+# An expert's name, its usable output, and the record.
+Metric = Callable[[str, Output, Record], float]
+
+NEED_TARGETS = ("exact_match", "rouge2", "rougeL", "chrf")
+FROM_0_TO_1 = (*NEED_TARGETS, "domain")
+
+
+def metric_for(config: Config, records: Sequence[Record]) -> str:
+    """The config's metric, or else the one that the records are made for."""
+    outputs = (output for record in records for output in (record.outputs or {}).values())
+    if config.settings.metric:
+        return config.settings.metric
+    if any(output and output.score is not None for output in outputs):
+        return "recorded"
+    if any(record.target is not None for record in records):
+        return "exact_match" if config.settings.answer_pattern else "chrf"
+    if any(record.domain is not None for record in records):
+        return "domain"
+    raise records[0].error(
+        "there is nothing to learn from: give rows a `target` or a `domain`, or outputs a `score`, "
+        f"or name a `judge` in the config and collect again{records[0].hint('target')}"
+    )
+
+
+def load_metric(name: str, config: Config) -> Metric:
+    if name == "recorded":
+        return lambda expert, output, record: math.nan if output.score is None else output.score
+    if name == "domain":
+        domains = {expert: spec.domain or expert for expert, spec in config.experts.items()}
+        return lambda expert, output, record: domains[expert] == _needed(record, "domain", name)
+    if name in NEED_TARGETS:
+        compare = _comparison(name)
+        return lambda expert, output, record: compare(
+            output.label or "", _needed(record, "target", name)
+        )
+    return _users_metric(name, config)
+
+
+def _needed(record: Record, key: str, metric: str) -> str:
+    if getattr(record, key) is None:
+        raise record.error(f"this row has no `{key}`, which the metric `{metric}` needs")
+    return getattr(record, key)
+
+
+def _comparison(name: str) -> Callable[[str, str], float]:
+    if name == "exact_match":
+        return lambda answer, target: canonical(answer) == canonical(target)
+    if name == "chrf":
+        from sacrebleu.metrics.chrf import CHRF
+
+        chrf = CHRF()
+        return lambda answer, target: chrf.sentence_score(answer, [target]).score / 100
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    rouge = RougeScorer([name], tokenizer=DefaultTokenizer(use_stemmer=True))
+    return lambda answer, target: rouge.score(target, answer)[name].fmeasure
+
+
+def _users_metric(name: str, config: Config) -> Metric:
+    try:
+        function = load_function(name, config.folder)
+    except SetupError as error:
+        raise config.error(("metric",), f"metric: {error}") from error
+
+    def metric(expert: str, output: Output, record: Record) -> float:
+        try:
+            quality = function(output.text, record.to_json(record.path.parent))
+        except Exception as error:
+            raise record.error(f"the metric raised {error!r} on the text of {expert}") from error
+        quality = quality.item() if hasattr(quality, "item") else quality
+        if not isinstance(quality, Real) or not math.isfinite(quality):
+            raise record.error(f"the metric gave {shorten(quality)}, not a finite number")
+        return float(quality)
+
+    return metric

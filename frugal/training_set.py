@@ -1,0 +1,114 @@
+"""What a forecaster learns from: states, sets of further experts, and what each set gained.
+
+Some states are drawn at random, so that any prices and any failures are covered. The others are
+those that a first draft of the planner comes to, since among many experts few of those would be
+drawn by chance.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+
+from frugal.planner import Forecaster, Limits, StateEstimate, decide
+from fuser.arrays import Bools, Floats, Ints, chunks, in_parallel
+from fuser.evidence import random_places, random_subsets
+from fuser.fuser import CrossFit
+
+MIN_STATES, MAX_STATES = 2000, 45_000  # of each of the two sorts
+MAX_WORK = 8e10  # multiplications spent on asking the fuser about each sort
+SINGLES, SETS = 12, 4  # at most, for each state
+MAX_WALK_STEPS = 10
+
+States = tuple[Ints, Bools]  # rows, and who has been asked about each
+
+
+@dataclass(frozen=True)
+class PlannerTrainingSet:
+    rows: Ints  # [states]
+    asked: Bools  # [states, experts]
+    belief: Floats  # [states, width]
+    extra: Bools  # [states, sets, experts]
+    gains: Floats  # [states, sets]
+
+    @classmethod
+    def at(cls, states: States, crossfit: CrossFit, rng: np.random.Generator) -> Self:
+        (rows, asked), examples, task = states, crossfit.examples, crossfit.task
+        extra = _extras(examples.asked[rows] & ~asked, rng)
+
+        def learn(part: slice) -> tuple[Floats, Floats]:
+            informed = crossfit.belief(rows[part], examples.asked[rows[part]])
+            belief = crossfit.belief(rows[part], asked[part])
+            after = [
+                task.regret(crossfit.belief(rows[part], asked[part] | more), informed)
+                for more in extra[part].swapaxes(0, 1)
+            ]
+            return belief, task.regret(belief, informed)[:, None] - np.stack(after, axis=1)
+
+        parts = chunks(len(rows), examples.evidence.width)
+        beliefs, gains = zip(*in_parallel(learn, parts), strict=True)
+        return cls(rows, asked, np.concatenate(beliefs), extra, np.concatenate(gains))
+
+    def joined(self, other: Self) -> Self:
+        pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+        return type(self)(*map(np.concatenate, pairs))
+
+
+def random_states(crossfit: CrossFit, rng: np.random.Generator) -> States:
+    """Subsets that leave somebody to ask. Most are small, and a few are empty."""
+    examples = crossfit.examples
+    rows = np.resize(rng.permutation(len(examples)), _count(crossfit))
+    available = examples.asked[rows]
+    asked = random_subsets(available, rng)
+    thinned = (asked.sum(1) > 8) & (rng.random(len(asked)) < 0.7)
+    asked[thinned] = random_subsets(asked[thinned], rng)
+    whole = (asked == available).all(1)
+    asked[whole] &= random_places(asked[whole], rng) > 0
+    asked[rng.random(len(asked)) < 0.08] = False
+    return rows, asked
+
+
+def visited_states(
+    crossfit: CrossFit, draft: Forecaster, prices: Floats, rng: np.random.Generator
+) -> States:
+    """Where the draft goes at random cost weights, with prices shaken to try near-ties too."""
+    examples, wanted = crossfit.examples, _count(crossfit)
+    starts = np.resize(rng.permutation(len(examples)), wanted // 2)
+    visited: list[States] = []
+    for part in chunks(len(starts), examples.evidence.numbers_per_row):
+        rows = starts[part]
+        cost_weight = 10 ** rng.uniform(-2.5, -1, len(rows)) / (prices.mean() or 1)
+        asked = np.zeros((len(rows), len(prices)), bool)
+        for step in range(MAX_WALK_STEPS):
+            visited.append((rows, asked))
+            evidence, belief = examples.evidence.take(rows, asked), crossfit.belief(rows, asked)
+            forecast = draft.forecast(crossfit.fusers[0], evidence, belief)
+            price = prices * rng.lognormal(0, 0.1 if step else 0, asked.shape)
+            limits = Limits(cost_weight, examples.asked[rows] & ~asked, price, price)
+            steps = decide(StateEstimate(belief, evidence.answerable, forecast), limits)
+            if not (going := ~steps.last & (steps.ask.sum(1) > 0)).any():
+                break
+            rows, cost_weight, asked = rows[going], cost_weight[going], (asked | steps.ask)[going]
+        if sum(len(rows) for rows, _ in visited) >= wanted:
+            break
+    all_rows, all_asked = zip(*visited, strict=True)
+    return np.concatenate(all_rows), np.concatenate(all_asked)
+
+
+def _count(crossfit: CrossFit) -> int:
+    evidence = crossfit.examples.evidence
+    each = crossfit.fusers[0].scorer.work + 30 * evidence.numbers_per_row
+    affordable = MAX_WORK / (each * (min(SINGLES, evidence.experts) + SETS))
+    count = int(np.clip(affordable, MIN_STATES, MAX_STATES))
+    return min(count, len(evidence) * 3 * evidence.experts)
+
+
+def _extras(unasked: Bools, rng: np.random.Generator) -> Bools:
+    """For each state, single experts in turn and then some larger sets."""
+    left = np.maximum(unasked.sum(1, keepdims=True), 1)
+    places = random_places(unasked, rng)
+    extra = [places == turn % left for turn in range(min(SINGLES, unasked.shape[1]))]
+    for _ in range(SETS):
+        sizes = 2 * ((left + 1) / 2) ** rng.random(left.shape)
+        extra.append(random_places(unasked, rng) < sizes.astype(int))
+    return np.stack(extra, axis=1) & unasked[:, None]

@@ -1,0 +1,1 @@
+"""The ways to fuse that `--fuser` names."""

@@ -1,0 +1,141 @@
+"""Scorers that are small networks, trained with experts hidden at random."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fuser.arrays import Floats
+from fuser.evidence import Evidence, random_subsets
+from fuser.network import BATCH, Batch, Network, Schedule
+from fuser.tasks.base import Examples, Task
+
+
+def schedule_for(rows: int) -> Schedule:
+    """Fewer rows get fewer steps and more decay. Past 5,000 rows the time no longer grows."""
+    return Schedule(
+        hidden=96,
+        steps=int(np.clip(rows / 5, 100, 1000)),
+        learning_rate=0.01,
+        weight_decay=float(np.clip(1500 / rows, 0.1, 5)),
+    )
+
+
+@dataclass(frozen=True)
+class NeuralScorer:
+    name: ClassVar[str]
+    network: Network
+
+    @classmethod
+    def read(cls, task: Task, evidence: Evidence) -> Floats:
+        """The network's inputs."""
+        raise NotImplementedError
+
+    @classmethod
+    def start(cls, evidence: Evidence) -> Floats:
+        """The network's outputs before training."""
+        raise NotImplementedError
+
+    @classmethod
+    def combine(cls, outputs: Any, basis: Any) -> Any:
+        """Scores from the network's outputs; torch tensors in training, else NumPy arrays."""
+        raise NotImplementedError
+
+    @classmethod
+    def fit(cls, task: Task, examples: Examples, rng: np.random.Generator) -> Self:
+        import torch
+
+        def next_batch() -> Batch:
+            rows = rng.integers(len(examples), size=BATCH)
+            asked = random_subsets(examples.evidence.seen[rows], rng, whole=0.25)
+            evidence, truth = examples.evidence.take(rows, asked), examples.truth[rows]
+            basis = torch.from_numpy(task.basis(evidence)).float()
+            return cls.read(task, evidence), lambda outputs: task.training_loss(
+                cls.combine(outputs, basis), evidence, truth
+            )
+
+        start = cls.start(examples.evidence)
+        return cls(Network.fit(next_batch, start, schedule_for(len(examples)), rng))
+
+    @classmethod
+    def pooled(cls, members: Sequence[Self]) -> Self:
+        return cls(Network.averaged([member.network for member in members]))
+
+    @property
+    def work(self) -> int:
+        return self.network.hidden_weights.size + self.network.output_weights.size
+
+    def scores(self, task: Task, evidence: Evidence) -> Floats:
+        return self.combine(self.network(self.read(task, evidence)), task.basis(evidence))
+
+
+@dataclass(frozen=True)
+class Agreement(NeuralScorer):
+    """A vote whose weights are set for each row, from who agrees with whom and how surely.
+
+    It never reads which answer an expert gave, so it needs few rows however many answers there are.
+    """
+
+    name = "agreement"
+
+    @classmethod
+    def read(cls, task: Task, evidence: Evidence) -> Floats:
+        return evidence.features
+
+    @classmethod
+    def start(cls, evidence: Evidence) -> Floats:
+        return np.ones(evidence.experts)
+
+    @classmethod
+    def combine(cls, outputs: Any, basis: Any) -> Any:
+        return (outputs[:, None, :] @ basis)[:, 0]
+
+
+@dataclass(frozen=True)
+class Gate(NeuralScorer):
+    """`agreement` that also reads the answers, and may add to the score of any of them.
+
+    So it learns each expert's specialities and confusions, and can give an answer that none gave.
+    """
+
+    name = "gate"
+
+    @classmethod
+    def read(cls, task: Task, evidence: Evidence) -> Floats:
+        support, shares, rows = evidence.support, evidence.shares, len(evidence)
+        surely = support * evidence.signals[:, :, :1]
+        parts = [evidence.features, support.reshape(rows, -1), surely.reshape(rows, -1), shares]
+        return np.concatenate(parts, axis=1)
+
+    @classmethod
+    def start(cls, evidence: Evidence) -> Floats:
+        return np.concatenate([np.ones(evidence.experts), np.zeros(evidence.width)])
+
+    @classmethod
+    def combine(cls, outputs: Any, basis: Any) -> Any:
+        experts = basis.shape[1]
+        return Agreement.combine(outputs[:, :experts], basis) + outputs[:, experts:]
+
+
+@dataclass(frozen=True)
+class Mlp(NeuralScorer):
+    """The fuser of Wang et al. (2024): concatenated probabilities in, the label out.
+
+    We add who was asked, so that one network serves every subset.
+    """
+
+    name = "mlp"
+
+    @classmethod
+    def read(cls, task: Task, evidence: Evidence) -> Floats:
+        stated = task.stated(evidence).reshape(len(evidence), -1)
+        return np.concatenate([3 * stated, evidence.seen], axis=1)
+
+    @classmethod
+    def start(cls, evidence: Evidence) -> Floats:
+        return np.zeros(evidence.width)
+
+    @classmethod
+    def combine(cls, outputs: Any, basis: Any) -> Any:
+        return outputs

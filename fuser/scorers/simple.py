@@ -1,0 +1,86 @@
+"""The two scorers that any other must beat: the best single expert, and a vote."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+
+from fuser.arrays import Floats, minimise, pick
+from fuser.evidence import Evidence
+from fuser.tasks.base import Examples, Task
+
+
+def solo_qualities(task: Task, examples: Examples) -> Floats:
+    """Each expert's mean quality on the rows where it was asked."""
+    solo_quality = np.full(examples.evidence.experts, task.worst)
+    for expert, asked in enumerate(examples.asked.T):
+        if asked.any():
+            quality = task.quality(task.alone(examples.evidence, expert), examples.truth)
+            solo_quality[expert] = quality[asked].mean()
+    return solo_quality
+
+
+@dataclass(frozen=True)
+class Single:
+    """Takes the word of the best expert that was asked, trusting it more where it is surer."""
+
+    name: ClassVar[str] = "single"
+    solo_quality: Floats  # [experts]
+    trust: Floats  # [experts, 2]: the log of its weight, as intercept and slope in confidence
+
+    @classmethod
+    def fit(cls, task: Task, examples: Examples, rng: np.random.Generator) -> Self:
+        def fit_trust(expert: int) -> Floats:
+            own = examples.take(np.flatnonzero(examples.evidence.seen[:, expert])[:2000])
+            if not len(own):
+                return np.zeros(2)
+            rank = own.evidence.signals[:, expert, :1]
+            basis = task.basis(own.evidence)[:, expert]
+
+            def loss(trust: Floats) -> float:
+                scores = np.exp(trust[0] + trust[1] * rank) * basis
+                belief = task.believe(scores, own.evidence, np.zeros(0))
+                return float(task.loss(belief, own.truth).mean() + trust @ trust / len(own) / 10)
+
+            return minimise(loss, 2)
+
+        trust = np.stack([fit_trust(expert) for expert in range(examples.evidence.experts)])
+        return cls(solo_qualities(task, examples), trust)
+
+    @classmethod
+    def pooled(cls, members: Sequence[Self]) -> Self:
+        solo_quality = np.mean([member.solo_quality for member in members], axis=0)
+        return cls(solo_quality, np.mean([member.trust for member in members], axis=0))
+
+    @property
+    def work(self) -> int:
+        return len(self.solo_quality)
+
+    def scores(self, task: Task, evidence: Evidence) -> Floats:
+        best = np.where(evidence.seen, self.solo_quality, -np.inf).argmax(1)
+        intercept, slope = self.trust[best].T
+        weight = np.exp(intercept + slope * pick(evidence.signals, best)[:, 0])
+        return weight[:, None].astype(evidence.weights.dtype) * pick(task.basis(evidence), best)
+
+
+@dataclass(frozen=True)
+class Vote:
+    """Gives each expert an equal say."""
+
+    name: ClassVar[str] = "vote"
+
+    @classmethod
+    def fit(cls, task: Task, examples: Examples, rng: np.random.Generator) -> Self:
+        return cls()
+
+    @classmethod
+    def pooled(cls, members: Sequence[Self]) -> Self:
+        return cls()
+
+    @property
+    def work(self) -> int:
+        return 1
+
+    def scores(self, task: Task, evidence: Evidence) -> Floats:
+        return task.vote(evidence)

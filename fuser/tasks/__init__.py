@@ -1,0 +1,1 @@
+"""What each task means for fusing: its evidence, beliefs and losses."""

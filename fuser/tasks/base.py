@@ -1,0 +1,107 @@
+"""What differs between tasks. Everything else in fusing and planning is shared.
+
+A fuser's *scores*, [rows, width], become a *belief*, whose columns are the task's own affair: for a
+class task, a probability for each label.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from experts.core.types import Output
+from fuser.arrays import Array, Bools, Floats
+from fuser.evidence import Evidence
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# One row's usable outputs, by the expert's position.
+Outputs = Mapping[int, Output]
+
+
+@dataclass(frozen=True)
+class Examples:
+    evidence: Evidence
+    truth: Array  # [rows, …], in the task's own form
+    asked: Bools  # [rows, experts]: includes those who were asked and gave nothing usable
+
+    def __len__(self) -> int:
+        return len(self.truth)
+
+    def take(self, rows: Any) -> "Examples":
+        return Examples(self.evidence.take(rows), self.truth[rows], self.asked[rows])
+
+
+class Task(Protocol):
+    @property
+    def worst(self) -> float:
+        """The quality of a row that gets no answer."""
+        ...
+
+    @property
+    def loss_range(self) -> float | None:
+        """The most that one row's quality can differ by, if that is known."""
+        ...
+
+    @property
+    def answers_recur(self) -> bool:
+        """An answer means the same in every row, so a fuser can learn about it."""
+        ...
+
+    def encode(self, rows: Sequence[Outputs], input_features: Floats) -> Evidence: ...
+
+    def truth(self, targets: Sequence[Any]) -> Array: ...
+
+    def stated(self, evidence: Evidence) -> Floats:
+        """[rows, experts, numbers]: the outputs as the published methods read them."""
+        ...
+
+    def consensus(self, truths: Array) -> Floats:
+        """Scores from the truths of each row's neighbours, [rows, neighbours, …]."""
+        ...
+
+    def vote(self, evidence: Evidence) -> Floats:
+        """The scores that come of giving each expert an equal say."""
+        ...
+
+    def basis(self, evidence: Evidence) -> Floats:
+        """[rows, experts, width]: the scores of each expert, in a form that can be summed."""
+        ...
+
+    def training_loss(self, scores: "Tensor", evidence: Evidence, truth: Array) -> "Tensor": ...
+
+    def calibrate(self, scores: Floats, evidence: Evidence, truth: Array) -> Floats:
+        """Fit what `believe` needs, on scores for rows that the scorer did not train on."""
+        ...
+
+    def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
+        """An empty `calibration` takes the scores as they are."""
+        ...
+
+    def alone(self, evidence: Evidence, expert: int) -> Floats:
+        """The belief of someone who takes this expert's word."""
+        ...
+
+    def quality(self, belief: Floats, truth: Array) -> Floats:
+        """[rows]: what users are promised; higher is better."""
+        ...
+
+    def loss(self, belief: Floats, truth: Array) -> Floats:
+        """[rows]: what fusers are chosen by. Unlike quality, it also punishes false certainty."""
+        ...
+
+    def expected_loss(self, belief: Floats) -> Floats:
+        """[rows]: the loss that the belief itself expects."""
+        ...
+
+    def regret(self, belief: Floats, informed: Floats) -> Floats:
+        """[rows]: the loss that a better informed belief expects of `belief`, less its own."""
+        ...
+
+    def summary(self, belief: Floats, evidence: Evidence) -> Floats:
+        """[rows, features]: the belief, as a planner reads it."""
+        ...
+
+    def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
+        """One row's answer, as fields of a prediction."""
+        ...

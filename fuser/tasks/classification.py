@@ -1,0 +1,144 @@
+"""The task of answering with one of a fixed list of labels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from heapq import nlargest
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from experts.core.types import Output
+from fuser.arrays import Array, Floats, minimise, pick, softmax
+from fuser.evidence import Evidence
+from fuser.tasks.base import Outputs
+from fuser.tasks.signals import SIGNALS, Scales
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_LABELS_KEPT = 16  # of one output's probabilities, so that memory doesn't grow with classes
+
+
+def _confidence(output: Output) -> float | None:
+    return max(output.probs.values()) if output.probs else output.confidence
+
+
+def sureness(belief: Floats) -> Floats:
+    """[rows, 4]: how far the two likeliest answers are from certain, on two scales."""
+    short = 1.001 - np.sort(belief, axis=1)[:, -2:]
+    return np.concatenate([np.log(short) / 2 + 1, 4 * short - 2], axis=1)
+
+
+@dataclass(frozen=True)
+class ClassificationTask:
+    labels: tuple[str, ...]
+    scales: Scales
+    top: int  # how many labels of an output are kept
+
+    worst: ClassVar[float] = 0.0
+    loss_range: ClassVar[float] = 1.0
+    answers_recur: ClassVar[bool] = True
+
+    @classmethod
+    def fit(cls, labels: Sequence[str], rows: Sequence[Outputs], experts: int) -> Self:
+        confidences: list[list[float]] = [[] for _ in range(experts)]
+        top = 1
+        for outputs in rows:
+            for expert, output in outputs.items():
+                top = max(top, len(output.probs or ()))
+                if (confidence := _confidence(output)) is not None:
+                    confidences[expert].append(confidence)
+        return cls(tuple(labels), Scales.fit(confidences), min(top, MAX_LABELS_KEPT))
+
+    @cached_property
+    def _positions(self) -> dict[str | None, int]:
+        return {label: position for position, label in enumerate(self.labels)}
+
+    def encode(self, rows: Sequence[Outputs], input_features: Floats) -> Evidence:
+        shape = (len(rows), len(self.scales.quantiles))
+        seen = np.zeros(shape, bool)
+        answers = np.zeros((*shape, self.top), int)
+        weights = np.zeros((*shape, self.top))
+        signals = np.zeros((*shape, SIGNALS))
+        for row, outputs in enumerate(rows):
+            for expert, output in outputs.items():
+                seen[row, expert] = True
+                signals[row, expert] = self.scales.signals(expert, _confidence(output))
+                weights[row, expert], answers[row, expert] = self._backed(output)
+        return Evidence(seen, answers, weights, signals, input_features, len(self.labels))
+
+    def _backed(self, output: Output) -> Iterable[Any]:
+        """Weights and answers, the favourite first."""
+        if not output.probs:
+            return 1.0, self._positions[output.label]
+        backed = ((p, self._positions[label]) for label, p in output.probs.items())
+        best = nlargest(self.top, backed, key=lambda pair: (pair[0], -pair[1]))
+        return zip(*best, *best[:1] * (self.top - len(best)), strict=True)
+
+    def truth(self, targets: Sequence[Any]) -> Array:
+        return np.array([self._positions[target] for target in targets])
+
+    def stated(self, evidence: Evidence) -> Floats:
+        """Probabilities. A lone label has its confidence, if that looks like one."""
+        confidence = self.scales.restore(evidence.signals)
+        usable = (evidence.weights[:, :, 0] == 1) & (confidence > 0) & (confidence <= 1)
+        return evidence.support * np.where(usable, confidence, 1)[:, :, None]
+
+    def consensus(self, truths: Array) -> Floats:
+        counts = np.full((len(truths), len(self.labels)), 0.5 / len(self.labels))
+        np.add.at(counts, (np.arange(len(truths))[:, None], truths), 1)
+        return np.log(counts)
+
+    def vote(self, evidence: Evidence) -> Floats:
+        """One expert, one vote, shared out by its probabilities. Confidence only breaks ties."""
+        return evidence.support.sum(1) + evidence.votes / 1000
+
+    def basis(self, evidence: Evidence) -> Floats:
+        # Log-probabilities, squeezed into [0, 1]: a sum of these multiplies the experts' opinions.
+        return evidence.support if self.top == 1 else np.log1p(100 * evidence.support) / 4.615
+
+    def training_loss(self, scores: "Tensor", evidence: Evidence, truth: Array) -> "Tensor":
+        import torch
+
+        return torch.nn.functional.cross_entropy(scores, torch.from_numpy(truth))
+
+    def calibrate(self, scores: Floats, evidence: Evidence, truth: Array) -> Floats:
+        """Temperature scaling, with a temperature that is a power of the number of outputs."""
+
+        def surprise(calibration: Floats) -> float:
+            right = pick(self.believe(scores, evidence, calibration), truth)
+            # The penalty keeps the fit finite where no row is wrong.
+            return float(-np.log(right + 1e-9).mean() + calibration @ calibration / len(truth))
+
+        return minimise(surprise, 2)
+
+    def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
+        log_sharpness, power = calibration.tolist() or (0, 0)
+        return softmax(scores * (2.0**log_sharpness * evidence.count**power))
+
+    def alone(self, evidence: Evidence, expert: int) -> Floats:
+        return evidence.support[:, expert]
+
+    def quality(self, belief: Floats, truth: Array) -> Floats:
+        return ((belief.argmax(1) == truth) & (belief.max(1) > 0)).astype(float)
+
+    def loss(self, belief: Floats, truth: Array) -> Floats:
+        """The mean of the error rate and the Brier score."""
+        brier = (belief * belief).sum(1) - 2 * pick(belief, truth) + 1
+        return (brier + (belief.argmax(1) != truth)) / 2
+
+    def expected_loss(self, belief: Floats) -> Floats:
+        return 1 - (np.vecdot(belief, belief) + np.maximum.reduce(belief, 1)) / 2
+
+    def regret(self, belief: Floats, informed: Floats) -> Floats:
+        missed = informed.max(1) - pick(informed, belief.argmax(1))
+        return (((belief - informed) ** 2).sum(1) + missed) / 2
+
+    def summary(self, belief: Floats, evidence: Evidence) -> Floats:
+        return np.concatenate([2 * belief, 2 * np.sqrt(belief), sureness(belief)], axis=1)
+
+    def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
+        probs = dict(zip(self.labels, belief.round(6).tolist(), strict=True))
+        label = self.labels[belief.argmax()]
+        return {"output": label, "confidence": probs[label], "probs": probs}

@@ -1,0 +1,183 @@
+"""The task of answering with one expert's text.
+
+Answer j is expert j's text, and each expert backs it as far as its own is alike. A belief is the
+quality expected of each text, scaled to [0, 1], and UNSEEN for the texts that are not at hand.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from scipy.special import expit, logit
+
+from fuser.arrays import Array, Floats, minimise, pick
+from fuser.evidence import Evidence
+from fuser.tasks.base import Outputs
+from fuser.tasks.embeddings import Projection
+from fuser.tasks.signals import SIGNALS, Scales
+from fuser.tasks.similarity import canonical, overlap
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+UNSEEN = -1.0
+
+
+@dataclass(frozen=True)
+class GenerationTask:
+    short: bool  # answers are equal or not, rather than more or less alike
+    worst: float
+    best: float
+    stake: float  # what choosing well can gain on a row, scaled like a belief
+    prior: Floats  # [experts]: the logit of each one's mean scaled quality
+    confidences: Scales
+    lengths: Scales
+    embeddings: tuple[Projection, ...]
+    loss_range: float | None
+
+    answers_recur: ClassVar[bool] = True
+
+    @classmethod
+    def fit(
+        cls, rows: Sequence[Outputs], qualities: Floats, short: bool, loss_range: float | None
+    ) -> Self:
+        """`qualities` is [rows, experts], with NaN where there is no usable text."""
+        worst, best = float(np.nanmin(qualities)), float(np.nanmax(qualities))
+        scaled = (qualities - worst) / (best - worst)
+        means = (np.nansum(scaled, 0) + np.nanmean(scaled)) / (np.isfinite(scaled).sum(0) + 1)
+        said = [[r[expert] for r in rows if expert in r] for expert in range(qualities.shape[1])]
+        return cls(
+            short=short,
+            worst=worst,
+            best=best,
+            stake=float(np.mean(np.nanmax(scaled, 1) - np.nanmean(scaled, 1))) + 1e-3,
+            prior=logit(means).astype(np.float32),
+            confidences=Scales.fit(
+                [[o.confidence for o in s if o.confidence is not None] for s in said]
+            ),
+            lengths=Scales.fit([[len(o.text or "") for o in own] for own in said]),
+            embeddings=tuple(Projection.fit([o.embedding for o in own]) for own in said),
+            loss_range=loss_range,
+        )
+
+    def encode(self, rows: Sequence[Outputs], input_features: Floats) -> Evidence:
+        experts = len(self.prior)
+        seen = np.zeros((len(rows), experts), bool)
+        likeness = np.zeros((*seen.shape, experts))
+        dimensions = max(len(projection.centre) for projection in self.embeddings)
+        signals = np.zeros((*seen.shape, SIGNALS + 1 + dimensions))
+        for row, outputs in enumerate(rows):
+            for expert, output in outputs.items():
+                own = [
+                    *self.confidences.signals(expert, output.confidence),
+                    self.lengths.signals(expert, len(output.text or ""))[0],
+                    *self.embeddings[expert](output.embedding),
+                ]
+                signals[row, expert, : len(own)] = own
+                seen[row, expert], likeness[row, expert, expert] = True, 1
+            answers = {k: output.label or "" for k, output in outputs.items()}
+            if self.short:
+                answers = {k: canonical(answer) for k, answer in answers.items()}
+            for (j, one), (k, other) in combinations(answers.items(), 2):
+                alike = one == other if self.short else overlap(one, other)
+                likeness[row, j, k] = likeness[row, k, j] = alike
+        slots = np.arange(experts) * seen[:, :, None]
+        return Evidence(
+            seen, slots, likeness, signals, input_features, experts, answers_are_outputs=True
+        )
+
+    def truth(self, targets: Sequence[Any]) -> Array:
+        return np.nan_to_num(np.array(targets, float), nan=self.worst)
+
+    def _scaled(self, qualities: Floats) -> Floats:
+        return (qualities - self.worst) / (self.best - self.worst)
+
+    def stated(self, evidence: Evidence) -> Floats:
+        """Hidden states, as in the paper, beside the little else that is known of a text."""
+        return evidence.signals / 2
+
+    def consensus(self, truths: Array) -> Floats:
+        means = (self._scaled(truths).sum(1) + expit(self.prior)) / (truths.shape[1] + 1)
+        return logit(means) - self.prior + 1
+
+    def vote(self, evidence: Evidence) -> Floats:
+        """The text most like the others: a majority vote, or minimum Bayes risk decoding."""
+        return 3 * (evidence.support.sum(1) - evidence.seen) / evidence.count
+
+    def basis(self, evidence: Evidence) -> Floats:
+        both = evidence.seen[:, :, None] & evidence.seen[:, None, :]
+        if self.short:  # an expert speaks for the answers like its own, and against the rest
+            return (2 * evidence.support - 1) * both / np.sqrt(evidence.count[:, None])
+        own = np.eye(evidence.experts, dtype=bool)
+        others = both & ~own
+        pairs = np.maximum(others.sum((1, 2), evidence.weights.dtype, keepdims=True), 1)
+        usual = (evidence.support * others).sum((1, 2), keepdims=True) / pairs
+        return (both & own) + (evidence.support - usual) * others / evidence.count[:, None]
+
+    def training_loss(self, scores: "Tensor", evidence: Evidence, truth: Array) -> "Tensor":
+        import torch
+
+        logits, wanted = scores + torch.from_numpy(self.prior - 1), self._scaled(truth)
+        losses = torch.nn.functional.binary_cross_entropy_with_logits(
+            logits, torch.from_numpy(wanted).float(), reduction="none"
+        )
+        return (losses * torch.from_numpy(evidence.seen / np.sqrt(evidence.count))).sum(1).mean()
+
+    def calibrate(self, scores: Floats, evidence: Evidence, truth: Array) -> Floats:
+        wanted = self._scaled(truth)
+
+        def error(calibration: Floats) -> float:
+            squared = (self.believe(scores, evidence, calibration) - wanted) ** 2
+            fit = (squared * evidence.seen / evidence.count).sum() / self.stake
+            return float(fit + calibration @ calibration / 10)
+
+        return minimise(error, 2)
+
+    def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
+        log_factor, shift = calibration.tolist() or (0, 0)
+        return np.where(
+            evidence.seen, expit(scores * 2.0**log_factor + self.prior + (shift - 1)), UNSEEN
+        )
+
+    def alone(self, evidence: Evidence, expert: int) -> Floats:
+        own = evidence.seen & (np.arange(evidence.experts) == expert)
+        return np.where(own, 1.0, UNSEEN)
+
+    def quality(self, belief: Floats, truth: Array) -> Floats:
+        return np.where(belief.max(1) > UNSEEN, pick(truth, belief.argmax(1)), self.worst)
+
+    def loss(self, belief: Floats, truth: Array) -> Floats:
+        """The chosen text's quality gap, and the squared error of the belief in each text."""
+        scaled, seen = self._scaled(truth), belief > UNSEEN
+        errors, count = (belief - scaled) * seen, np.maximum(seen.sum(1), 1)
+        error = (errors**2).sum(1) / count
+        if not self.short:  # knowing that all the texts are poor does not help to choose one
+            error -= (errors.sum(1) / count) ** 2
+        return (1 - pick(scaled, belief.argmax(1))) / 2 + error
+
+    def expected_loss(self, belief: Floats) -> Floats:
+        """For free text, most of what a text lacks no other expert would supply either."""
+        expected_loss = 1 - np.maximum(belief.max(1), 0)
+        return expected_loss if self.short else np.full_like(expected_loss, 0.5)
+
+    def regret(self, belief: Floats, informed: Floats) -> Floats:
+        chosen = belief.argmax(1)
+        poorest = np.where(informed > UNSEEN, informed, 1).min(1)
+        worth, believed = pick(informed, chosen), pick(belief, chosen)
+        # With nothing to answer from, one is worse off than with the poorest text.
+        worth = np.where(believed > UNSEEN, worth, poorest - self.stake / 2)
+        misjudged = np.where(believed > UNSEEN, believed - worth, 0) ** 2
+        regret = informed.max(1) - worth + misjudged / 2
+        return regret if self.short else regret / (4 * self.stake)
+
+    def summary(self, belief: Floats, evidence: Evidence) -> Floats:
+        best = np.maximum(belief.max(1, keepdims=True), 0)
+        behind = (best - belief) * evidence.seen / self.stake
+        return np.concatenate([behind.clip(max=3), 4 * best - 2, np.log(1.01 - best) + 1], axis=1)
+
+    def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
+        chosen = int(belief.argmax())
+        confidence = round(float(belief[chosen]), 6)
+        return {"output": outputs[chosen].text, "confidence": confidence, "chosen": names[chosen]}

@@ -1,0 +1,157 @@
+import asyncio
+import sys
+from threading import Barrier
+
+import numpy as np
+import pytest
+
+from experts.core.types import ExpertError, OutageError, Output, SetupError
+from experts.python.function import FunctionExpert
+from experts.python.loading import load_function
+
+
+def ask(function, inputs=("a",)):
+    return asyncio.run(FunctionExpert(function, 1).ask(inputs))
+
+
+async def echo(inputs):
+    await asyncio.sleep(0)
+    return inputs
+
+
+class Client:
+    async def __call__(self, inputs):
+        return inputs
+
+
+@pytest.mark.parametrize("function", [list, echo, Client(), lambda inputs: echo(inputs)])
+def test_plain_and_async_functions(function):
+    assert ask(function, ["a", "b"]) == [Output(label="a"), Output(label="b")]
+
+
+def test_plain_functions_run_side_by_side_and_leave_the_loop_free():
+    meeting = Barrier(3, timeout=60)
+
+    def predict(inputs):
+        meeting.wait()
+        return inputs
+
+    async def scene():
+        expert = FunctionExpert(predict, 2)
+        calls = expert.ask(["a"]), expert.ask(["b"]), asyncio.to_thread(meeting.wait)
+        return (await asyncio.gather(*calls))[:2]
+
+    assert asyncio.run(scene()) == [[Output(label="a")], [Output(label="b")]]
+
+
+def test_a_function_cannot_change_what_other_experts_get():
+    inputs = [[1.0, 2.0]]
+    assert ask(lambda rows: [rows[0].pop()], inputs) == [Output(label="2")]
+    assert inputs == [[1.0, 2.0]]
+
+
+@pytest.mark.parametrize(
+    ("returned", "meant"),
+    [
+        (np.array([3]), Output(label="3")),
+        (np.array(["cat"]), Output(label="cat")),
+        ([np.True_], Output(label="true")),
+        (
+            [{"label": np.float64(1), "confidence": np.float32(0.5)}],
+            Output(label="1", confidence=0.5),
+        ),
+        ([{"probs": {np.int64(0): np.float32(0.25)}}], Output(probs={"0": 0.25})),
+        ([{"label": "a", "embedding": np.ones(2)}], Output(label="a", embedding=[1, 1])),
+    ],
+)
+def test_numpy_values_become_plain_ones(returned, meant):
+    assert repr(ask(lambda inputs: returned)) == repr([meant])
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (None, "returned None"),
+        ({}, "output: an output needs `probs`, `label`"),
+        ({"label": "a", "certainty": 0.5}, "certainty"),
+        ({"probs": {"a": float("nan")}}, "probs.a"),
+        ({"probs": {"a": 7}}, "probs.a"),
+        (float("nan"), "label"),
+        (np.array([0.2, 0.8]), "label"),
+    ],
+)
+def test_a_bad_output_fails_alone(bad, cause):
+    good, failure = ask(lambda inputs: ["a", bad], ["x", "y"])
+    assert good == Output(label="a")
+    assert isinstance(failure, ExpertError)
+    assert cause in str(failure)
+
+
+@pytest.mark.parametrize("returned", [None, "a", b"a", {"a"}, {"label": "a"}, np.array(1), []])
+def test_anything_but_one_output_for_each_input_fails_the_call(returned):
+    with pytest.raises(ExpertError, match="returned"):
+        ask(lambda inputs: returned)
+
+
+@pytest.mark.parametrize(
+    ("raised", "kind"),
+    [
+        (KeyError, ExpertError),
+        (SystemExit, ExpertError),
+        (StopIteration, ExpertError),
+        (TimeoutError, OutageError),
+        (ConnectionResetError, OutageError),
+    ],
+)
+def test_an_outage_is_told_from_a_failure(raised, kind):
+    def predict(inputs):
+        raise raised
+
+    with pytest.raises(ExpertError, match=raised.__name__) as caught:
+        ask(predict)
+    assert caught.type is kind
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    files = {
+        "experts.py": "from word_list import WORD\ndef predict(): return WORD",
+        "word_list.py": "WORD = 'mine'",
+        "own_package/__init__.py": "WORD = 'mine'",
+        "own_package/rules.py": "from . import WORD\ndef predict(): return WORD",
+        "typo.py": "def predict(:",
+        "script.py": "raise SystemExit('usage')",
+    }
+    (tmp_path / "own_package").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["experts:predict", "./experts.py:predict", "own_package.rules:predict", "experts:WORD.strip"],
+)
+def test_functions_are_found_beside_the_config(folder, call):
+    assert load_function(call, folder)() == "mine"
+    assert sys.modules["experts"].python.function.FunctionExpert is FunctionExpert
+
+
+def test_functions_are_found_among_installed_modules(folder):
+    assert load_function("numpy:argmax", folder) is np.argmax
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        ("experts.predict", "module:function"),
+        ("experts:predikt", r"experts\.py has no function 'predikt'"),
+        ("nowhere:predict", "No module named 'nowhere'"),
+        ("typo:predict", r"SyntaxError.*typo\.py, line 1"),
+        ("script:predict", "SystemExit: usage"),
+    ],
+)
+def test_a_function_that_cannot_be_loaded(folder, call, cause):
+    with pytest.raises(SetupError, match=cause):
+        load_function(call, folder)

@@ -1,0 +1,175 @@
+from threading import Event
+
+import openai
+import pytest
+from fastapi.testclient import TestClient
+
+from foe_service.engine.engine import Engine
+from foe_service.rest.app import create_app
+from foe_service.rest.gateway import Gateway
+from tests.support import llms
+from tests.support.provider import chunk, completion, refused, used
+from tests.support.servers import PATIENCE_S, serving
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi"},
+    {"role": "user", "content": [{"type": "text", "text": 'What is "{x}"?'}]},
+]
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+CALLS = [{"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}]
+ONLY_SMALL = {"max_cost": 2}
+
+
+@pytest.fixture(scope="module")
+def client(llm_project):
+    with (
+        serving("serve", llm_project.bundle, "-c", llm_project.config, "--no-steer") as url,
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none", timeout=PATIENCE_S) as client,
+    ):
+        yield client
+
+
+def chat(client, foe=None, **settings):
+    body = {"model": "foe", "messages": CHAT} | settings
+    return client.chat.completions.create(**body, extra_body={"foe": foe})
+
+
+def text_of(chunks):
+    return "".join(c.choices[0].delta.content or "" for c in chunks if c.choices)
+
+
+def test_the_one_model_is_foe(client):
+    assert (
+        [model.id for model in client.models.list()]
+        == [client.models.retrieve("foe").id]
+        == ["foe"]
+    )
+    with pytest.raises(openai.NotFoundError, match="the one model here is"):
+        chat(client, model="other")
+
+
+def test_a_reply_sums_usage_and_names_its_cost_and_experts(client, provider):
+    provider.says(completion("right", finish="length"))
+    reply = chat(
+        client,
+        {"all": True},
+        temperature=0.3,
+        presence_penalty=1,
+        stop=["x"],
+        max_tokens=7,
+        n=1,
+        user="u",
+    )
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == ("right", "length")
+    assert reply.usage.to_dict() == used(30, 6)
+    assert reply.foe["queried"] == list(llms.PRICES)
+    assert reply.foe["cost"] == pytest.approx(sum(llms.bill(name, 10, 2) for name in llms.PRICES))
+    for body in provider.bodies:
+        assert (body["temperature"], body["stop"], body["max_tokens"]) == (0.3, ["x"], 7)
+        assert body["messages"] == [
+            *CHAT[:3],
+            {"role": "user", "content": 'Answer: What is "{x}"?'},
+        ]
+
+
+def test_a_fused_answer_is_streamed_once_it_is_chosen(client, provider):
+    provider.says(completion("right"))
+    chunks = list(chat(client, {"all": True}, stream=True, stream_options={"include_usage": True}))
+    assert (text_of(chunks), chunks[-2].choices[0].finish_reason) == ("right", "stop")
+    assert (chunks[-1].choices, chunks[-1].usage.to_dict()) == ([], used(30, 6))
+    assert not any("stream" in body for body in provider.bodies)
+
+
+@pytest.mark.parametrize("policy", [ONLY_SMALL, {"budget": 0.9}])
+def test_a_last_expert_is_streamed_as_it_writes(client, provider, policy):
+    seen = Event()
+
+    def write(body):
+        yield chunk("ri")
+        yield chunk("ght" if seen.wait(20) else "diculous", "stop", usage=used(10, 2))
+
+    provider.does(write)
+    chunks = []
+    for piece in chat(client, policy, stream=True):
+        if text_of(chunks := [*chunks, piece]):
+            seen.set()
+    assert text_of(chunks) == "right"
+    assert (len(chunks[-1].foe["queried"]), chunks[-1].usage) == (1, None)
+
+
+def test_a_stream_that_breaks_off_ends_in_an_error_with_the_bill(client, provider):
+    provider.says([chunk("ri"), {"error": {"message": "down"}}])
+    with pytest.raises(openai.APIError, match="broke off") as caught:
+        list(chat(client, {"budget": 0.9}, stream=True))
+    assert len(provider.bodies) == len(caught.value.body["foe"]["failed"]) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_answer_is_not_retried_by_the_client(client, provider, stream):
+    provider.says(refused(400))
+    with pytest.raises(openai.InternalServerError) as caught:
+        chat(client, stream=stream)
+    assert len(provider.bodies) == len(caught.value.body["foe"]["queried"]) == 3
+
+
+def test_tools_reach_only_who_declares_them_and_calls_come_back_intact(client, provider):
+    provider.says(completion(None, finish="tool_calls", tool_calls=CALLS))
+    (choice,) = chat(client, {"all": True}, tools=TOOLS, tool_choice="required").choices
+    assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+    assert [call.to_dict() for call in choice.message.tool_calls] == CALLS
+    (body,) = provider.bodies
+    assert (body["model"], body["tools"], body["tool_choice"]) == ("medium", TOOLS, "required")
+    calls = [
+        c
+        for piece in chat(client, tools=TOOLS, stream=True)
+        for c in piece.choices[0].delta.tool_calls or ()
+    ]
+    assert [call.to_dict() for call in calls] == [CALLS[0] | {"index": 0}]
+
+
+def test_a_response_format_reaches_only_who_declares_it(client, provider):
+    provider.says(completion("{}"))
+    assert chat(client, response_format={"type": "json_object"}).foe["queried"] == ["medium"]
+    assert provider.bodies[0]["response_format"] == {"type": "json_object"}
+
+
+def part(kind):
+    pixel = "data:image/gif;base64,R0lGODlhAQABAAAAACwAAAAAAQABAAACAUQAOw=="
+    return [{"role": "user", "content": [{"type": kind, kind: {"url": pixel}}]}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "name"),
+    [
+        ({"n": 2}, 400, "`n`"),
+        ({"logprobs": True}, 400, "`logprobs`"),
+        ({"temperature": 3}, 400, "temperature"),
+        ({"stream_options": {"include_usage": True}}, 400, "stream_options"),
+        ({"messages": part("input_audio")}, 400, "input_audio"),
+        ({"messages": part("image_url")}, 400, "`images`"),
+        ({"messages": [{"content": "hi"}]}, 400, "`role`"),
+        ({"foe": {"max_cots": 1}}, 400, "did you mean 'max_cost'"),
+        ({"foe": {"max_cost": 0.01}, "stream": True}, 422, "the least that would do"),
+        ({"foe": ONLY_SMALL, "tools": TOOLS}, 422, "`max_cost`"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(client, provider, settings, status, name):
+    provider.says()
+    with pytest.raises(openai.APIStatusError) as caught:
+        chat(client, **settings)
+    error = caught.value
+    assert (error.status_code, error.type, provider.bodies) == (status, "invalid_request_error", [])
+    assert name in error.body["message"]
+
+
+def test_for_a_class_task_the_content_is_the_label(project, bundle, config):
+    with TestClient(create_app(Gateway(Engine(bundle, config), project.bundle))) as http:
+        body = {"model": "foe", "messages": CHAT}
+        reply = http.post("/v1/chat/completions", json=body).json()
+        predicted = http.post("/v1/predict", json={"input": CHAT}).json()
+        refusal = http.post("/v1/chat/completions", json=body | {"tools": TOOLS}).json()
+    assert reply["foe"] | {"output": reply["choices"][0]["message"]["content"]} == predicted
+    assert refusal["error"]["param"] == "tools"

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from frugal.curve import Curve, Point
+from frugal.tolerance import RISK, count_certified, passes, rows_needed
+
+CURVE = Curve(
+    tuple(
+        Point(cost_weight, cost, quality, calls=1, error=0)
+        for cost_weight, cost, quality in [
+            (4, 1, 0.6),
+            (3, 2, 0.61),
+            (2, 3, 0.897),
+            (1, 5, 0.9),
+            (-1, 9, 0.89),
+        ]
+    )
+)
+
+
+def test_a_budget_mixes_neighbours_on_the_hull():
+    assert [point.cost for point in CURVE.frontier] == [1, 3, 5, 9]
+    assert [CURVE.for_budget(1.5, draw).cost for draw in (0.0, 0.24, 0.26, 0.99)] == [3, 3, 1, 1]
+    assert [CURVE.for_budget(budget, 0.5).cost for budget in (0.5, 3, 9, 20)] == [1, 3, 9, 9]
+
+
+def test_the_default_is_the_cheapest_within_half_a_percent_of_the_best():
+    assert CURVE.default.cost == 3
+
+
+@pytest.mark.parametrize(("rows", "disagreement"), [(100, 0.03), (1000, 0.03), (1000, 0.3)])
+def test_a_policy_just_past_the_tolerance_is_rarely_certified(rows, disagreement):
+    rng, tolerance = np.random.default_rng(0), 0.03
+    worse, better = (disagreement + tolerance) / 2, (disagreement - tolerance) / 2
+    # Ten such policies: testing each on its own would certify one far more often.
+    quality_gaps = rng.choice([1, -1, 0], (400, 10, rows), p=[worse, better, 1 - disagreement])
+    assert np.mean([count_certified(trial, tolerance, 1) > 0 for trial in quality_gaps]) <= RISK
+
+
+def test_a_policy_well_within_the_tolerance_is_certified():
+    quality_gaps = np.random.default_rng(0).choice([1, -1, 0], (100, 1000), p=[0.012, 0.008, 0.98])
+    assert np.mean([passes(trial, 0.03, 1) for trial in quality_gaps]) > 0.95
+
+
+def test_testing_stops_at_the_first_failure():
+    good, bad = np.zeros(500), np.ones(500)
+    assert count_certified(np.stack([good, bad, good]), 0.02, 1) == 1
+
+
+@pytest.mark.parametrize("tolerance", [0.005, 0.05, 0.3])
+def test_rows_needed_is_exact_for_a_policy_that_never_falls_short(tolerance):
+    needed = rows_needed(tolerance, 1)
+    assert passes(np.zeros(needed), tolerance, 1)
+    assert not passes(np.zeros(needed - 1), tolerance, 1)

@@ -1,0 +1,112 @@
+"""The small bundles in tests/fixtures, which every release must open and answer from as before.
+
+To add those of a new format version: `python -m tests.support.bundle_fixtures tests/fixtures/v2`.
+That uses only the `foe` command, and leaves alone any bundle that is there already.
+"""
+
+import base64
+import io
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from PIL import Image
+
+from tests.support.servers import FOE
+
+POLICIES = ["--budget 1", "--budget 2 --explain", "--all", "--max-cost 3", "--tolerance 0.2", ""]
+EXPERTS = {
+    "a": {"cost": {"per_call": 0.5}},
+    "b": {"cost": {"per_call": 1}},
+    "c": {"cost": {"per_call": 4}},
+}
+BY_TOKEN = {"cost": {"per_million_input_tokens": 1000, "per_million_output_tokens": 20000}}
+CLASSIFY = {"task": "classify", "labels": ["x", "y", "z"], "experts": EXPERTS}
+REGRESS = {"task": "regress", "loss_range": 9, "experts": EXPERTS}
+CHOOSE = {"task": "choose", "labels": ["x", "y", "z"], "experts": EXPERTS}
+GENERATE = {
+    "task": "generate",
+    "answer_pattern": r"is (\w)",
+    "experts": EXPERTS | {"c": BY_TOKEN | {"max_output_tokens": 100}},
+}
+
+
+def text(rng, topic):
+    return f"{['tax law', 'sea birds'][topic]} question {rng.randrange(4)}"
+
+
+def numbers(rng, topic):
+    return [round(rng.gauss(topic, 0.2), 2), round(rng.random(), 2)]
+
+
+def image(rng, topic):
+    pixels = bytes(200 * topic + rng.randrange(50) for _ in range(4))
+    Image.frombytes("L", (2, 2), pixels).save(file := io.BytesIO(), "PNG")
+    return {"image": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+
+
+# Each fixture's config, form of input, training rows, fuser and planner.
+RECIPES = {
+    "agreement-text": (CLASSIFY, text, 400, "agreement", "lookahead"),
+    "gate-numbers": (REGRESS, numbers, 240, "gate", "knn"),
+    "linear": (REGRESS, None, 40, "linear", "knn"),
+    "mlp-embeddings": (GENERATE, None, 40, "mlp", "knn"),
+    "neighbours": (CLASSIFY, None, 40, "neighbours", "knn"),
+    "single": (CHOOSE, None, 40, "single", "knn"),
+    "vote-image": (CHOOSE, image, 80, "vote", "lookahead"),
+}
+
+
+def record(rng, task, form):
+    """Experts a and b each know one of two topics, and c knows both."""
+    topic, target = rng.randrange(2), rng.gauss(0, 1) if task == "regress" else rng.choice("xyz")
+    outputs = {}
+    for k, name in enumerate(EXPERTS):
+        knows = rng.random() < (0.95 if k == topic else 0.8 if k == 2 else 0.1)
+        if task == "regress":
+            outputs[name] = {"value": round(target + rng.gauss(0, 0.1 if knows else 1), 3)}
+            continue
+        said = target if knows else rng.choice("xyz")
+        outputs[name] = {"label": said, "confidence": round(rng.random() / 2 + knows / 4, 3)}
+        if task == "generate":
+            embedding = [round(rng.gauss(knows, 1), 1) for _ in range(3)]
+            usage = {"input_tokens": 20, "output_tokens": rng.randrange(50, 100)}
+            outputs[name] = {"text": f"It is {said}", "embedding": embedding} | usage
+    row = {"target": target, "outputs": outputs}
+    return row | {"input": form(rng, topic)} if form else row
+
+
+def foe(*arguments):
+    return subprocess.run([FOE, *map(str, arguments)], stdout=subprocess.PIPE, text=True).stdout
+
+
+def train(folder, config, form, count, fuser, planner):
+    rng = random.Random(folder.name)
+    rows = [{"id": i} | record(rng, config["task"], form) for i in range(count + 6)]
+    lines = [json.dumps(row) + "\n" for row in rows]
+    with TemporaryDirectory() as scratch:
+        (records := Path(scratch, "records.jsonl")).write_text("".join(lines[:count]))
+        (path := Path(scratch, "foe.yaml")).write_text(json.dumps(config))
+        flags = "--fuser", fuser, "--planner", planner
+        foe("train", records, "-c", path, "-o", folder / "bundle", *flags)
+    (folder / "bundle/report.html").unlink()
+    (folder / "records.jsonl").write_text("".join(lines[count:]))
+
+
+def predict(folder):
+    """A line for each policy that the bundle accepts."""
+    with (folder / "predictions.jsonl").open("w") as file:
+        for policy in POLICIES:
+            printed = foe("predict", folder / "bundle", folder / "records.jsonl", *policy.split())
+            if predictions := list(map(json.loads, printed.splitlines())):
+                print(json.dumps({"policy": policy, "predictions": predictions}), file=file)
+
+
+if __name__ == "__main__":
+    for name, recipe in RECIPES.items():
+        if not (folder := Path(sys.argv[1], name)).exists():
+            train(folder, *recipe)
+            predict(folder)
