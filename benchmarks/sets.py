@@ -29,6 +29,8 @@ METER = (
 
 @dataclass(frozen=True)
 class Trained:
+    """A bundle, and what training it took."""
+
     folder: Path
     seconds: float
     peak_gb: float

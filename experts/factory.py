@@ -68,7 +68,7 @@ def _api_key(spec: RemoteSpec) -> str | None:
     return key
 
 
-class _RoundRobin:
+class _RoundRobin(Expert):
     """For a worker, which keeps no note of how replicas fare: a retry meets the next one."""
 
     def __init__(self, replicas: Sequence[Expert]) -> None:

@@ -42,7 +42,7 @@ class Host:
 
     @property
     def ready(self) -> bool:
-        return self._expert is not None and getattr(self._expert, "alive", True)
+        return self._expert is not None and self._expert.alive
 
     async def load(self) -> None:
         """Off the event loop, which goes on answering. Raises SetupError."""

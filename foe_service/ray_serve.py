@@ -84,6 +84,8 @@ def _is_local(spec: Spec) -> bool:
 
 
 class ExpertReplica:
+    """Hosts one expert in a Ray actor."""
+
     async def __init__(self, path: Path, name: str) -> None:  # type: ignore[misc]  # Ray awaits it
         log_to_stderr(as_json=True)
         config = load_config(path)
@@ -104,7 +106,7 @@ class ExpertReplica:
             raise OutageError("the expert has died")
 
 
-class RayExpert:
+class RayExpert(Expert):
     """An expert's deployment, as the gateway sees it. Ray chooses among its replicas."""
 
     def __init__(self, handle: DeploymentHandle[Any], name: str, fingerprint: str | None) -> None:
@@ -129,6 +131,8 @@ class RayExpert:
 
 
 class GatewayReplica:
+    """Runs the gateway in a Ray actor."""
+
     def __init__(self, args: Arguments, handles: Mapping[str, DeploymentHandle[Any]]) -> None:
         self._args = args
         self._handles = handles
@@ -136,7 +140,7 @@ class GatewayReplica:
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         # These import torch, which an expert's replica may not need.
         from foe_service.bundle.store import load_bundle
-        from foe_service.engine.engine import Engine
+        from foe_service.engine.runtime import Runtime
         from foe_service.rest.app import create_app
         from foe_service.rest.gateway import Gateway
 
@@ -146,9 +150,9 @@ class GatewayReplica:
         if not (access.keys or args.no_auth):  # a replica cannot tell where Ray's proxy listens
             raise InputError("set a key in FOE_API_KEY, or `no_auth: true` to let anyone call")
         bundle, config = load_bundle(args.bundle), load_config(args.config)
-        engine = Engine(bundle, config, not args.no_steer, args.max_cost, self._start)
+        runtime = Runtime(bundle, config, self._start)
         # A new bundle keeps this config, since other experts would need other deployments.
-        gateway = Gateway(engine, args.bundle)
+        gateway = Gateway(runtime, args.bundle, steer=not args.no_steer, ceiling=args.max_cost)
         await self._wait_for_experts()
         return Middleware(create_app(gateway), access, gateway.metrics.served)
 

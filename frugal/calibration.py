@@ -15,6 +15,7 @@ from frugal.curve import Curve, Point
 from frugal.planner import EVERYONE, Planner
 from frugal.replay import Outcomes, Priced, replay
 from fuser.arrays import Floats, Ints
+from fuser.tasks.base import Task
 
 POINTS = 24
 PILOT_ROWS = 200
@@ -25,6 +26,10 @@ class Folds:
     """The planner of each fold. Training row i is in fold i % len(planners)."""
 
     planners: tuple[Planner, ...]
+
+    @property
+    def task(self) -> Task:
+        return self.pooled.fuser.task
 
     @cached_property
     def pooled(self) -> Planner:
@@ -47,6 +52,8 @@ class Folds:
 
 @dataclass(frozen=True)
 class OperatingPoints:
+    """The curve, and what `tolerance` needs to certify its points."""
+
     curve: Curve
     # [points, held-out rows]: each point's quality short of asking everyone.
     quality_gaps: Floats

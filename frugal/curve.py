@@ -27,6 +27,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Curve:
+    """The operating points, from the cheapest to asking everyone."""
+
     points: tuple[Point, ...]  # by falling cost weight; the last asks everyone
     # One expert, and another only if it fails. A forecast can err, and no weight may come to these.
     singles: tuple[Point, ...] = ()

@@ -23,6 +23,8 @@ SINK = "answer"
 
 @dataclass(frozen=True)
 class Graph:
+    """The sets of experts that are searched, and the loss expected of each."""
+
     members: Ints  # [rows, width]: the experts that survived pruning
     # [nodes, width], 0 or 1. Node 0 is empty, and node 1 + i holds member i alone.
     nodes: Floats

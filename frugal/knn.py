@@ -24,6 +24,8 @@ NEAREST = 15
 
 @dataclass(frozen=True)
 class OneEdge:
+    """A forecast that looks one expert ahead."""
+
     loss: Floats  # [rows, 1 + experts]: as things stand, then with each expert added
     opening: Bools  # [rows]: nothing has been seen yet
 
@@ -40,6 +42,8 @@ class OneEdge:
 
 @dataclass(frozen=True)
 class Knn:
+    """Forecasts losses from the nearest training rows."""
+
     name: ClassVar[str] = "knn"
     starts_with_anyone: ClassVar[bool] = False
     crossfit: CrossFit

@@ -39,6 +39,8 @@ def _read(task: Task, evidence: Evidence, belief: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class GainModel:
+    """A forecast of how much each set of experts would lower the expected loss."""
+
     expected_loss: Floats  # [rows]
     scale: Floats  # [rows, terms]
     threshold: Floats  # [rows, terms]
@@ -50,13 +52,13 @@ class GainModel:
         )
 
     def graph(self, candidates: Bools, weighted_costs: Floats) -> Graph:
-        members = self._shortlist(candidates, weighted_costs)
+        members = self.shortlist(candidates, weighted_costs)
         nodes = subsets(members.shape[1], members.shape[1])
         effect = self.effect[np.arange(len(members))[:, None], members]
         left = np.vecdot(expit(self.threshold[:, None] - nodes @ effect), self.scale[:, None])
         return Graph(members, nodes, left + (self.expected_loss[:, None] - left[:, :1]))
 
-    def _shortlist(self, candidates: Bools, weighted_costs: Floats) -> Ints:
+    def shortlist(self, candidates: Bools, weighted_costs: Floats) -> Ints:
         rows, experts = candidates.shape
         if experts <= SHORTLIST:
             return np.arange(experts)[None].repeat(rows, 0)
@@ -74,6 +76,8 @@ class GainModel:
 
 @dataclass(frozen=True)
 class Lookahead:
+    """Forecasts gains with a network."""
+
     name: ClassVar[str] = "lookahead"
     starts_with_anyone: ClassVar[bool] = True
     network: Network  # its outputs are [2 + experts, terms]: scales, thresholds, effects

@@ -37,6 +37,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Steps:
+    """Whom each row asks now, and the graph that says why."""
+
     ask: Bools  # [rows, experts]; nobody means stop
     graph: Graph
     lengths: Floats  # [rows, nodes]; the least is the path that was chosen
@@ -50,6 +52,8 @@ class Steps:
 
 
 class Forecast(Protocol):
+    """The loss expected of further sets of experts, for a batch of states."""
+
     def take(self, rows: Ints) -> Self: ...
 
     def graph(self, candidates: Bools, weighted_costs: Floats) -> Graph:
@@ -58,6 +62,8 @@ class Forecast(Protocol):
 
 
 class Forecaster(Protocol):
+    """A trained model that makes forecasts."""
+
     name: ClassVar[str]
     starts_with_anyone: ClassVar[bool]
 
@@ -78,6 +84,8 @@ class Forecaster(Protocol):
 
 @dataclass(frozen=True)
 class StateEstimate:
+    """What the fuser believes and the forecaster expects, before any price is known."""
+
     belief: Floats  # [rows, width]
     answerable: Bools  # [rows]
     forecast: Forecast
@@ -88,6 +96,8 @@ class StateEstimate:
 
 @dataclass(frozen=True)
 class Planner:
+    """A fuser, and the forecaster that was trained for it."""
+
     fuser: Fuser
     forecaster: Forecaster
 

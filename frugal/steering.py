@@ -11,6 +11,8 @@ HORIZON = 30
 
 @dataclass
 class Steering:
+    """Moves the aim for one budget by what has been spent against it."""
+
     budget: float
     debt: float = 0.0  # spent so far, less what the budget allowed
 

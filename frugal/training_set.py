@@ -25,6 +25,8 @@ States = tuple[Ints, Bools]  # rows, and who has been asked about each
 
 @dataclass(frozen=True)
 class PlannerTrainingSet:
+    """States, and what each of some further sets of experts gained there."""
+
     rows: Ints  # [states]
     asked: Bools  # [states, experts]
     belief: Floats  # [states, width]

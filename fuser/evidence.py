@@ -15,6 +15,8 @@ from fuser.arrays import Bools, Floats, Ints
 
 @dataclass(frozen=True)
 class Evidence:
+    """The outputs seen so far, for a batch of rows."""
+
     seen: Bools  # [rows, experts]: who gave a usable output
     answers: Ints  # [rows, experts, top]: the answers that each backs; repeats fill the row
     weights: Floats  # [rows, experts, top]: how much it backs each

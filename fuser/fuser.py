@@ -12,6 +12,8 @@ from fuser.tasks.base import Examples, Task
 
 
 class Scorer(Protocol):
+    """A trained model that scores each possible answer."""
+
     name: ClassVar[str]
 
     @classmethod
@@ -32,6 +34,8 @@ class Scorer(Protocol):
 
 @dataclass(frozen=True)
 class Fuser:
+    """Turns evidence into a calibrated belief."""
+
     task: Task
     scorer: Scorer
     calibration: Floats

@@ -52,6 +52,8 @@ def _measure(item: Input) -> Sparse | None:
 
 @dataclass(frozen=True)
 class InputEncoder:
+    """Maps an input to a few numbers."""
+
     form: str
     projection: Floats  # [measures, dimensions]
     centre: Floats  # [dimensions]

@@ -36,6 +36,8 @@ def one_thread_each() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Schedule:
+    """A network's size and training settings."""
+
     hidden: int
     steps: int
     learning_rate: float
@@ -44,6 +46,8 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Network:
+    """The weights, and the forward pass."""
+
     hidden_weights: Floats
     hidden_bias: Floats
     output_weights: Floats

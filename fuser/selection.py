@@ -32,6 +32,8 @@ READ_INPUT = (Agreement, Gate)
 
 @dataclass
 class Candidate:
+    """One kind of fuser, with its folds and its losses so far."""
+
     kind: type[Scorer]
     examples: Examples
     scorers: list[Scorer] = field(default_factory=list)

@@ -36,6 +36,8 @@ Questions = dict[str, list[dict]]  # by expert
 
 
 class Served(NamedTuple):
+    """The measurements of one way to host the experts."""
+
     files_mb: float
     resident_mb: float
     private_mb: float  # the part that is not mapped from files

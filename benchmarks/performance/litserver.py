@@ -7,6 +7,8 @@ import transformers
 
 
 class Classify(litserve.LitAPI):
+    """The pipeline as a LitServe API."""
+
     def setup(self, device: str) -> None:
         self.pipeline = transformers.pipeline("text-classification", self.source, device=device)
 

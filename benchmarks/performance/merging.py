@@ -24,6 +24,8 @@ LARGEST_MB = WIDTH * TOKENS * 4 / 1e6
 
 
 class Ran(NamedTuple):
+    """The measurements of one merge."""
+
     peak_mb: float
     seconds: float
 

@@ -23,6 +23,8 @@ Jobs = Iterator[tuple[int, Any]]
 
 @dataclass(frozen=True)
 class Server:
+    """A running server."""
+
     port: int
     group: int  # of its processes
 

@@ -21,6 +21,7 @@ from foe_service.bundle.bundle import Bundle
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
+from foe_service.engine.runtime import Runtime
 
 REQUESTS_A_ROUND = 3200
 ROUNDS = 3
@@ -29,6 +30,8 @@ echo = FastAPI()
 
 
 class Echo(BaseModel):
+    """The body that the bare route takes."""
+
     input: str
     budget: float
 
@@ -87,11 +90,13 @@ def _cost_of(folder: Path, budget: float) -> list[str]:
 
 def time_requests(bundle: Bundle, rows: list[Record], budget: float) -> tuple[float, float]:
     """Milliseconds and calls for each request, replayed so that experts take no time."""
-    engine, policy = Engine(bundle), Policy(budget=budget)
+    engine, policy = Engine(Runtime(bundle)), Policy(budget=budget)
 
     async def timed() -> tuple[float, float]:
         started = time.perf_counter()
-        replies = [(await engine.predict_record(row, policy)).to_json() for row in rows]
+        replies = [
+            (await engine.predict_record(row, policy)).prediction().to_json() for row in rows
+        ]
         elapsed_ms = (time.perf_counter() - started) * 1000
         return elapsed_ms / len(rows), statistics.fmean(len(r["queried"]) for r in replies)
 

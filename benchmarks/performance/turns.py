@@ -13,6 +13,8 @@ WARM_UP_JOBS = 8
 
 @dataclass
 class Timed:
+    """One contender's answers and timings."""
+
     seconds: list[float] = field(default_factory=list)  # of each round
     answers: list = field(default_factory=list)
 

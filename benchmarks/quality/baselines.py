@@ -26,6 +26,8 @@ BEAM = 3
 
 @dataclass
 class Split:
+    """The rows of one split, as the baselines read them."""
+
     bundle: Bundle
     records: list[Record]
 

@@ -15,6 +15,8 @@ DOCS = Path(__file__).parents[2] / "docs/reference"
 
 @dataclass(frozen=True)
 class Unit:
+    """How a set's quality is shown."""
+
     name: str
     scale: int
     digits: int
@@ -33,6 +35,8 @@ UNITS = {
 
 @dataclass
 class Contest:
+    """Every method's results on one set."""
+
     name: str
     budgets: list[float]
     unit: Unit

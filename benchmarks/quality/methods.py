@@ -31,6 +31,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Method:
+    """A method's results at each of its operating points."""
+
     curve: Curve  # on train
     results: dict[Point, Result]  # on test
 

@@ -6,12 +6,10 @@ what it cost and can be read again with another pattern, but it is not `usable`.
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from experts.core.labels import Labels
+from experts.core.tasks import TaskKind
 from experts.core.types import Output, SetupError
-
-TaskName = Literal["classify", "choose", "regress", "generate"]
 
 _NUMBER = re.compile(r"\s*([-+]?(?:\d{1,15}(?:\.\d+)?|\.\d+)(?:[eE]-\d{1,3})?)\.?\s*")
 _DECORATION = " \t\r\n.,:;!*\"'`()[]"
@@ -19,14 +17,18 @@ _DECORATION = " \t\r\n.,:;!*\"'`()[]"
 
 @dataclass(frozen=True)
 class OutputParser:
-    task: TaskName
+    """Reads one expert's outputs as the task's answers."""
+
+    task: TaskKind
     labels: Labels
     answer_pattern: re.Pattern[str] | None = None
 
     def align(self, output: Output) -> Output:
-        if self.task == "generate":
-            return self._as_text(output)
-        return self._as_number(output) if self.task == "regress" else self._as_label(output)
+        read = {"label": self._as_label, "number": self._as_number, "text": self._as_text}
+        return read[self.task.answer](output)
+
+    def _lacking(self, fields: str) -> SetupError:
+        return SetupError(f"the task is `{self.task.name}`, so an output needs {fields}")
 
     def _short_answer(self, text: str) -> str:
         """The pattern's last match, since a model may weigh other answers before its own."""
@@ -39,7 +41,7 @@ class OutputParser:
         """For this task, `label` holds the part of the text that is judged."""
         text = output.label if output.text is None else output.text
         if text is None:
-            raise SetupError("the task is `generate`, so an output needs `text`")
+            raise self._lacking("`text`")
         answer = self._short_answer(text)
         label = answer if answer.strip() else None
         return replace(output, text=text, label=label, probs=None, value=None, derived=True)
@@ -49,22 +51,20 @@ class OutputParser:
             return output
         text = output.label if output.text is None else output.text
         if text is None:
-            raise SetupError("the task is `regress`, so an output needs `value`")
+            raise self._lacking("`value`")
         number = _NUMBER.fullmatch(self._short_answer(text))
         if number is None and output.text is None:
-            raise SetupError(f"the task is `regress`, and {text[:80]!r} is not a number")
+            raise SetupError(f"the task is `{self.task.name}`, and {text[:80]!r} is not a number")
         value, derived = number and float(number[1]), output.text is not None
         return replace(output, value=value, label=None, probs=None, derived=derived)
 
     def _as_label(self, output: Output) -> Output:
         if output.probs is None and output.label is None:
             if output.text is None:
-                raise SetupError(
-                    f"the task is `{self.task}`, so an output needs `probs` or `label`"
-                )
+                raise self._lacking("`probs` or `label`")
             label = self._label_in(self._short_answer(output.text))
             return replace(output, label=label, value=None, derived=True)
-        if self.task == "choose" and output.probs is None and output.label is not None:
+        if self.task.option_letters and output.probs is None and output.label is not None:
             if (label := self._label_in(output.label)) is not None:
                 return replace(output, label=label)
             return replace(output, label=None, text=output.text or output.label)

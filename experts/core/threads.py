@@ -22,6 +22,8 @@ GRACE_S = 1  # native code, such as torch, can abort if Python exits in the midd
 
 
 class Threads:
+    """A fixed number of daemon threads that share a queue of jobs."""
+
     def __init__(self, count: int) -> None:
         self._jobs: Jobs = SimpleQueue()
         threads = [Thread(target=_work, args=[self._jobs], daemon=True) for _ in range(count)]

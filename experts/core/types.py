@@ -69,7 +69,7 @@ class Output:
 
     @property
     def usable(self) -> bool:
-        """Whether, once the `Reader` has aligned it, it holds an answer and not only a text."""
+        """Whether, once it has been parsed, it holds an answer and not only a text."""
         return self.probs is not None or self.label is not None or self.value is not None
 
     def to_json(self) -> dict[str, Any]:
@@ -168,6 +168,11 @@ class BusyError(OutageError):
 
 
 class Expert(Protocol):
+    """One model, as all callers see it."""
+
+    alive: bool = True  # false once it can never answer again in this process
+    slots: int | None = None  # how many calls it can run at once, if it has a limit of its own
+
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None
     ) -> Sequence[Output | ExpertError]:

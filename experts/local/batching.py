@@ -13,7 +13,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from experts.core.types import ExpertError, Input, Options, OutageError, Output, SetupError
+from experts.core.types import Expert, ExpertError, Input, Options, OutageError, Output, SetupError
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ Result = Output | ExpertError
 
 @dataclass(eq=False)
 class _Entry:
+    """One input that waits for a batch."""
+
     input: Input
     options: Options | None
     future: asyncio.Future[Result]
@@ -30,7 +32,9 @@ class _Entry:
 
 
 @dataclass(eq=False)
-class BatchedExpert:
+class BatchedExpert(Expert):
+    """A model with a queue before it, from which batches are formed."""
+
     model: Model
     batch_size: int
     max_batch_tokens: float = float("inf")  # with padding; a longer input runs alone
@@ -42,7 +46,6 @@ class BatchedExpert:
     thread: Executor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
     def __post_init__(self) -> None:
-        self.alive = True
         self._waiting: list[_Entry] = []  # oldest first, with those that are running
         self._runner: asyncio.Task[None] | None = None
 

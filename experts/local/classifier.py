@@ -21,6 +21,8 @@ from experts.local.loading import SAMPLE_TEXT, load_model, load_tokenizer, loadi
 
 @dataclass
 class TextEncoder:
+    """Turns texts into a classifier's tensors."""
+
     tokenizer: Any
     limit: int
 
@@ -49,6 +51,8 @@ class TextEncoder:
 
 @dataclass
 class ImageEncoder:
+    """Turns images into a classifier's tensors."""
+
     processor: Any
     side: Any = 64  # of a sample, for a processor that does not resize; or (height, width)
 
@@ -67,6 +71,8 @@ class ImageEncoder:
 
 @dataclass
 class Classifier:
+    """Gives a probability for each label, for a batch of inputs."""
+
     encoder: TextEncoder | ImageEncoder
     logits: Callable[[Tensors], torch.Tensor]
     labels: list[str]

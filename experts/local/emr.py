@@ -22,6 +22,8 @@ Tensors = dict[str, Tensor]
 
 
 class _Shared:
+    """The tensors that all experts of a pack read."""
+
     def __init__(self, files: SharedFiles, device: torch.device, dtype: torch.dtype) -> None:
         self.base, self.unified = (
             {name: tensor.to(device, dtype) for name, tensor in load_file(path).items()}

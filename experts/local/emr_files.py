@@ -21,12 +21,16 @@ OWN = "own.safetensors"
 
 
 class Marker(BaseModel):
+    """The contents of an expert's `emr.json`."""
+
     format: Literal[1] = 1
     checksum: Annotated[str, Field(pattern="^[0-9a-f]+$")]
     scale: FiniteFloat
 
 
 class SharedFiles(NamedTuple):
+    """The paths of a pack's two shared files."""
+
     base: Path
     unified: Path
 

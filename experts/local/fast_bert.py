@@ -74,6 +74,8 @@ class _Batch:
 
 
 class _Layer(nn.Module):
+    """One transformer layer, on tokens without padding."""
+
     def __init__(self, parts: Parts, attention: nn.Module) -> None:
         super().__init__()
         self.attention, self.output = attention, parts.output
@@ -90,6 +92,8 @@ class _Layer(nn.Module):
 
 
 class _Attention(nn.Module):
+    """Self-attention within each text, with one projection for queries, keys and values."""
+
     def __init__(self, parts: Parts, heads: int) -> None:
         super().__init__()
         three = (parts.query, parts.key, parts.value)

@@ -66,6 +66,8 @@ def _export(model: Any, sample: Tensors) -> bytes:
 
 
 class _Positional(torch.nn.Module):
+    """A model that takes its tensors by position, as tracing needs."""
+
     def __init__(self, model: Any, names: list[str]) -> None:
         super().__init__()
         self.model, self.names = model, names
@@ -79,6 +81,8 @@ def _scale(rows: torch.Tensor, largest: int) -> torch.Tensor:
 
 
 class _Int8Linear(torch.nn.Module):
+    """A linear layer with its weights in eight bits."""
+
     def __init__(self, layer: torch.nn.Linear) -> None:
         super().__init__()
         weight = layer.weight.detach()

@@ -18,6 +18,8 @@ _TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "decoder_start_token_id", "fo
 
 
 class Prompt(NamedTuple):
+    """The tokens that a model is given."""
+
     tokens: Tokens
     cut: bool  # the input lost its end
 
@@ -30,6 +32,8 @@ class Reading(NamedTuple):
 
 
 class LanguageModel:
+    """A model with its tokenizer, which can write text and score it."""
+
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model = model
         self.tokenizer = tokenizer

@@ -15,6 +15,8 @@ SAMPLING = {"temperature", "top_p", "stop", "seed"}
 
 @dataclass(frozen=True)
 class Prompted:
+    """A language model with a prompt template."""
+
     model: LanguageModel
     template: str | None
     max_input_tokens: int | None

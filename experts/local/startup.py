@@ -60,7 +60,7 @@ def _classifier(
 ) -> Expert:
 
     if not parser.labels.names:
-        raise SetupError(f"the task `{parser.task}` needs a causal or seq2seq model")
+        raise SetupError(f"the task `{parser.task.name}` needs a causal or seq2seq model")
     for key in sorted(spec.prompting & spec.model_fields_set):
         raise SetupError(f"`{key}` needs a causal or seq2seq model, and {source} is neither")
     classifier = load_classifier(source, device, spec.precision, spec.max_input_tokens)

@@ -49,6 +49,8 @@ def mlp_parameters(model: Any) -> list[str]:
 
 
 class Router(nn.Module):
+    """Gives each input its share of each task vector."""
+
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         self.hidden, self.output = nn.Linear(width, width), nn.Linear(width, count)
@@ -71,6 +73,8 @@ class Router(nn.Module):
 
 
 class RoutedLinear(nn.Module):
+    """A linear layer whose weights a router mixes for each input."""
+
     def __init__(self, layer: Any, router: Router, vectors: dict[str, Tensor]) -> None:
         """`vectors` has the task vectors of `weight` and any `bias`, stacked."""
         super().__init__()

@@ -14,6 +14,8 @@ from experts.merging.recipe import Clause, Example, Parameter, Piece
 
 @dataclass(frozen=True)
 class Method:
+    """One `merge_method`: its function, its parameters and what it needs."""
+
     # Gives the rule to write; or None, having written a folder of its own kind in `job.folder`.
     run: Callable[["Job"], Rule | None]
     parameters: Mapping[str, Parameter] = field(default_factory=dict)
@@ -26,6 +28,8 @@ class Method:
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a method, with its models, examples and parameter values."""
+
     method: Method
     lineup: Lineup
     pieces: Sequence[Sequence[Piece]]  # of each model

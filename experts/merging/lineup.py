@@ -28,6 +28,8 @@ _STATISTIC = re.compile(r"\.running_(mean|var)$")
 
 @dataclass(frozen=True)
 class Lineup:
+    """The models to merge, with their tensors under the same names."""
+
     models: Sequence[Checkpoint]  # their `tensors` are under the lead's names
     base: Checkpoint | None
     companions: Companions

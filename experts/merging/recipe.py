@@ -10,6 +10,8 @@ from experts.core.types import Input
 
 
 class Example(NamedTuple):
+    """An input that a method learns from."""
+
     input: Input
     target: str | None = None  # a classifier's label, spelt as in its config; else a text
 
@@ -27,6 +29,8 @@ class Parameter:
 
 
 class Clause(NamedTuple):
+    """One value or gradient of a parameter, and the tensors that it is for."""
+
     values: Sequence[Any]  # several make a gradient from the first layer to the last
     filter: str = ""  # holds for the tensors that have this in their names
 
@@ -43,6 +47,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Recipe:
+    """The models to merge, and the method."""
+
     method: str
     models: Sequence[Sequence[Piece]]  # each is one piece, or one for each slice
     base: Sequence[Piece] = ()

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from experts.core.threads import Threads
-from experts.core.types import ExpertError, Input, Options, OutageError, Output
+from experts.core.types import Expert, ExpertError, Input, Options, OutageError, Output
 
 _OUTPUT = TypeAdapter(Output)
 
 
-class FunctionExpert:
+class FunctionExpert(Expert):
     """Runs a plain function on threads of its own, and an async one on the event loop.
 
     Calls are neither merged nor repeated here: the function may spend money on each.
@@ -21,8 +21,8 @@ class FunctionExpert:
 
     def __init__(self, function: Callable[..., Any], concurrency: int) -> None:
         self._function = function
-        self.threads = 0 if inspect.iscoroutinefunction(function) else concurrency
-        self._threads = Threads(self.threads) if self.threads else None
+        self.slots = None if inspect.iscoroutinefunction(function) else concurrency
+        self._threads = Threads(self.slots) if self.slots else None
 
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None

@@ -1,15 +1,15 @@
 """What the protocols that take a whole batch in one request share."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from experts.core.types import ExpertError, Input, Options, OutageError, Output
+from experts.core.types import Expert, ExpertError, Input, Options, OutageError, Output
 
 Row = TypeVar("Row")
 
 
-class BatchClient(ABC, Generic[Row]):
+class BatchClient(Expert, Generic[Row]):
     """One bad input gets its whole batch refused, so a refused batch is halved to find it."""
 
     @abstractmethod

@@ -30,6 +30,8 @@ _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, Keeper]]
 
 
 class Endpoint:
+    """One URL, with its key and proxy."""
+
     def __init__(self, url: str, key: str | None) -> None:
         parts = urlsplit(url)
         self._url = url

@@ -20,21 +20,27 @@ Row = Sequence[str] | Sequence[float]
 
 
 class _Tensor(BaseModel):
+    """One output of a model."""
+
     name: str
     shape: list[int]
     data: list[Any]
 
 
 class _Reply(BaseModel):
+    """An inference response."""
+
     outputs: list[_Tensor]
 
 
 class OipClient(BatchClient[Row]):
+    """Sends a batch as one tensor, and reads one tensor back."""
+
     def __init__(self, spec: OipSpec, url: str, key: str | None, parser: OutputParser) -> None:
         if (spec.classes and not parser.labels.names) or (
-            spec.output == "value" and parser.task != "regress"
+            spec.output == "value" and parser.task.answer != "number"
         ):
-            raise SetupError(f"`output: {spec.output}` does not suit the task `{parser.task}`")
+            raise SetupError(f"`output: {spec.output}` does not suit the task `{parser.task.name}`")
         for label in spec.classes:
             parser.labels.match(label)
         self._spec = spec

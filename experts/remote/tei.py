@@ -18,6 +18,8 @@ TOO_LONG = (413, 422)  # either, by version
 
 
 class _Score(BaseModel):
+    """One label's score."""
+
     label: str
     score: float
 
@@ -26,13 +28,17 @@ _REPLY = TypeAdapter(list[list[_Score]])
 
 
 class TeiClient(BatchClient[str]):
+    """Sends a batch of texts to /predict."""
+
     def __init__(self, spec: TeiSpec, url: str, key: str | None, parser: OutputParser) -> None:
-        if parser.task == "generate":
-            raise SetupError("the `tei` kind gives scores, and the task `generate` needs text")
+        if parser.task.answer == "text":
+            raise SetupError(
+                f"the `tei` kind gives scores, and the task `{parser.task.name}` needs text"
+            )
         self._endpoint = Endpoint(below(url, "/predict"), key)
         self._labels = parser.labels
         self._spellings = [*spec.label_map, *parser.labels.names]
-        self._regress = parser.task == "regress"
+        self._regress = parser.task.answer == "number"
 
     def row(self, item: Input) -> str | ExpertError:
         text = text_of(item)

@@ -14,6 +14,8 @@ Results = Sequence[Output | ExpertError]
 
 
 class _Options(BaseModel):
+    """The `Options` that can travel."""
+
     model_config = ConfigDict(extra="forbid")
 
     sampling: dict[str, Any] = {}
@@ -22,6 +24,8 @@ class _Options(BaseModel):
 
 
 class Call(BaseModel):
+    """What a gateway sends."""
+
     model_config = ConfigDict(extra="forbid")
 
     expert: str
@@ -41,6 +45,8 @@ def write_call(name: str, inputs: Sequence[Input], options: Options | None) -> d
 
 
 class _Error(BaseModel):
+    """An `ExpertError` as data."""
+
     kind: Literal["failed", "outage", "busy"]
     summary: str
     detail: str | None = None
@@ -55,14 +61,20 @@ class _Error(BaseModel):
 
 
 class _Answered(BaseModel):
+    """The result for an input that got an output."""
+
     output: Output
 
 
 class _Failed(BaseModel):
+    """The result for one that did not."""
+
     error: _Error
 
 
 class _Reply(BaseModel):
+    """What a worker sends back."""
+
     fingerprint: Annotated[str, Field(pattern="^[0-9a-f]{12}$")]
     results: list[Annotated[_Answered | _Failed, Field(union_mode="left_to_right")]] = []
     error: _Error | None = None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from experts.core.types import (
     REQUEST_ID,
+    Expert,
     ExpertError,
     Input,
     Options,
@@ -21,7 +22,9 @@ from experts.specs.urls import below
 KEY_VARIABLE = "FOE_WORKER_KEY"
 
 
-class WorkerClient:
+class WorkerClient(Expert):
+    """Asks one expert at one worker."""
+
     def __init__(self, url: str, name: str, fingerprint: str | None) -> None:
         key = next(iter(keys_in(KEY_VARIABLE, SetupError)), None)
         self._endpoint = Endpoint(below(url, "/v1/ask"), key)

@@ -12,6 +12,8 @@ from experts.specs.transformers import TransformersSpec
 
 
 class PythonSpec(Spec):
+    """A function of the user's."""
+
     identity = Spec.identity | {"call"}
 
     kind: Literal["python"]

@@ -10,6 +10,8 @@ from experts.specs.urls import Urls
 
 
 class RemoteSpec(Spec):
+    """An expert on a server."""
+
     url: Urls
     api_key_env: str | None = None
 
@@ -28,10 +30,14 @@ Datatype = Literal[
 
 
 class TeiSpec(RemoteSpec):
+    """A classifier behind text-embeddings-inference."""
+
     kind: Literal["tei"]
 
 
 class OipSpec(RemoteSpec):
+    """A model behind the Open Inference Protocol."""
+
     identity = Spec.identity | {"model", "model_version", "output", "output_name", "classes"}
 
     kind: Literal["oip"]
@@ -60,6 +66,8 @@ class OipSpec(RemoteSpec):
 
 
 class OpenAISpec(RemoteSpec):
+    """A chat model behind OpenAI's protocol."""
+
     identity = Spec.identity | {"model", "prompt", "max_output_tokens", "temperature", "logprobs"}
 
     heeds_options = True

@@ -8,6 +8,8 @@ from experts.specs.base import Spec
 
 
 class TransformersSpec(Spec):
+    """A model that `transformers` loads in this process."""
+
     # The settings that only a language model has.
     prompting: ClassVar[set[str]] = {"prompt", "max_output_tokens", "embedding"}
     identity = Spec.identity | {"model", "max_input_tokens", "precision"} | prompting

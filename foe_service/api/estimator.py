@@ -71,7 +71,7 @@ class FusionClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         rows = Source.of(row | {"target": places[label]} for row, label in pairs)
         self._bundle = train(
             config, read_collected(rows, config), self.fuser, None, self.random_state
-        )
+        ).bundle
         self.n_features_in_ = probs[0].size
         return self
 

@@ -13,6 +13,7 @@ from foe_service.collection import collector
 from foe_service.config.loader import Config, config_of, load_config
 from foe_service.core.errors import InputError
 from foe_service.data.sources import Rows, Source
+from foe_service.evaluation.evaluate import cross_validate
 from foe_service.evaluation.report.writing import add_report
 from foe_service.training import pipeline
 
@@ -51,10 +52,11 @@ def train(
     config_, folder = _config(config), Path(output)
     check_destination(folder)
     rows = read_collected(Source.of(records, columns), config_)
-    trained = pipeline.run(config_, rows, fuser, planner, seed)
+    trained = pipeline.train(config_, rows, fuser, planner, seed)
     save_bundle(trained.bundle, folder)
-    add_report(trained, folder)
-    return Model(trained.bundle, config_)
+    run = cross_validate(trained.bundle, trained.domains)
+    add_report(trained, run, folder)
+    return Model(trained.bundle, config_, run.evaluation)
 
 
 def load(bundle: Location, config: Configuration | None = None) -> Model:

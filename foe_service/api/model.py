@@ -18,7 +18,8 @@ from foe_service.core.prediction import NoAnswerError, Prediction
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Rows, Source
 from foe_service.engine.engine import Engine
-from foe_service.evaluation.evaluate import cross_validated, evaluate
+from foe_service.engine.runtime import Runtime
+from foe_service.evaluation.evaluate import cross_validate, evaluate
 from foe_service.evaluation.report.writing import check_report_path, write_report
 from foe_service.evaluation.scores import Evaluation
 
@@ -29,15 +30,18 @@ class Model:
     Any threads may share the plain methods. The async ones belong to one event loop at a time.
     """
 
-    def __init__(self, bundle: Bundle, config: Config | None) -> None:
-        self._engines = {(os.getpid(), False): Engine(bundle, config)}
-        self._new_engine = partial(Engine, bundle, config)
+    def __init__(
+        self, bundle: Bundle, config: Config | None, cross_validated: Evaluation | None = None
+    ) -> None:
+        self._new_runtime = partial(Runtime, bundle, config)
+        self._engines = {(os.getpid(), False): Engine(self._new_runtime())}
+        self._cross_validated = cross_validated
         self._starting = Lock()
 
     def _engine(self, is_async: bool = False) -> Engine:
         """Experts work on the loop that asks them, and on threads that a fork does not copy."""
         if (key := (os.getpid(), is_async)) not in self._engines:
-            self._engines.setdefault(key, self._new_engine())
+            self._engines.setdefault(key, Engine(self._new_runtime()))
         return self._engines[key]
 
     def predict(
@@ -95,7 +99,7 @@ class Model:
 
     def cross_validate(self) -> Evaluation:
         """Quality and cost as training measured them."""
-        return cross_validated(self._engine().bundle).evaluation
+        return self._cross_validated or cross_validate(self._engine().bundle).evaluation
 
     async def _apredict(self, rows: Rows, policy: PolicyArguments) -> list[Prediction]:
         engine, chosen = self._engine(is_async=True), Policy.of(**policy)
@@ -106,7 +110,7 @@ class Model:
     def _checked(self, engine: Engine, source: Source, policy: Policy) -> list[Record]:
         records = list(read_records(source, engine.config, targets=False))
         with self._starting:
-            engine.check_records(records, policy)
+            engine.runtime.check_records(records, policy)
         return records
 
 
@@ -116,7 +120,7 @@ def _rows_of(inputs: Iterable[Any], id: str | None = None) -> list[dict[str, Any
 
 async def _predict(engine: Engine, records: Sequence[Record], policy: Policy) -> list[Prediction]:
     answers = in_order(engine.predict_record(record, policy) for record in records)
-    return [Prediction.model_construct(**answer.to_json()) async for answer in answers]
+    return [answer.prediction() async for answer in answers]
 
 
 def _answered(prediction: Prediction) -> Prediction:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 from experts.core.meter import Meter
 from experts.specs.base import Spec
@@ -31,6 +31,20 @@ class Profile:
         return None not in (fingerprint, self.fingerprint) and fingerprint != self.fingerprint
 
 
+class TrainingSummary(TypedDict):
+    """How a bundle was trained, as it is stored and as /v1/bundle shows it."""
+
+    seed: int
+    rows: int
+    held_out_rows: int
+    quality: str  # the name of its measure
+    fuser: str
+    planner: str
+    reads_input: bool
+    on_chats: bool
+    candidates: dict[str, float]  # each fuser's loss
+
+
 class _Remembered(Spec):
     """An expert with the bounds on its tokens, but not the prompt that they came from."""
 
@@ -43,9 +57,11 @@ class _Remembered(Spec):
 
 @dataclass(frozen=True)
 class Bundle:
+    """The fitted models, with the rows and the curve that price them."""
+
     settings: dict[str, Any]
     experts: tuple[Profile, ...]
-    training: dict[str, Any]  # the seed, the rows, and how the candidates did
+    training: TrainingSummary
     input_encoder: InputEncoder
     folds: Folds
     # Encoded rows, kept so that the curve can be measured again for other prices.
@@ -60,7 +76,7 @@ class Bundle:
 
     @property
     def task(self) -> Task:
-        return self.folds.planners[0].fuser.task
+        return self.folds.task
 
     def own_config(self) -> Config:
         """The config it was trained with, as far as replay needs one."""

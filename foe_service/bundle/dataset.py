@@ -1,7 +1,7 @@
 """From a file of records to the arrays that training and evaluation work on."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from heapq import nlargest
 from pathlib import Path
@@ -16,6 +16,7 @@ from foe_service.core.errors import InputError
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Source
 from fuser.arrays import Floats
+from fuser.evidence import Evidence
 from fuser.input_encoder import InputEncoder
 from fuser.tasks.base import Examples, Outputs, Task
 from fuser.tasks.classification import MAX_LABELS_KEPT
@@ -23,6 +24,8 @@ from fuser.tasks.classification import MAX_LABELS_KEPT
 
 @dataclass(frozen=True)
 class Dataset:
+    """Encoded records, with what each call reported of its cost."""
+
     examples: Examples
     reported: Floats  # [rows, experts, 3]: cost, input tokens, output tokens; NaN where not given
     size: Floats  # [rows]: the most tokens that the input makes; 0 where there is none
@@ -32,6 +35,11 @@ class Dataset:
 
     def take(self, rows: Any) -> Self:
         return type(self)(self.examples.take(rows), self.reported[rows], self.size[rows])
+
+    def changed(self, change: Callable[[Evidence], Evidence]) -> Self:
+        return replace(
+            self, examples=replace(self.examples, evidence=change(self.examples.evidence))
+        )
 
     def costliest(self) -> Self:
         """The rows on which each expert reported its most money, input tokens and output tokens."""
@@ -45,11 +53,18 @@ class Dataset:
         names: Sequence[str],
         task: Task,
         input_encoder: InputEncoder,
+        known: Mapping[int, Floats] = {},
     ) -> Self:
+        """`known` has, by row, the input features that need no computing."""
         outputs = [usable(record, names) for record in records]
         input_features = np.zeros((len(records), 0))
         if input_encoder.centre.size:
-            input_features = np.stack([input_encoder(record.load_input()) for record in records])
+            input_features = np.stack(
+                [
+                    known[i] if i in known else input_encoder(r.load_input())
+                    for i, r in enumerate(records)
+                ]
+            )
         asked = np.array([[name in (r.outputs or ()) for name in names] for r in records])
         truth = task.truth([record.target for record in records])
         reported = np.full((*asked.shape, 3), np.nan)

@@ -1,7 +1,7 @@
 """Who can be asked, and at what price."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -26,6 +26,13 @@ class CostEstimate:
     size: int
     expected: Floats  # [experts]: what the planner weighs
     reserve: Floats  # [experts]: what is set aside under `max_cost`
+
+    def allowing_for(self, overrun: Sequence[float]) -> Self:
+        """A provider that has passed its bounds once will again: reserve that much more."""
+        if not any(overrun):
+            return self
+        worst = np.array([meter.worst(self.size) for meter in self.meters])
+        return replace(self, reserve=np.maximum(self.reserve, worst + overrun))
 
     def charge(self, expert: int, output: Output | None) -> float:
         return self.meters[expert].charge(output, self.size)
@@ -84,13 +91,8 @@ class CostModel:
         """The quote for every input, where no price depends on tokens."""
         if any(meter.price.by_token for meter in self.meters):
             return None
-        return CostEstimate(self.meters, 0, self.expected, self._per_call + self.overrun)
-
-    def allow_for(self, expert: int, overrun: float) -> None:
-        """A provider that has passed its bounds once will again: reserve that much more."""
-        self.overrun[expert] = max(self.overrun[expert], overrun)
-        if self.flat:
-            self.flat.reserve[:] = self._per_call + self.overrun
+        per_call = np.array([meter.price.per_call for meter in self.meters])
+        return CostEstimate(self.meters, 0, self.expected, per_call + self.overrun)
 
     def apply(self, dataset: Dataset) -> Priced:
         """The rows without the experts that are gone, and what each of their calls costs."""
@@ -105,10 +107,6 @@ class CostModel:
             price,
             _charges(self.meters, dataset, size),
         )
-
-    @cached_property
-    def _per_call(self) -> Floats:
-        return np.array([meter.price.per_call for meter in self.meters])
 
     def _expected(self, size: Floats) -> Floats:
         # The line may reach zero for inputs shorter than any in training, and no call is free.

@@ -9,7 +9,6 @@ from experts.core.meter import size_of
 from experts.core.types import ExpertError, Input, Output
 from foe_service.collection.judge import case_of, judge_config
 from foe_service.config.loader import JUDGE, Config
-from foe_service.core.defaults import SAMPLES
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Source
@@ -20,6 +19,8 @@ MAX_PROBS = 5
 
 @dataclass(frozen=True)
 class Finding:
+    """How one expert did."""
+
     name: str
     state: str  # ok, failed or skipped
     detail: str
@@ -27,7 +28,7 @@ class Finding:
 
 
 def sample(text: str | None, config: Config) -> Record:
-    return Record(input=SAMPLES[config.settings.task] if text is None else text)
+    return Record(input=config.settings.kind.sample if text is None else text)
 
 
 def first_example(source: Source, config: Config) -> Record:

@@ -105,7 +105,7 @@ def run_serve(args: Namespace) -> None:
     from foe_service.bundle.store import load_bundle
     from foe_service.config.loader import load_config
     from foe_service.data.sources import Source
-    from foe_service.engine.engine import Engine
+    from foe_service.engine.runtime import Runtime
     from foe_service.rest.app import serve
     from foe_service.rest.examples import read_examples
     from foe_service.rest.gateway import Gateway
@@ -114,11 +114,11 @@ def run_serve(args: Namespace) -> None:
     access = access_for(args.host, "FOE_API_KEY", args.no_auth, args.max_body_mb, args.max_requests)
     path = _optional_config(args)
     config = load_config(path) if path else None
-    engine = Engine(load_bundle(args.bundle), config, not args.no_steer, args.max_cost)
+    runtime = Runtime(load_bundle(args.bundle), config)
     source = args.examples and Source.of(args.examples, _columns(args))
-    examples = read_examples(source, engine.config) if source else []
-    gateway = Gateway(engine, args.bundle, path, examples)
-    if not engine.pool:
+    examples = read_examples(source, runtime.config) if source else []
+    gateway = Gateway(runtime, args.bundle, path, examples, not args.no_steer, args.max_cost)
+    if not runtime.pool:
         log.warning("No expert has a `kind` in a config, so only /v1/plan can answer")
     with listen(args.host, args.port) as listener:
         serve(gateway, listener, access)

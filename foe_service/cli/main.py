@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from experts.core.tasks import TASKS
 from foe_service.core.defaults import GATEWAY_BODY_MB, MAX_REQUESTS, WORKER_BODY_MB
 from foe_service.core.errors import InputError
 from foe_service.core.logs import log_to_stderr
@@ -46,8 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     init = command("init", "Write a commented config for a task.")
-    tasks = ("classify", "choose", "regress", "generate")
-    init.add_argument("--task", choices=tasks, default="classify", help="default: classify")
+    init.add_argument("--task", choices=TASKS, default="classify", help="default: classify")
 
     check = command("check", "Ask each expert about one input, and show what comes back.")
     source = check.add_mutually_exclusive_group()

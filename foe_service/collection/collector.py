@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from experts.core.meter import Meter, size_of
-from experts.core.types import ExpertError, OutageError, Output, SetupError
+from experts.core.types import OutageError, Output, SetupError
 from foe_service.collection.journal import Entry, Journal, open_journal
 from foe_service.collection.judge import JudgeQueue
 from foe_service.collection.store import RecordStore
@@ -21,7 +20,8 @@ from foe_service.config.loader import JUDGE, Config
 from foe_service.core.aio import run_alone
 from foe_service.core.errors import InputError, shorten, suggestion
 from foe_service.data.sources import Source
-from foe_service.pool.pool import Outcome, Pool, start_pool
+from foe_service.pool.payment import Account, Call, paid_attempts
+from foe_service.pool.pool import Outcome, Pool, Ticket, start_pool
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ PATIENCE = 40
 
 @dataclass
 class Tally:
+    """What one run spent, got and left undone."""
+
     spent: float = 0.0
     answers: Counter[str] = field(default_factory=Counter)
     failures: Counter[str] = field(default_factory=Counter)  # recorded, and of no use
@@ -66,7 +68,9 @@ def collect(
         if queue and (pool or queue.wanted()):
             pool |= start_pool(queue.config, [JUDGE])
         with tqdm(total=sum(map(len, wanted.values())), unit="call", mininterval=1) as progress:
-            run = Run(pool, queue or store, journal, progress, max_spend, refresh)
+            run = Run(
+                pool, queue or store, journal, progress, Account(max_spend * (1 + 1e-12)), refresh
+            )
             work = {name: keys for name, keys in wanted.items() if keys}
             run_alone(run.ask_and_judge(work, queue) if queue else run.ask_all(work))
         if queue:
@@ -77,37 +81,37 @@ def collect(
         # The journal of an unfinished refresh is what tells the new answers from the old.
         if not any(missing[name] for name in refresh):
             journal.clear()
-    run.tally.missing = sum(missing.values())
-    return run.tally
+    spent, capped = run.account.spent, run.account.refused
+    return replace(run.tally, spent=spent, capped=capped, missing=sum(missing.values()))
 
 
 @dataclass
 class Run:
+    """One pass of asking experts, under one cap on spend."""
+
     pool: Pool
     store: RecordStore | JudgeQueue
     journal: Journal
     progress: tqdm
-    max_spend: float
+    account: Account
     refresh: Collection[str]
     tally: Tally = field(default_factory=Tally)
     fault: InputError | None = None
-    # The most that one output has cost beyond its meter's worst case.
-    overrun: dict[str, float] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     down_for: Counter[str] = field(default_factory=Counter)  # outages in a row
 
     async def ask_and_judge(self, work: dict[str, list[str]], queue: JudgeQueue) -> None:
         unasked = {name: set(keys) for name, keys in work.items()}
-        for rows in queue.rounds(work, lambda: self.max_spend - self.tally.spent):
+        for rows in queue.rounds(work, lambda: self.account.cap - self.account.spent):
             await self.ask_all({name: [k for k in rows if k in unasked[name]] for name in work})
             cases = queue.wanted(rows)
             self.progress.total += len(cases)
             await self.ask_all({JUDGE: cases})
-            if self.tally.capped:
+            if self.account.refused:
                 break
 
     async def ask_all(self, work: dict[str, list[str]]) -> None:
-        if self.max_spend < math.inf:
+        if self.account.cap < math.inf:
             # An output may report more than the configured price, so one call finds that out.
             work = await self._ask_first(work, dict.fromkeys(work, 1))
             # Calls often cost less than was reserved, which pays for another round.
@@ -120,7 +124,7 @@ class Run:
     def _shares(self, work: dict[str, list[str]]) -> dict[str, int]:
         """Each expert takes the same share of its questions, so that rows end up whole."""
         total = sum(self._worst(name, key) for name, keys in work.items() for key in keys)
-        share = max(self.max_spend - self.tally.spent, 0) / total if total else 1
+        share = max(self.account.cap - self.account.spent, 0) / total if total else 1
         return {name: int(len(keys) * min(share, 1) + 1e-9) for name, keys in work.items()}
 
     async def _ask_first(
@@ -140,37 +144,30 @@ class Run:
 
         await asyncio.gather(*(work() for _ in range(spec.max_concurrency)))
 
-    async def _ask_batch(self, name: str, keys: list[str], attempt: int = 1) -> None:
-        if self.fault or self._given_up(name) or not (reserved := self._reserve(name, keys)):
+    async def _ask_batch(self, name: str, keys: list[str]) -> None:
+        if self.fault or self._given_up(name):
             return
-        keys = list(reserved)
-        inputs = [self.store.questions[key].load_input() or "" for key in keys]
-        started = time.monotonic()
-        try:
-            results = await self.pool[name].ask(inputs)
-        except ExpertError as error:
-            if len(keys) > 1 and not isinstance(error, OutageError):
+        inputs = {key: self.store.questions[key].load_input() or "" for key in keys}
+        calls = {Call(inputs[key], self._size(key), self.meters[name]): key for key in keys}
+        ticket = Ticket()
+        async for receipts in paid_attempts(self.pool[name], list(calls), self.account, ticket):
+            if receipts[0].in_failed_batch and not isinstance(receipts[0].outcome, OutageError):
                 # One bad input must not cost the others their answers.
-                for key in keys:
-                    await self._ask_batch(name, [key])
-                return
-            results = [error] * len(keys)
-        # A share of the batch's time is too little for a lone call, but a server soon learns that.
-        # Too much it would never learn, because a deadline would keep it from asking.
-        latency_ms = round((time.monotonic() - started) * 1000 / len(keys), 2)
-        entries, waits_s = [], {}
-        for key, result in zip(keys, results, strict=True):
-            self._settle(name, key, reserved[key], result)
-            if (wait_s := self.pool[name].spec.retry_in_s(result, attempt)) is None:
-                entries.append(self._enter(name, key, _timed(result, latency_ms)))
-            else:
-                waits_s[key] = wait_s
-        self.journal.append(filter(None, entries))
-        self.progress.set_postfix_str(f"spent {self.tally.spent:.6g}", refresh=False)
-        self.progress.update(len(entries))
-        if waits_s:
-            await asyncio.sleep(max(waits_s.values()))
-            await self._ask_batch(name, list(waits_s), attempt + 1)
+                for receipt in receipts:
+                    await self._ask_batch(name, [calls[receipt.call]])
+                continue
+            # A share of the batch's time is too little for a lone call, but a server soon learns
+            # that. Too much it would never learn, because a deadline would keep it from asking.
+            latency_ms = round(receipts[0].took_s * 1000 / len(receipts), 2)
+            final = (
+                (calls[r.call], _timed(r.outcome, latency_ms)) for r in receipts if not r.retried
+            )
+            entries = [self._enter(name, key, outcome) for key, outcome in final]
+            self.journal.append(filter(None, entries))
+            self.progress.set_postfix_str(f"spent {self.account.spent:.6g}", refresh=False)
+            self.progress.update(len(entries))
+            if self.fault or self._given_up(name):
+                ticket.cancel()
 
     def _size(self, key: str) -> int:
         if key not in self.sizes:
@@ -178,7 +175,7 @@ class Run:
         return self.sizes[key]
 
     def _worst(self, name: str, key: str) -> float:
-        return self.meters[name].worst(self._size(key)) + self.overrun.get(name, 0)
+        return self.meters[name].worst(self._size(key)) + self.pool[name].overrun
 
     @cached_property
     def meters(self) -> dict[str, Meter]:
@@ -187,24 +184,6 @@ class Run:
     def _given_up(self, name: str) -> bool:
         broken = self.tally.failures[name] >= PATIENCE and not self.tally.answers[name]
         return broken or self.down_for[name] >= PATIENCE
-
-    def _reserve(self, name: str, keys: list[str]) -> dict[str, float]:
-        """As many as the cap allows, charged before the call so that calls in flight count."""
-        left = self.max_spend * (1 + 1e-12) - self.tally.spent
-        reserved = {}
-        for key in keys:
-            if (left := left - (worst := self._worst(name, key))) < 0:
-                self.tally.capped = True
-                break
-            reserved[key] = worst
-        self.tally.spent += math.fsum(reserved.values())
-        return reserved
-
-    def _settle(self, name: str, key: str, reserved: float, result: Outcome) -> None:
-        meter, size = self.meters[name], self._size(key)
-        cost = meter.charge(result, size)
-        self.tally.spent += cost - reserved
-        self.overrun[name] = max(self.overrun.get(name, 0), cost - meter.worst(size))
 
     def _enter(self, name: str, key: str, result: Outcome) -> Entry | None:
         row, spec, tally = self.store.questions[key], self.pool[name].spec, self.tally

@@ -16,6 +16,8 @@ from foe_service.core.files import json_line, read_json_lines, remove_drafts
 
 @dataclass(frozen=True)
 class Entry:
+    """One expert's answer to one example."""
+
     example: str  # a digest of its id and input
     expert: str
     fingerprint: str
@@ -25,6 +27,8 @@ class Entry:
 
 @dataclass
 class Journal:
+    """An open journal file."""
+
     path: Path
     file: IO[bytes]
 

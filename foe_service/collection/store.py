@@ -26,6 +26,8 @@ def judge_mark(name: str) -> str:
 
 
 class RecordStore:
+    """The rows being collected, and who has yet to answer each."""
+
     def __init__(self, config: Config, examples: Source, destination: Path) -> None:
         _check_destination(destination, examples, config)
         self.config = config

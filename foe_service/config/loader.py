@@ -22,6 +22,8 @@ _INNER_KEYS = (*Price.__dataclass_fields__, "experts", JUDGE)
 
 @dataclass(frozen=True)
 class Config:
+    """A checked `foe.yaml`, which knows the line of each key."""
+
     settings: Settings
     experts: Mapping[str, Spec]
     path: Path = Path("foe.yaml")
@@ -122,7 +124,7 @@ def _check_labels(config: Config) -> None:
 def _check_judge(config: Config) -> None:
     if config.judge is None:
         return
-    if config.settings.task != "generate":
+    if config.settings.kind.answer != "text":
         raise config.error(
             (JUDGE,), f"`judge` has no meaning for the task `{config.settings.task}`"
         )

@@ -2,22 +2,32 @@
 
 import re
 from collections.abc import Mapping
-from string import ascii_uppercase
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    field_validator,
+    model_validator,
+)
 
 from experts.core.labels import Labels
-from experts.core.parser import OutputParser, TaskName
+from experts.core.parser import OutputParser
+from experts.core.tasks import TASKS, TaskKind
 from foe_service.core.errors import suggestion
 
 METRICS = ("exact_match", "rouge2", "rougeL", "chrf", "recorded", "domain")
+_TASK_NAME = GetPydanticSchema(lambda _, schema_of: schema_of(Literal[*TASKS]))
 
 
 class Settings(BaseModel):
+    """The task, and how its answers are read and judged."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
-    task: TaskName
+    task: Annotated[str, _TASK_NAME]
     labels: Annotated[tuple[str, ...], Field(min_length=2)] = ()
     metric: str | None = None
     answer_pattern: str | None = None
@@ -27,7 +37,8 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _letters_by_default(cls, data: dict[str, Any]) -> dict[str, Any]:
-        return ({"labels": tuple(ascii_uppercase)} if data.get("task") == "choose" else {}) | data
+        kind = TASKS.get(str(data.get("task")))
+        return ({"labels": kind.option_letters} if kind and kind.option_letters else {}) | data
 
     @field_validator("metric")
     @classmethod
@@ -51,15 +62,19 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:
-        has_labels = self.task in ("classify", "choose")
+        has_labels = self.kind.answer == "label"
         if has_labels and not self.labels:
             raise ValueError("the key 'labels' is missing")
         if self.labels and not has_labels:
             raise ValueError(f"`labels` has no meaning for the task `{self.task}`")
-        if self.metric and self.task != "generate":
+        if self.metric and self.kind.quality:
             raise ValueError(f"`metric` has no meaning for the task `{self.task}`")
         return self
 
+    @property
+    def kind(self) -> TaskKind:
+        return TASKS[self.task]
+
     def parser(self, label_map: Mapping[str, str]) -> OutputParser:
         pattern = re.compile(self.answer_pattern, re.MULTILINE) if self.answer_pattern else None
-        return OutputParser(self.task, Labels(self.labels, label_map), pattern)
+        return OutputParser(self.kind, Labels(self.labels, label_map), pattern)

@@ -19,6 +19,10 @@ _PLAIN_WORDS = {
 class InputError(ValueError):
     """The user's file, flag or request is wrong: exit status 2, or HTTP 422."""
 
+    def __init__(self, *args: object, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.param = param  # the field of the request that is at fault
+
 
 @dataclass
 class Unquoted:

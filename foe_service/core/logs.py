@@ -9,6 +9,8 @@ ACCESS_LOG = "foe_service.access"
 
 
 class JsonFormatter(logging.Formatter):
+    """Writes a log record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         from experts.core.types import REQUEST_ID
 

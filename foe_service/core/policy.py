@@ -11,6 +11,8 @@ Limit = Annotated[float | None, Field(ge=0, strict=True)]
 
 
 class PolicyArguments(TypedDict, total=False):
+    """A policy as keyword arguments, for type checkers."""
+
     max_cost: float | None
     budget: float | None
     tolerance: float | None
@@ -19,7 +21,9 @@ class PolicyArguments(TypedDict, total=False):
     explain: bool
 
 
-class Policy(BaseModel):
+class PolicyFields(BaseModel):
+    """The fields of a policy, which request bodies have beside their own."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
     max_cost: Limit = Field(None, description="This request never costs more.")
@@ -38,6 +42,13 @@ class Policy(BaseModel):
         if (self.budget is not None) + (self.tolerance is not None) + self.all > 1:
             raise ValueError("`budget`, `tolerance` and `all` exclude each other: give one")
         return self
+
+    def policy(self) -> "Policy":
+        return Policy(**{name: getattr(self, name) for name in Policy.model_fields})
+
+
+class Policy(PolicyFields):
+    """The limits and the aim of a request."""
 
     @classmethod
     def of(cls, **values: Any) -> Self:

@@ -1,6 +1,6 @@
 """A prediction as callers get it: from a model, from a client, and in OpenAPI."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -18,6 +18,8 @@ EXAMPLE: dict[str, Any] = {
 
 
 class Prediction(BaseModel):
+    """An answer, with who was asked for it and what that cost."""
+
     model_config = ConfigDict(frozen=True, json_schema_extra={"examples": [EXAMPLE]})
 
     id: str | None
@@ -35,8 +37,14 @@ class Prediction(BaseModel):
     explain: list[dict[str, Any]] | None = None
     error: dict[str, Any] | None = Field(None, description="The problem with a batch's bad item.")
 
+    @classmethod
+    def refused(cls, id: str | None, error: dict[str, Any]) -> Self:
+        nothing: dict[str, Any] = {"output": None, "confidence": None, "queried": [], "failed": []}
+        return cls(id=id, cost=0, stop="error", error=error, **nothing)
+
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in self if name in self.model_fields_set}
+        given = self.model_fields_set
+        return {name: value for name, value in vars(self).items() if name in given}
 
 
 class NoAnswerError(RuntimeError):

@@ -25,6 +25,8 @@ _NUMBER: TypeAdapter[float] = TypeAdapter(Number)
 
 @dataclass(slots=True)
 class Record:
+    """One row, and where it was read."""
+
     id: str | None = None
     input: Input | None = None
     target: Any = None
@@ -125,10 +127,10 @@ def _fill(record: Record, data: Any, config: Config, targets: bool) -> None:
 
 def _target(target: str, parser: OutputParser) -> str | float:
     try:
-        if parser.task == "regress":
+        if parser.task.answer == "number":
             return _NUMBER.validate_python(target)
         fix = "write targets as those names, or add this one to them"
-        return target if parser.task == "generate" else parser.labels.match(target, fix)
+        return target if parser.task.answer == "text" else parser.labels.match(target, fix)
     except ValidationError:
         raise InputError(f"`target` should be a number, not {shorten(target)}") from None
     except SetupError as error:

@@ -24,6 +24,8 @@ _GAPS = ("nan", "NaT", "<NA>")
 
 @dataclass(frozen=True)
 class Source:
+    """A file or a list of rows, with the user's names for its columns."""
+
     path: Path  # named in errors; images are relative to it
     columns: Mapping[str, str] = field(default_factory=dict)  # from our key to the user's
     given: Sequence[Any] | None = None
@@ -37,7 +39,7 @@ class Source:
         return cls(Path("rows"), columns or {}, listed(rows))
 
     def layout(self, config: Config) -> Layout:
-        return Layout(config.settings.task, config.experts, self.columns)
+        return Layout(config.settings.kind, config.experts, self.columns)
 
     def rows(self, config: Config, targets: bool) -> Iterator[tuple[int, Any]]:
         """Each row with its line, in the form of JSON and under our keys."""

@@ -23,6 +23,8 @@ _running: set[asyncio.Task[None]] = set()
 
 
 class Executor(Protocol):
+    """Supplies the outputs that the planner asks for."""
+
     def available(self) -> Bools: ...
 
     def latency_ms(self) -> Floats: ...
@@ -36,6 +38,8 @@ class Executor(Protocol):
 
 @dataclass(slots=True)
 class LiveExecutor:
+    """Calls the experts."""
+
     bundle: Bundle
     pool: Pool
     input: Input
@@ -52,6 +56,9 @@ class LiveExecutor:
     def latency_ms(self) -> Floats:
         recent = {name: replica_set.latency_ms() for name, replica_set in self.pool.items()}
         return np.array([recent.get(e.name) or e.latency_ms or 0.0 for e in self.bundle.experts])
+
+    def overruns(self) -> list[float]:
+        return [self.pool[name].overrun if name in self.pool else 0.0 for name in self.bundle.names]
 
     def elapsed_ms(self) -> float:
         return (time.monotonic() - self.started) * 1000 + FINISHING_MS

@@ -23,6 +23,8 @@ ROUNDING = 1 + 1e-13  # 0.1 and 0.2 fit within 0.3
 
 
 class PolicyResolver:
+    """Checks a policy, and turns it into a point on the curve."""
+
     def __init__(self, bundle: Bundle, config: Config) -> None:
         self.bundle = bundle
         self._specs = config.experts
@@ -33,7 +35,7 @@ class PolicyResolver:
             rows = map(self.cost_model.apply, (bundle.trained, bundle.held_out))
             self.operating_points = OperatingPoints.measure(bundle.folds, *rows)
         self._loss_range = bundle.task.loss_range
-        if config.settings.task in ("regress", "generate"):
+        if config.settings.kind.answer != "label":
             self._loss_range = config.settings.loss_range or self._loss_range
         self.curve = self.operating_points.curve
         # Callers choose these keys, so only the latest are remembered.
@@ -51,7 +53,8 @@ class PolicyResolver:
             if given is not None and given * ROUNDING < (cheapest := least[available].min()):
                 raise InputError(
                     f"`{name}` is {given:.12g}, which affords no expert; "
-                    f"the least that would do is {cheapest:.12g}"
+                    f"the least that would do is {cheapest:.12g}",
+                    param=name,
                 )
 
     def check_input(self, policy: Policy, item: Input | None) -> None:
@@ -66,7 +69,9 @@ class PolicyResolver:
                 for name in self.bundle.names
             ]
             if not able.any():
-                raise InputError(f"`{need}` cannot be honoured: none of the experts supports it")
+                raise InputError(
+                    f"`{need}` cannot be honoured: none of the experts supports it", param=need
+                )
         return able
 
     def point(
@@ -87,7 +92,9 @@ class PolicyResolver:
     def _certify(self, tolerance: float) -> tuple[Point, str | None]:
         quality_gaps, loss_range = self.operating_points.quality_gaps, self._loss_range
         if loss_range is None:
-            raise InputError("`tolerance` needs `loss_range` in the config for this metric")
+            raise InputError(
+                "`tolerance` needs `loss_range` in the config for this metric", param="tolerance"
+            )
         costliest_first = self.curve.points[-2::-1]
         if count := count_certified(quality_gaps[-2::-1], tolerance, loss_range):
             return min(costliest_first[:count], key=lambda point: point.cost), None

@@ -1,12 +1,13 @@
 """One request on its way through the loop, and where it ends."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from experts.core.types import Options, Output
 from foe_service.bundle.pricing import CostEstimate
 from foe_service.core.policy import Policy
+from foe_service.core.prediction import Prediction
 from foe_service.engine.policy_resolver import ROUNDING, PolicyResolver
 from frugal.curve import Point
 from fuser.arrays import Bools, Floats
@@ -28,6 +29,8 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """What the planner said at one step."""
+
     ask: list[int]
     belief: Floats
     stop: str | None  # why nobody is asked
@@ -37,6 +40,8 @@ class Decision:
 
 @dataclass(slots=True)
 class Request:
+    """A request's policy and prices, and the outputs that it has so far."""
+
     id: str | None
     resolver: PolicyResolver
     policy: Policy
@@ -67,17 +72,6 @@ class Request:
         deadline_ms = self.policy.deadline_ms
         return math.inf if deadline_ms is None else deadline_ms - self.elapsed_ms
 
-    def options_for(self, decision: Decision) -> Options | None:
-        """An expert's text goes straight to the caller only if it is sure to be the answer."""
-        if not self.options or not (on_text := self.options.on_text):
-            return self.options
-
-        def relay(piece: str) -> None:
-            self.streamed = True
-            on_text(piece)
-
-        return replace(self.options, on_text=relay if decision.final else None)
-
     def add_note(self, note: str) -> None:
         self.note = f"{self.note}; {note}" if self.note else note
 
@@ -91,7 +85,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """Where the loop ended. Its JSON is a prediction."""
+    """Where the loop ended."""
 
     request: Request
     decision: Decision
@@ -107,25 +101,23 @@ class Result:
         cost = float(f"{spent:.12g}")
         return cap if cap is not None and cap < cost <= cap * (1 + 1e-11) else cost
 
-    def to_json(self) -> dict[str, Any]:
+    def prediction(self) -> Prediction:
         request, bundle = self.request, self.request.resolver.bundle
-        answer: dict[str, Any] = {"output": None, "confidence": None}
-        if self.answered:
-            answer = bundle.task.answer(self.decision.belief, request.outputs, bundle.names)
         names = bundle.names
-        fields = {
-            "id": request.id,
-            "output": answer.pop("output"),
-            "confidence": answer.pop("confidence"),
-            "cost": self.cost,
-            "queried": [names[a.expert] for a in request.attempts],
-            "failed": [names[a.expert] for a in request.attempts if a.failed],
-            "stop": self.decision.stop,
-        } | answer
+        fields: dict[str, Any] = {"output": None, "confidence": None}
+        if self.answered:
+            fields = bundle.task.answer(self.decision.belief, request.outputs, names)
         if cut := [names[k] for k, output in request.outputs.items() if output.input_truncated]:
             fields["input_truncated"] = cut
         if request.note:
             fields["note"] = request.note
         if request.policy.explain:
             fields["explain"] = request.steps
-        return fields
+        return Prediction(
+            id=request.id,
+            cost=self.cost,
+            queried=[names[a.expert] for a in request.attempts],
+            failed=[names[a.expert] for a in request.attempts if a.failed],
+            stop=self.decision.stop,
+            **fields,
+        )

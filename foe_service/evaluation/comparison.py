@@ -19,6 +19,7 @@ from foe_service.core.aio import in_order
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
+from foe_service.engine.runtime import Runtime
 from foe_service.evaluation.scores import aligned
 from foe_service.training.targets import labelled
 from fuser.arrays import Bools, Floats
@@ -27,6 +28,8 @@ from fuser.ensembles import ensembles, mixture_weights
 
 @dataclass(frozen=True)
 class Line:
+    """One method's figures."""
+
     method: str
     held_in: float | None
     unseen: float | None
@@ -46,6 +49,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Every method's figures, and the cells that they are split by."""
+
     held_in: list[str]
     unseen: list[str]
     lines: list[Line]
@@ -66,7 +71,7 @@ async def compare(
     budgets: Iterable[float],
 ) -> Comparison:
     """The weighted ensemble learns from the first bundle's rows, as its fuser did."""
-    if config.settings.task != "classify":
+    if config.settings.kind.answer != "label" or config.settings.kind.option_letters:
         raise config.error(("task",), "`compare` is for the task `classify`; use `foe eval`")
     engines = {title: _engine(bundle, config) for title, bundle in bundles.items()}
     scorer = _Scorer(config, labelled(records, config, ()))
@@ -93,16 +98,16 @@ async def compare(
         pool = list(engine.config.experts)
         for method, policy in policies.items():
             jobs = (engine.predict_record(record, policy) for record in records)
-            said = [result.to_json() async for result in in_order(jobs)]
-            answers, costs = [p["output"] for p in said], [p["cost"] for p in said]
-            calls = [len(p["queried"]) for p in said]
+            said = [result.prediction() async for result in in_order(jobs)]
+            answers, costs = [p.output for p in said], [p.cost for p in said]
+            calls = [len(p.queried) for p in said]
             lines.append(scorer.line(f"{title}: {method}", answers, pool, calls, costs))
     return Comparison(list(scorer.held_in), list(scorer.unseen), lines)
 
 
 def _engine(bundle: Bundle, config: Config) -> Engine:
     pool = {name: spec for name, spec in config.experts.items() if name in bundle.names}
-    return Engine(bundle, replace(config, experts=pool or config.experts))
+    return Engine(Runtime(bundle, replace(config, experts=pool or config.experts)))
 
 
 def _weights(bundle: Bundle, names: Sequence[str]) -> Floats:
@@ -114,6 +119,8 @@ def _weights(bundle: Bundle, names: Sequence[str]) -> Floats:
 
 
 class _Scorer:
+    """Turns a method's answers into its line."""
+
     def __init__(self, config: Config, records: Sequence[Record]) -> None:
         self._config, self._records = config, records
         self._files = {

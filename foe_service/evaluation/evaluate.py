@@ -56,7 +56,7 @@ class EvaluationRun:
     default: Point
 
 
-def cross_validated(bundle: Bundle, domains: Sequence[str | None] = ()) -> EvaluationRun:
+def cross_validate(bundle: Bundle, domains: Sequence[str | None] = ()) -> EvaluationRun:
     """As training measured it: each row is answered by models that did not train on it."""
     curve = bundle.operating_points.curve
     rows = bundle.cost_model(bundle.own_config()).apply(bundle.trained)
@@ -88,10 +88,10 @@ def _route(turns: Ints) -> Route:
 
 
 async def evaluate(engine: Engine, records: Sequence[Record], policy: Policy) -> EvaluationRun:
-    bundle, resolver, config = engine.bundle, engine.resolver, engine.config
+    bundle, resolver, config = engine.bundle, engine.runtime.resolver, engine.config
     metric = config.settings.metric or bundle.settings["metric"]
     config = replace(config, settings=config.settings.model_copy(update={"metric": metric}))
-    engine.check_records(records, policy)
+    engine.runtime.check_records(records, policy)
     # `predict` might answer with a text that has no score, so such a row cannot be judged.
     known, pairs = (
         config.experts.keys(),

@@ -13,6 +13,8 @@ PERCENTAGES = ("accuracy", "exact_match", "domain")
 
 @dataclass(frozen=True)
 class Score:
+    """The mean quality, cost and calls of one way of answering."""
+
     quality: float  # for `regress`, minus the mean squared error
     error: float  # the standard error of `quality`
     cost: float
@@ -54,6 +56,8 @@ def aligned(rows: list[list[str]]) -> str:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A policy's score, beside its baselines and the curve."""
+
     rows: int
     metric: str
     experts: dict[str, Score]  # each alone, on the rows where it was asked

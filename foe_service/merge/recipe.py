@@ -19,30 +19,42 @@ Layer = Annotated[int, Field(ge=0, le=10_000)]
 
 
 class _Keys(BaseModel):
+    """A part of a recipe, which refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid")
 
 
 class _Model(_Keys):
+    """An entry of `models`."""
+
     model: str
     parameters: dict[str, Any] | None = None
     examples: Path | None = None
 
 
 class _Source(_Model):
+    """An entry of a slice's `sources`."""
+
     layer_range: tuple[Layer, Layer]
 
 
 class _Slice(_Keys):
+    """An entry of `slices`."""
+
     sources: Annotated[list[_Source], Field(min_length=1)]
     parameters: dict[str, Any] | None = None
 
 
 class _Tokenizer(_Keys):
+    """The `tokenizer` key."""
+
     source: str = "union"
     pad_to_multiple_of: Annotated[int, Field(ge=1, le=65_536)] = 1
 
 
 class _Recipe(_Keys):
+    """The top level of a recipe."""
+
     merge_method: str
     models: list[_Model] = []
     slices: list[_Slice] = []
@@ -57,12 +69,16 @@ class _Recipe(_Keys):
 
 
 class _Entry(NamedTuple):
+    """A piece of a model, with its own examples."""
+
     piece: Piece
     examples: Path | None = None
 
 
 @dataclass(frozen=True)
 class RecipeFile:
+    """A checked recipe, with the paths of its examples."""
+
     recipe: Recipe
     examples: Path | None
     own_examples: Sequence[Path | None]  # of each model

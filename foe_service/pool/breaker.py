@@ -12,6 +12,8 @@ MAX_DOUBLINGS = 4
 
 @dataclass
 class Breaker:
+    """Counts a replica's failures, and says whether to call it."""
+
     max_failures: int
     first_wait_s: float
     failures: int = 0  # in a row

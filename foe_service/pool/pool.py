@@ -35,15 +35,30 @@ Outcome = Output | ExpertError | SetupError
 Start = Callable[[Config, str], list[Expert]]
 
 
+@dataclass(slots=True)
+class Ticket:
+    """The terms on which a call may start. Its owner can cancel it, and see whether it has."""
+
+    start_by: float = math.inf  # on the monotonic clock
+    heeds_breakers: bool = False
+    started: float | None = None  # while it is in flight
+
+    def cancel(self) -> None:
+        self.start_by = -math.inf
+
+
 @dataclass
 class ReplicaSet:
+    """One expert: its replicas, and how its calls have fared."""
+
     name: str
     spec: Spec
     parser: OutputParser
     replicas: deque[Replica]
     calls: int = 0
     failures: int = 0
-    overran: bool = False  # it has reported more tokens than are reserved for a call
+    warned: bool = False  # it has reported more tokens than are reserved for a call
+    overrun: float = 0.0  # the most that a call has cost beyond its meter's worst case
     healthy: bool = True  # its last call succeeded
     usual_s: float = math.inf  # how long its last answer took
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
@@ -55,21 +70,20 @@ class ReplicaSet:
     @property
     def alive(self) -> bool:
         """False once a model in this process can never answer again."""
-        return any(getattr(replica.expert, "alive", True) for replica in self.replicas)
+        return any(replica.expert.alive for replica in self.replicas)
 
     async def ask(
         self,
         inputs: Sequence[Input],
         options: Options | None = None,
-        may_start: Callable[[Replica], bool] = lambda _: True,
-        wait_s: float | None = None,
+        ticket: Ticket | None = None,
     ) -> list[Outcome]:
         """One call for all the inputs. Raises ExpertError if it fails as a whole.
 
-        There are no results if no replica had a place within `wait_s` at which it `may_start`.
+        There are no results if no replica had a slot for it on the ticket's terms.
         """
         started = time.monotonic()
-        outcome = await self._ask_any(inputs, options, may_start, wait_s)
+        outcome = await self._ask_any(inputs, options, ticket or Ticket())
         took_s, whole = time.monotonic() - started, isinstance(outcome, ExpertError)
         if outcome and (not whole or took_s >= self.spec.timeout_s):
             self.timings.append((started + took_s, took_s * 1000))
@@ -80,7 +94,7 @@ class ReplicaSet:
             self._note(failures=sum(not isinstance(result, Output) for result in outcome))
             self.usual_s = took_s if self.healthy else self.usual_s
         for item, result in zip(inputs, outcome, strict=False):
-            if isinstance(result, Output) and self.spec.cost.by_token and not self.overran:
+            if isinstance(result, Output) and self.spec.cost.by_token and not self.warned:
                 self._check_usage(item, options, result)
         return outcome
 
@@ -101,8 +115,7 @@ class ReplicaSet:
         self,
         inputs: Sequence[Input],
         options: Options | None,
-        may_start: Callable[[Replica], bool],
-        wait_s: float | None,
+        ticket: Ticket,
     ) -> list[Outcome] | ExpertError:
         """The least busy replica answers, or the next if it turns the call away unread."""
         self.replicas.rotate()
@@ -110,11 +123,14 @@ class ReplicaSet:
         limits_s = self.spec.timeout_s * len(inputs), max(STALL_S, STALL_TIMES * self.usual_s)
         outcome: list[Outcome] | ExpertError = []
         for replica in sorted(admitting or self.replicas, key=lambda replica: replica.busy):
+            wait_s = min(self.spec.timeout_s, max(ticket.start_by - time.monotonic(), 0))
             if not await replica.acquire(wait_s):
                 break
             try:
-                if not may_start(replica):
+                is_out = ticket.heeds_breakers and not replica.breaker.admits
+                if is_out or time.monotonic() >= ticket.start_by:
                     continue
+                ticket.started = ticket.started or time.monotonic()
                 self.calls += 0 if outcome else len(inputs)
                 said = await replica.ask(inputs, options, *limits_s)
             finally:
@@ -133,7 +149,7 @@ class ReplicaSet:
 
     def _check_usage(self, item: Input, options: Options | None, output: Output) -> None:
         if excess := self.spec.meter.under(options).exceeded_by(output, size_of(item, options)):
-            self.overran = True
+            self.warned = True
             log.warning(
                 "%s %s, so a cap on cost may not hold; check its `max_output_tokens` and, for the "
                 "`openai` kind, try the other `max_tokens_field`",
@@ -154,7 +170,7 @@ def start_replicas(config: Config, name: str) -> list[Expert]:
 
 def _replica(name: str, spec: Spec, expert: Expert) -> Replica:
     # A call that waited for a thread instead would be charged, and timed, without having run.
-    slots = spec.concurrency or getattr(expert, "threads", None) or CONCURRENCY
+    slots = spec.concurrency or expert.slots or CONCURRENCY
     return Replica(name, expert, Breaker(spec.breaker_failures, spec.breaker_wait_s), slots)
 
 

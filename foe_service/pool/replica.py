@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Replica:
+    """One copy of an expert, behind a breaker and a limit on calls."""
+
     name: str
     expert: Expert
     breaker: Breaker
@@ -32,7 +34,7 @@ class Replica:
             return 0.0
         return time.monotonic() - max(self._in_flight[0], self.answered_at)
 
-    async def acquire(self, within_s: float | None) -> bool:
+    async def acquire(self, within_s: float) -> bool:
         slots = self._semaphore()
         self.busy += 1
         try:

@@ -71,39 +71,36 @@ def create_app(gateway: Gateway) -> FastAPI:
         redoc_url=None,
     )
     handle_errors(app)
-    for_predict, for_batch, for_plan = example_bodies(gateway.engine.served_resolver)
+    for_predict, for_batch, for_plan = example_bodies(gateway.engine.runtime.served_resolver)
 
     @app.post("/v1/predict", response_model=Prediction, responses=REFUSED | UNANSWERED)
     async def predict(body: Annotated[PredictBody, for_predict]) -> Response:
         """Answer one input under a policy."""
-        result = await gateway.engine.predict(check_input(body.input), body, body.id)
+        result = await gateway.engine.predict(check_input(body.input), body.policy(), body.id)
         if not result.answered:
-            return problem_reply(503, NO_ANSWER, {"Retry-After": "2"}, **result.to_json())
-        return _reply(result.to_json())
+            return problem_reply(
+                503, NO_ANSWER, {"Retry-After": "2"}, **result.prediction().to_json()
+            )
+        return _reply(result.prediction().to_json())
 
     @app.post("/v1/predict/batch", response_model=Predictions, responses=REFUSED)
     async def predict_batch(body: Annotated[BatchBody, for_batch]) -> Response:
         """Answer many inputs, each under the same policy. A bad one fails alone."""
-        engine = gateway.engine
-        engine.live_resolver.check_input(body, "")
+        engine, policy = gateway.engine, body.policy()
+        engine.runtime.live_resolver.check_input(policy, "")
         ids = [None] * len(body.inputs) if body.ids is None else body.ids
         if len(ids) != len(body.inputs):
             raise InputError(f"there are {len(ids)} `ids` for {len(body.inputs)} `inputs`")
 
-        async def one(item: Any, id: str | None) -> dict[str, Any]:
+        async def one(item: Any, id: str | None) -> Prediction:
             try:
-                return (await engine.predict(check_input(item), body, id)).to_json()
+                return (await engine.predict(check_input(item), policy, id)).prediction()
             except InputError as error:
-                nothing: dict[str, Any] = {
-                    "output": None,
-                    "confidence": None,
-                    "cost": 0.0,
-                    "queried": [],
-                    "failed": [],
-                }
-                return {"id": id, **nothing, "stop": "error", "error": problem(422, str(error))}
+                return Prediction.refused(id, problem(422, str(error)))
 
-        return _reply({"predictions": [p async for p in in_order(map(one, body.inputs, ids))]})
+        return _reply(
+            {"predictions": [p.to_json() async for p in in_order(map(one, body.inputs, ids))]}
+        )
 
     @app.post("/v1/plan", response_model=PlanReply, responses=REFUSED)
     async def plan(body: Annotated[PlanBody, for_plan]) -> Response:
@@ -114,9 +111,9 @@ def create_app(gateway: Gateway) -> FastAPI:
             raise InputError(f"outputs: no expert is called {name!r}{suggestion(name, known)}")
         outputs = parse_outputs(body.outputs, engine.config.parsers)
         item = None if body.input is None else check_input(body.input)
-        result = engine.plan(outputs, item, body, body.id)
+        result = engine.plan(outputs, item, body.policy(), body.id)
         ask = [engine.bundle.names[expert] for expert in result.decision.ask]
-        return _reply(result.to_json() | {"next": ask})
+        return _reply(result.prediction().to_json() | {"next": ask})
 
     add_chat_routes(app, gateway)
     add_status_routes(app, gateway)

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import Body
 
+from experts.core.tasks import TASKS
 from experts.core.types import Input
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
@@ -35,7 +36,9 @@ def example_bodies(resolver: PolicyResolver) -> tuple[Any, Any, Any]:
     """For /v1/predict, /v1/predict/batch and /v1/plan."""
     bundle = resolver.bundle
     budget = float(f"{1.5 * resolver.curve.default.cost:.2g}")
-    said: dict[str, Any] = {"value": 0.6} if bundle.settings["task"] == "regress" else {"text": "…"}
+    said: dict[str, Any] = (
+        {"value": 0.6} if TASKS[bundle.settings["task"]].answer == "number" else {"text": "…"}
+    )
     if labels := bundle.settings["labels"]:
         said = {"label": labels[0], "confidence": 0.6}
     expert = bundle.names[resolver.cost_model.available.argmax()]

@@ -7,6 +7,7 @@ bundle changes ends on the bundle that it began with.
 import asyncio
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
+from foe_service.engine.runtime import Runtime
 from foe_service.rest.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -26,12 +28,16 @@ Stamps = set[tuple[str, int, int]]
 
 
 class Gateway:
+    """Holds the engine that serves, and swaps it when the bundle changes."""
+
     def __init__(
         self,
-        engine: Engine,
+        runtime: Runtime,
         folder: Path,
         config: Path | None = None,
         examples: Sequence[Input] = (),
+        steer: bool = True,
+        ceiling: float | None = None,
     ) -> None:
         """`config` is read again with each new bundle, which may know other experts."""
         self.metrics = Metrics()
@@ -40,7 +46,10 @@ class Gateway:
         self._config = config
         self._refused = False
         self._seen = self._look()
-        self.engine = self._ready(engine)
+        engine = Engine(
+            runtime, steer, ceiling, heeds_breakers=True, observe=self.metrics.predicted
+        )
+        self.engine = _warmed_up(engine)
 
     async def watch(self) -> None:
         while True:
@@ -68,22 +77,22 @@ class Gateway:
 
     def _load(self) -> Engine:
         config = load_config(self._config) if self._config else None
-        return self._ready(self.engine.successor(load_bundle(self._folder), config))
-
-    def _ready(self, engine: Engine) -> Engine:
-        """Experts load and curves are measured now, so that no request waits for them."""
-        resolver = engine.served_resolver
-        if engine.pool and engine.ceiling is not None:
-            resolver.check_input(Policy.of(max_cost=engine.ceiling), "")
-        engine.plan({}, None, Policy.of(), None)
-        engine.observe = self.metrics.predicted
-        engine.heeds_breakers = True
-        return engine
+        runtime = self.engine.runtime.successor(load_bundle(self._folder), config)
+        return _warmed_up(replace(self.engine, runtime=runtime))
 
     def _look(self) -> tuple[Stamps, Stamps]:
         """The arrays count too: a bundle that is being copied is whole only once they are in."""
         files = chain(self._folder.glob("*.json"), self._folder.glob("arrays-*.npz"))
         return _stamps(files), _stamps(filter(None, [self._config]))
+
+
+def _warmed_up(engine: Engine) -> Engine:
+    """Experts load and curves are measured now, so that no request waits for them."""
+    resolver = engine.runtime.served_resolver
+    if engine.runtime.pool and engine.ceiling is not None:
+        resolver.check_input(Policy.of(max_cost=engine.ceiling), "")
+    engine.plan({}, None, Policy.of(), None)
+    return engine
 
 
 def _stamps(paths: Iterable[Path]) -> Stamps:

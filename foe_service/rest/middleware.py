@@ -41,6 +41,8 @@ _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], 
 
 @dataclass(frozen=True)
 class Access:
+    """Who may call a server, and its limits."""
+
     keys: tuple[bytes, ...] = field(repr=False)  # none: anyone may call
     max_body_mb: float
     max_requests: int
@@ -58,6 +60,8 @@ class Access:
 
 @dataclass
 class Middleware:
+    """Admits or refuses each request, and logs it."""
+
     app: ASGIApp
     access: Access
     observe: Callable[[str, int, float], None] | None = None  # route, status, seconds
@@ -157,6 +161,8 @@ class Middleware:
 
 @dataclass
 class _Reply:
+    """Sends a reply with its request id, and notes its status."""
+
     send: Send
     status: int = HUNG_UP
     over: bool = False

@@ -1,7 +1,6 @@
 """Every error as RFC 9457 problem details, or on OpenAI's routes in OpenAI's shape."""
 
 import json
-import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, get_type_hints
@@ -64,8 +63,7 @@ def error_reply(
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(InputError)
     async def refused(request: Request, error: InputError) -> Response:
-        named = re.match(r"`(\w+)`", str(error))
-        param = named[1] if named else None
+        param = error.param
         # OpenAI's clients expect 400 for a setting of theirs; a policy is refused as on any route.
         is_theirs = _is_chat(request.scope) and param not in Policy.model_fields
         return error_reply(request.scope, 400 if is_theirs else 422, str(error), param=param)

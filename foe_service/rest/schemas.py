@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from experts.core.types import Input, Name, Output
-from foe_service.core.policy import Policy
+from foe_service.core.policy import PolicyFields
 from foe_service.core.prediction import EXAMPLE, Prediction
 
 MAX_INPUTS = 1000
@@ -18,17 +18,23 @@ AnyInput = Annotated[
 Id = Annotated[Name | None, Field(description="Echoed in the reply, and seeds a budget's draw.")]
 
 
-class PredictBody(Policy):
+class PredictBody(PolicyFields):
+    """One input, and a policy."""
+
     input: AnyInput
     id: Id = None
 
 
-class BatchBody(Policy):
+class BatchBody(PolicyFields):
+    """Many inputs, and one policy for each of them."""
+
     inputs: Annotated[list[AnyInput], Field(max_length=MAX_INPUTS)]
     ids: Annotated[list[Id] | None, Field(max_length=MAX_INPUTS)] = None
 
 
-class PlanBody(Policy):
+class PlanBody(PolicyFields):
+    """The outputs so far, and a policy."""
+
     outputs: dict[str, SkipValidation[Output | None]] = Field(
         {}, description="What each expert has said so far; null if it failed."
     )
@@ -48,10 +54,14 @@ class Problem(BaseModel):
 
 
 class Predictions(BaseModel):
+    """One prediction for each input, in order."""
+
     predictions: list[Prediction]
 
 
 class PlanReply(Prediction):
+    """The answer so far, and whom to ask next."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [EXAMPLE | {"next": []}]})
 
     next: list[str] = Field(description="Whom to ask now; empty when done.")

@@ -5,7 +5,6 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, disable_created_metrics, generate_latest
 
-from foe_service.core.defaults import SAMPLES
 from foe_service.engine.policy_resolver import PolicyResolver
 from foe_service.evaluation.scores import Score
 from foe_service.pool.pool import ReplicaSet
@@ -19,7 +18,7 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/v1/bundle")
     async def bundle() -> dict[str, Any]:
         """What was trained, and the cost-quality curve at today's prices."""
-        return describe_bundle(gateway.engine.served_resolver) | {
+        return describe_bundle(gateway.engine.runtime.served_resolver) | {
             "max_cost": gateway.engine.ceiling
         }
 
@@ -31,12 +30,12 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/v1/examples")
     async def examples() -> dict[str, Any]:
         """Inputs to try: those of `--examples`, or else a text that suits the task."""
-        return {"inputs": gateway.examples or [SAMPLES[gateway.engine.config.settings.task]]}
+        return {"inputs": gateway.examples or [gateway.engine.config.settings.kind.sample]}
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """For Prometheus."""
-        gateway.metrics.look_at(gateway.engine.pool)
+        gateway.metrics.look_at(gateway.engine.runtime.pool)
         text = generate_latest(gateway.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -48,7 +47,7 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/readyz", response_model=None)
     async def readyz() -> dict[str, str] | Response:
         """The bundle is loaded, and the models in this process work. Workers have their own."""
-        if not all(replica_set.alive for replica_set in gateway.engine.pool.values()):
+        if not all(replica_set.alive for replica_set in gateway.engine.runtime.pool.values()):
             return problem_reply(503, "a model in this process has died; restart it")
         return {"status": "ready"}
 
@@ -68,7 +67,10 @@ def describe_bundle(resolver: PolicyResolver) -> dict[str, Any]:
 def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
     engine, spend, experts = gateway.engine, gateway.metrics.spend_by_expert(), []
     for profile in engine.bundle.experts:
-        spec, replica_set = engine.config.experts.get(profile.name), engine.pool.get(profile.name)
+        spec, replica_set = (
+            engine.config.experts.get(profile.name),
+            engine.runtime.pool.get(profile.name),
+        )
         status = _status(replica_set) if replica_set else "recorded" if spec else "removed"
         fingerprint = spec.fingerprint if spec else None
         experts.append(

@@ -20,6 +20,8 @@ BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5,
 
 
 class WorkerMetrics:
+    """A worker's counters, gauges and histograms."""
+
     def __init__(self, hosts: Mapping[str, Host]) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from experts.core.inputs import is_chat
-from foe_service.bundle.bundle import Bundle, Profile
+from foe_service.bundle.bundle import Bundle, Profile, TrainingSummary
 from foe_service.bundle.dataset import Dataset, commonest_fingerprint, usable
 from foe_service.bundle.pricing import CostModel
 from foe_service.config.loader import Config
@@ -19,11 +19,13 @@ from frugal.calibration import Folds, OperatingPoints
 from frugal.forecasters import DEFAULT_FORECASTER, FORECASTERS
 from frugal.planner import Planner
 from fuser.arrays import Ints
+from fuser.evidence import Evidence
 from fuser.fuser import CrossFit
 from fuser.input_encoder import InputEncoder
 from fuser.network import one_thread_each
 from fuser.scorers.simple import solo_qualities
 from fuser.selection import FOLDS, SCORERS, choose_fuser
+from fuser.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -44,77 +46,82 @@ class Training:
     domains: list[str | None]  # of the rows in `bundle.trained`
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """Records as arrays, the rows to fit on before the held-out ones."""
+
+    config: Config
+    fitting: list[Record]
+    task: Task
+    input_encoder: InputEncoder
+    dataset: Dataset
+
+
 def train(
-    config: Config,
-    records: Sequence[Record],
-    fuser: str | None = None,
-    planner: str | None = None,
-    seed: int = 0,
-) -> Bundle:
-    return run(config, records, fuser, planner, seed).bundle
-
-
-def run(
     config: Config, records: Sequence[Record], fuser: str | None, planner: str | None, seed: int
 ) -> Training:
     _check_choice("fuser", fuser, SCORERS)
     _check_choice("planner", planner, FORECASTERS)
-    if fuser == "linear" and config.settings.task != "regress":
+    if fuser == "linear" and config.settings.kind.answer != "number":
         raise InputError("the fuser 'linear' is only for the task `regress`")
-    names = list(config.experts)
-    config = with_metric(config, records)
-    fitting, held_out = _split(config, labelled(records, config, names), seed)
+    encoded = encode(with_metric(config, records), records, seed)
+    with one_thread_each():
+        crossfit, losses = fit_fuser(encoded, fuser, seed)
+        folds = fit_planner(encoded, crossfit, planner or DEFAULT_FORECASTER, seed)
+    summary = TrainingSummary(
+        seed=seed,
+        rows=len(encoded.fitting),
+        held_out_rows=len(encoded.dataset) - len(encoded.fitting),
+        quality=quality_name(encoded.config, records),
+        fuser=crossfit.fusers[0].scorer.name,
+        planner=folds.pooled.forecaster.name,
+        reads_input=bool(crossfit.examples.evidence.input_features.size),
+        on_chats=any(is_chat(record.input) for record in records),
+        candidates=losses,
+    )
+    return assemble(encoded, crossfit, folds, summary)
 
+
+def encode(config: Config, records: Sequence[Record], seed: int) -> Encoded:
+    names = list(config.experts)
+    fitting, held_out = _split(config, labelled(records, config, names), seed)
     task = fit_task(config, fitting, [usable(record, names) for record in fitting])
     inputs = (record.load_input() for record in fitting if config.settings.read_input)
-    input_encoder, own_features = InputEncoder.fit(inputs, seed)
-    dataset = Dataset.encode([*fitting, *held_out], names, task, input_encoder)
-    for row, own in own_features.items():
-        dataset.examples.evidence.input_features[row] = own
-    examples = replace(dataset.examples, evidence=dataset.examples.evidence.compact())
+    encoder, known = InputEncoder.fit(inputs, seed)
+    dataset = Dataset.encode([*fitting, *held_out], names, task, encoder, known)
+    return Encoded(config, fitting, task, encoder, dataset.changed(Evidence.compact))
 
-    with one_thread_each():
-        log.info("Choosing the fuser by cross-validation on %d rows", len(fitting))
-        crossfit, losses = choose_fuser(task, examples.take(slice(len(fitting))), seed, fuser)
-        log.info("Training the planner for the fuser %r", crossfit.fusers[0].scorer.name)
-        kind = FORECASTERS[planner or DEFAULT_FORECASTER]
-        prices = CostModel.of(config.experts, names, dataset, dataset).expected
-        forecasters = kind.fit_folds(crossfit, prices, seed)
-    folds = Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
-    if not crossfit.examples.evidence.input_features.size:
-        input_encoder = InputEncoder.blank()
-        examples = replace(examples, evidence=examples.evidence.without_input_features())
 
+def fit_fuser(encoded: Encoded, name: str | None, seed: int) -> tuple[CrossFit, dict[str, float]]:
+    log.info("Choosing the fuser by cross-validation on %d rows", rows := len(encoded.fitting))
+    return choose_fuser(encoded.task, encoded.dataset.examples.take(slice(rows)), seed, name)
+
+
+def fit_planner(encoded: Encoded, crossfit: CrossFit, name: str, seed: int) -> Folds:
+    log.info("Training the planner for the fuser %r", crossfit.fusers[0].scorer.name)
+    experts, dataset = encoded.config.experts, encoded.dataset
+    prices = CostModel.of(experts, list(experts), dataset, dataset).expected
+    forecasters = FORECASTERS[name].fit_folds(crossfit, prices, seed)
+    return Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
+
+
+def assemble(
+    encoded: Encoded, crossfit: CrossFit, folds: Folds, summary: TrainingSummary
+) -> Training:
     log.info("Measuring the cost-quality curve")
-    dataset = replace(dataset, examples=examples)
+    config, fitting, names = encoded.config, encoded.fitting, list(encoded.config.experts)
+    encoder, dataset = encoded.input_encoder, encoded.dataset
+    if not summary["reads_input"]:
+        encoder, dataset = InputEncoder.blank(), dataset.changed(Evidence.without_input_features)
     kept = _rows_to_keep(dataset, len(fitting), folds)
-    trained, held = map(dataset.take, kept)
-    cost_model = CostModel.of(config.experts, names, trained, costliest := dataset.costliest())
-    solo_quality = solo_qualities(task, crossfit.examples)
+    (trained, held_out), costliest = map(dataset.take, kept), dataset.costliest()
+    priced = CostModel.of(config.experts, names, trained, costliest).apply
+    points = OperatingPoints.measure(folds, priced(trained), priced(held_out))
+    qualities = zip(names, solo_qualities(encoded.task, crossfit.examples), strict=True)
+    profiles = tuple(_profile(config, fitting, *pair) for pair in qualities)
+    settings = config.settings.model_dump(mode="json")
     bundle = Bundle(
-        settings=config.settings.model_dump(mode="json"),
-        experts=tuple(
-            _profile(config, fitting, *pair) for pair in zip(names, solo_quality, strict=True)
-        ),
-        training={
-            "seed": seed,
-            "rows": len(fitting),
-            "held_out_rows": len(held_out),
-            "quality": quality_name(config, records),
-            "fuser": crossfit.fusers[0].scorer.name,
-            "planner": forecasters[0].name,
-            "reads_input": bool(input_encoder.centre.size),
-            "on_chats": any(is_chat(record.input) for record in records),
-            "candidates": losses,
-        },
-        input_encoder=input_encoder,
-        folds=folds,
-        trained=trained,
-        held_out=held,
-        costliest=costliest,
-        operating_points=OperatingPoints.measure(
-            folds, cost_model.apply(trained), cost_model.apply(held)
-        ),
+        settings, profiles, summary, encoder, folds, trained, held_out, costliest, points
     )
     return Training(bundle, crossfit, [fitting[row].domain for row in kept[0]])
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from foe_service.config.loader import Config
+from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record
 from foe_service.training.text_metrics import FROM_0_TO_1, load_metric, metric_for
@@ -24,7 +25,7 @@ MODEL_LABELLED = "model-labelled score"
 
 
 def with_metric(config: Config, records: Sequence[Record]) -> Config:
-    if config.settings.task != "generate":
+    if config.settings.kind.quality:
         return config
     settings = config.settings.model_copy(update={"metric": metric_for(config, records)})
     return replace(config, settings=settings)
@@ -35,7 +36,7 @@ def quality_name(config: Config, records: Sequence[Record]) -> str:
     if settings.metric == "recorded":
         judged = any(key.startswith("judge:") for record in records for key in record.fingerprints)
         return MODEL_LABELLED if judged else "score"
-    return settings.metric or ("RMSE" if settings.task == "regress" else "accuracy")
+    return settings.metric or settings.kind.quality or "score"
 
 
 def labelled(records: Sequence[Record], config: Config, names: Sequence[str]) -> list[Record]:
@@ -61,24 +62,43 @@ def labelled(records: Sequence[Record], config: Config, names: Sequence[str]) ->
 
 
 def fit_task(config: Config, records: Sequence[Record], rows: Sequence[Outputs]) -> Task:
-    settings, experts = config.settings, len(config.experts)
-    targets: list[Any] = [record.target for record in records]
-    if settings.task == "generate":
-        qualities = np.array(targets)
-        if np.nanmin(qualities) == np.nanmax(qualities):
-            raise InputError(
-                f"{records[0].path}: every text gets {np.nanmax(qualities):g} from the metric "
-                f"`{settings.metric}`, so there is nothing to learn"
-            )
-        short = settings.metric == "exact_match" or settings.answer_pattern is not None
-        loss_range = settings.loss_range or (1.0 if settings.metric in FROM_0_TO_1 else None)
-        return GenerationTask.fit(rows, qualities, short, loss_range)
-    if len(set(targets)) == 1 and settings.task != "choose":
-        raise InputError(
-            f"{records[0].path}: every `target` is {targets[0]!r}, so there is nothing to learn"
-        )
-    if settings.task == "regress":
-        return RegressionTask.fit(rows, targets, experts, settings.loss_range)
-    return (MultipleChoiceTask if settings.task == "choose" else ClassificationTask).fit(
-        settings.labels, rows, experts
-    )
+    settings, targets = config.settings, [record.target for record in records]
+    try:
+        return FITTERS[settings.task](settings, rows, targets, len(config.experts))
+    except InputError as error:
+        raise InputError(f"{records[0].path}: {error}, so there is nothing to learn") from None
+
+
+def _classify(
+    settings: Settings, rows: Sequence[Outputs], targets: list[Any], experts: int
+) -> Task:
+    _require_variety(targets)
+    return ClassificationTask.fit(settings.labels, rows, experts)
+
+
+def _choose(settings: Settings, rows: Sequence[Outputs], targets: list[Any], experts: int) -> Task:
+    return MultipleChoiceTask.fit(settings.labels, rows, experts)
+
+
+def _regress(settings: Settings, rows: Sequence[Outputs], targets: list[Any], experts: int) -> Task:
+    _require_variety(targets)
+    return RegressionTask.fit(rows, targets, experts, settings.loss_range)
+
+
+def _generate(
+    settings: Settings, rows: Sequence[Outputs], targets: list[Any], experts: int
+) -> Task:
+    qualities = np.array(targets)
+    if np.nanmin(qualities) == (best := np.nanmax(qualities)):
+        raise InputError(f"every text gets {best:g} from the metric `{settings.metric}`")
+    short = settings.metric == "exact_match" or settings.answer_pattern is not None
+    loss_range = settings.loss_range or (1.0 if settings.metric in FROM_0_TO_1 else None)
+    return GenerationTask.fit(rows, qualities, short, loss_range)
+
+
+def _require_variety(targets: list[Any]) -> None:
+    if len(set(targets)) == 1:
+        raise InputError(f"every `target` is {targets[0]!r}")
+
+
+FITTERS = {"classify": _classify, "choose": _choose, "regress": _regress, "generate": _generate}

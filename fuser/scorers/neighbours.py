@@ -47,6 +47,8 @@ class Index:
 
 @dataclass(frozen=True)
 class Neighbours:
+    """Answers as the nearest training rows' targets do."""
+
     name: ClassVar[str] = "neighbours"
     index: Index
     truth: Array

@@ -24,6 +24,8 @@ def schedule_for(rows: int) -> Schedule:
 
 @dataclass(frozen=True)
 class NeuralScorer:
+    """Trains and runs a network. A subclass says what it reads and what its outputs mean."""
+
     name: ClassVar[str]
     network: Network
 

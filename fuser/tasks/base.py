@@ -21,6 +21,8 @@ Outputs = Mapping[int, Output]
 
 @dataclass(frozen=True)
 class Examples:
+    """Evidence with the truth about each row."""
+
     evidence: Evidence
     truth: Array  # [rows, …], in the task's own form
     asked: Bools  # [rows, experts]: includes those who were asked and gave nothing usable
@@ -33,6 +35,8 @@ class Examples:
 
 
 class Task(Protocol):
+    """How outputs are encoded, and how answers are believed, scored and given."""
+
     @property
     def worst(self) -> float:
         """The quality of a row that gets no answer."""

@@ -32,6 +32,8 @@ def sureness(belief: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class ClassificationTask:
+    """A belief is a probability for each label."""
+
     labels: tuple[str, ...]
     scales: Scales
     top: int  # how many labels of an output are kept

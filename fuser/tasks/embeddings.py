@@ -16,6 +16,8 @@ Embedding = Sequence[float] | None
 
 @dataclass(frozen=True)
 class Projection:
+    """Maps one expert's embeddings to a few numbers."""
+
     directions: Floats  # [size of the embedding, dimensions]
     centre: Floats  # [dimensions]
 

@@ -27,6 +27,8 @@ UNSEEN = -1.0
 
 @dataclass(frozen=True)
 class GenerationTask:
+    """Chooses among the experts' texts."""
+
     short: bool  # answers are equal or not, rather than more or less alike
     worst: float
     best: float

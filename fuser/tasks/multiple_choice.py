@@ -15,6 +15,8 @@ from fuser.tasks.classification import ClassificationTask, sureness
 
 @dataclass(frozen=True)
 class MultipleChoiceTask(ClassificationTask):
+    """Classification among the letters that some expert gave."""
+
     answers_recur: ClassVar[bool] = False
 
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:

@@ -23,6 +23,8 @@ COVERAGE = 0.9
 
 @dataclass(frozen=True)
 class RegressionTask:
+    """Maps each expert's value to the target's scale, and blends them."""
+
     mean: float
     spread: float
     scales: Scales

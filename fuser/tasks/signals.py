@@ -20,6 +20,8 @@ SIGNALS = 3
 
 @dataclass(frozen=True)
 class Scales:
+    """The distribution of each expert's reported numbers."""
+
     quantiles: Floats  # [experts, QUANTILES]
 
     @classmethod

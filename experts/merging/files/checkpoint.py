@@ -29,6 +29,8 @@ _QUANTISED = "it is quantised; merge the weights it was made from, and quantise 
 
 @dataclass(frozen=True)
 class Stored:
+    """One tensor in a file."""
+
     key: str  # in the file
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -40,6 +42,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's config and tensors."""
+
     source: str  # as the recipe has it
     folders: tuple[Path, ...]  # an adapter's comes before its base's
     config: Any

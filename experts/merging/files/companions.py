@@ -44,6 +44,8 @@ def commonest_chat_template(models: Sequence[Checkpoint]) -> str | None:
 
 @dataclass(frozen=True)
 class Companions:
+    """The files beside the weights, and the models that they come from."""
+
     donors: Sequence[Checkpoint]  # each kind of file comes from the first that has it
     changed_tokenizer: Any = None
 

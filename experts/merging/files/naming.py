@@ -15,6 +15,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 
 class Naming:
+    """How one architecture names its tensors, in files and once loaded."""
+
     def __init__(self, config: Any) -> None:
         name = (config.architectures or [""])[0]
         if not (named := getattr(transformers, name, None)) and name:

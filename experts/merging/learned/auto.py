@@ -33,6 +33,8 @@ _NEED_A_BASE = ["task_arithmetic", "ties", "dare_linear", "adamerging"]
 
 @dataclass
 class _Sweep:
+    """The merges tried so far, and the best of them."""
+
     job: Job
     methods: Mapping[str, Method]
     study: Study

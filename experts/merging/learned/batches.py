@@ -35,6 +35,8 @@ class Row(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """Some examples, and their padded tensors."""
+
     rows: Sequence[Row]
     tensors: dict[str, Tensor]
 
@@ -44,6 +46,8 @@ class Batch(NamedTuple):
 
 
 class Encoder(Protocol):
+    """Turns an example into a model's tensors."""
+
     def __call__(self, item: Input, target: Any) -> Row: ...
 
 

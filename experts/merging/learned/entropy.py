@@ -19,6 +19,8 @@ _CHECKS = 10
 
 
 class Tuning(NamedTuple):
+    """The rows and settings that a merge is tuned with."""
+
     fitting: Sequence[Sequence[Row]]
     held_out: Sequence[Sequence[Row]]
     steps: int
@@ -27,6 +29,8 @@ class Tuning(NamedTuple):
 
 
 class Kept(NamedTuple):
+    """The step of tuning whose result was kept, and its score."""
+
     step: int
     score: float
     score_at_start: float

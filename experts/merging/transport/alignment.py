@@ -25,6 +25,8 @@ Batches = Iterable[Mapping[str, Tensor]]
 
 @dataclass(frozen=True)
 class Matching:
+    """The settings for matching two models' neurons."""
+
     epsilon: float | None = None  # without it, plans are hard
     by_activations: bool = False
     # How the plans of a branch and of the path around it combine. `single` gives both the same.
@@ -43,6 +45,8 @@ def align(source: Any, anchor: Any, matching: Matching, batches: Batches = ()) -
 
 
 class _Aligner:
+    """Rewrites one model in the anchor's neurons, layer by layer."""
+
     def __init__(self, source: Any, anchor: Any, matching: Matching, batches: Batches) -> None:
         self.source, self.anchor = Anatomy(source), Anatomy(anchor)
         self.result = Anatomy(copy.deepcopy(anchor))

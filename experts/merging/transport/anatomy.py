@@ -11,6 +11,8 @@ ARCHITECTURES = ("BertForSequenceClassification", "ViTForImageClassification")
 
 
 class Layer(NamedTuple):
+    """The parts of one transformer layer."""
+
     query: nn.Linear
     key: nn.Linear
     value: nn.Linear
@@ -22,6 +24,8 @@ class Layer(NamedTuple):
 
 
 class Anatomy:
+    """The parts of a whole model."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
         # ViT normalises what enters a branch, and BERT the sum that leaves it.

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from experts.core.parser import OutputParser
 from experts.core.prompts import messages_for
-from experts.core.types import ExpertError, Input, Options, OutageError, Output
+from experts.core.types import Expert, ExpertError, Input, Options, OutageError, Output
 from experts.remote.errors import BLAMING_INPUT, Refusal
 from experts.remote.http import Endpoint, chunks, whole
 from experts.remote.openai.logprobs import Lettering
@@ -27,7 +27,7 @@ FIXES = {
 }
 
 
-class OpenAIClient:
+class OpenAIClient(Expert):
     """One HTTP request for each input."""
 
     def __init__(self, spec: OpenAISpec, url: str, key: str | None, parser: OutputParser) -> None:

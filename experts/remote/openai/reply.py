@@ -14,6 +14,8 @@ MIN_LOGPROB = -30.0  # -9999 stands for "very unlikely", and would swamp a mean
 
 
 class Token(BaseModel):
+    """One token of a reply, with its log-probability and its alternatives."""
+
     token: str = ""
     logprob: float | None = None
     top_logprobs: list["Token"] | None = None
@@ -25,10 +27,14 @@ class Token(BaseModel):
 
 
 class _Logprobs(BaseModel):
+    """A choice's tokens."""
+
     content: list[Token] | None = None
 
 
 class _Message(BaseModel):
+    """A message, or a piece of one."""
+
     content: str | list[dict[str, Any]] | None = None
     tool_calls: list[dict[str, Any]] | None = None
 
@@ -40,18 +46,24 @@ class _Message(BaseModel):
 
 
 class _Choice(BaseModel):
+    """One completion in a reply."""
+
     message: _Message | None = Field(None, validation_alias=AliasChoices("message", "delta"))
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
 
 class _Usage(BaseModel):
+    """The tokens that the provider counted."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
 
 
 class _Event(BaseModel):
+    """A whole reply, or one event of a stream."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -59,6 +71,8 @@ class _Event(BaseModel):
 
 @dataclass
 class Reply:
+    """What has arrived of a chat completion."""
+
     key: str | None  # to keep out of errors
     on_text: Callable[[str], None] | None
     text: str = ""

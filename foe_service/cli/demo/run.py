@@ -14,7 +14,7 @@ from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 from foe_service.core.files import write_json_lines
 from foe_service.data.sources import Source
-from foe_service.engine.engine import Engine
+from foe_service.engine.runtime import Runtime
 from foe_service.rest.app import serve
 from foe_service.rest.examples import read_examples
 from foe_service.rest.gateway import Gateway
@@ -42,9 +42,9 @@ def run(folder: Path | None, address: tuple[str, int] | None, access: Access) ->
             body = json.dumps({"input": unseen, "budget": BUDGET}, separators=(",", ":"))
             header = "-H 'Content-Type: application/json'"
             print(f"curl {url_of(listener)}/v1/predict {header} -d '{body}'\n", flush=True)
-            engine = Engine(load_bundle(bundle), load_config(config), steer=True)
-            examples = read_examples(Source.of(folder / "unseen.jsonl"), engine.config)
-            serve(Gateway(engine, bundle, config, examples), listener, access)
+            runtime = Runtime(load_bundle(bundle), load_config(config))
+            examples = read_examples(Source.of(folder / "unseen.jsonl"), runtime.config)
+            serve(Gateway(runtime, bundle, config, examples), listener, access)
 
 
 def lay_out(folder: Path) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from experts.core.parser import TaskName
+from experts.core.tasks import TaskKind
 from experts.core.types import as_name
 from foe_service.core.errors import InputError, shorten
 from foe_service.core.files import parse_json
@@ -30,7 +30,7 @@ class Uncalculated(str):
     """A formula that was saved without its result."""
 
 
-def kind_of(place: Place, task: TaskName) -> str:
+def kind_of(place: Place, task: TaskKind) -> str:
     match place:
         case ("outputs", _, "probs", _):
             return "number"
@@ -39,13 +39,15 @@ def kind_of(place: Place, task: TaskName) -> str:
         case ("outputs",) | ("fingerprints",):
             return "json"
         case ("target",):
-            return {"regress": "number", "generate": "text"}.get(task, "label")
+            return task.answer
     return "text" if place == ("input",) else "name"
 
 
 @dataclass
 class Cells:
-    task: TaskName
+    """Reads the cells of one table."""
+
+    task: TaskKind
     separator: str = ""
     numbers: Callable[[], Iterable[Any]] = tuple  # all of the file's, to tell its decimal mark
 

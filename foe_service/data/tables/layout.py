@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 from unicodedata import normalize
 
-from experts.core.parser import TaskName
+from experts.core.tasks import TaskKind
 from experts.core.types import Output
 from foe_service.core.errors import InputError, shorten, suggestion
 
@@ -18,7 +18,6 @@ JSON = ":json"  # ends the name of a column whose cells hold JSON; alone, it is 
 FINGERPRINT = ".fingerprint"
 
 _FIELDS = (*Output.__dataclass_fields__, "failed")
-_ANSWERS = {"regress": "value", "generate": "text"}
 
 
 def fold(name: str) -> str:
@@ -58,6 +57,8 @@ def renaming(columns: Mapping[str, str], names: Collection[str]) -> dict[str, st
 
 
 class Column(NamedTuple):
+    """A column, and where its values go in a record."""
+
     name: str
     place: Place
     json: bool
@@ -69,7 +70,9 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    task: TaskName
+    """Tells what each column's name means."""
+
+    task: TaskKind
     experts: Collection[str]
     named: Mapping[str, str]  # from our key to the user's name
 
@@ -108,7 +111,7 @@ class Layout:
             if (expert := self._expert(".".join(parts[:cut]))) is None:
                 continue
             if cut == len(parts):
-                return ("outputs", expert, _ANSWERS.get(self.task, "label"))
+                return ("outputs", expert, self.task.field)
             field, label = fold(parts[cut]), parts[cut + 1 :]
             if field == "probs" and label:
                 return ("outputs", expert, field, ".".join(label).strip())

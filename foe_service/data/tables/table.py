@@ -42,6 +42,8 @@ def find_header(grid: Sequence[Line], layout: Layout) -> Header:
 
 @dataclass(frozen=True)
 class Table:
+    """Named columns, and rows with their line numbers."""
+
     path: Path
     names: Sequence[str]
     rows: Sequence[Line]  # an empty cell is None

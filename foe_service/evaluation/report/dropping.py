@@ -25,6 +25,8 @@ COST_SLACK = 0.05
 
 @dataclass(frozen=True)
 class Drop:
+    """What changes without some experts."""
+
     experts: list[str]
     quality: Estimate  # the change
     cost: Estimate  # the change
@@ -34,6 +36,8 @@ class Drop:
 
 @dataclass(frozen=True)
 class Dropping:
+    """Every drop that was tried, and the set that can go together."""
+
     rows: int
     quality: float  # with every expert
     allowance: float  # the loss of quality that counts as small

@@ -14,6 +14,8 @@ MIN_TO_ADVISE = 100  # on fewer rows, finding no difference says nothing
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean with its interval."""
+
     mean: float
     margin: float  # half the width of the 95% interval
 

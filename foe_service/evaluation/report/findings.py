@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 
+from experts.core.tasks import TASKS, TaskKind
+from foe_service.bundle.bundle import TrainingSummary
 from foe_service.evaluation.evaluate import EvaluationRun, Route
 from foe_service.evaluation.report.dropping import Dropping, try_dropping
 from foe_service.evaluation.report.estimate import MIN_TO_COMPARE, Estimate
@@ -36,6 +38,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class QueryPath:
+    """A sequence of experts that many requests asked."""
+
     experts: list[str] | None  # None for everyone at once
     goes_on: bool  # others are asked after these
     share: float
@@ -45,8 +49,10 @@ class QueryPath:
 
 @dataclass(frozen=True)
 class Findings:
-    task: str
-    training: dict[str, Any]
+    """The contents of each section of a report."""
+
+    task: TaskKind
+    training: TrainingSummary
     evaluation: Evaluation
     verdict: Verdict
     oracle: Estimate | None
@@ -61,7 +67,7 @@ class Findings:
     def of(cls, run: EvaluationRun, learning: Learning | None = None) -> Self:
         alone, paths, asked = _alone(run), _paths(run), _asked(run)
         return cls(
-            task=run.bundle.settings["task"],
+            task=TASKS[run.bundle.settings["task"]],
             training=run.bundle.training,
             evaluation=run.evaluation,
             verdict=_verdict(run, alone, paths[0]),

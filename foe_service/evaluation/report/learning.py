@@ -17,6 +17,8 @@ ENOUGH_JUDGED, MAX_JUDGED_PER_FOLD = 1000, 4000
 
 @dataclass(frozen=True)
 class Learning:
+    """A learning curve."""
+
     fuser: str
     quality: dict[int, Estimate]  # by the number of rows fitted on; empty if there are too few
     gains: list[Estimate]  # from each smaller number of rows to the largest

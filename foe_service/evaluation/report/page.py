@@ -17,7 +17,7 @@ def render(findings: Findings) -> str:
     evaluation = findings.evaluation
     best = evaluation.experts[evaluation.best_expert]
     unit = Unit(evaluation.metric, best.quality)
-    claims = unit if findings.task == "generate" else Unit("accuracy")
+    claims = unit if findings.task.answer == "text" else Unit("accuracy")
     return _template().render(
         vars(findings),
         best=best,
@@ -34,7 +34,9 @@ def _plots(findings: Findings, unit: Unit, claims: Unit) -> dict[str, Markup]:
     curve = partial(plots.curve, findings, unit)
     drawn = {"wide": plots.svg(curve, plots.WIDE), "narrow": plots.svg(curve, plots.NARROW)}
     if findings.reliability and len(findings.reliability.bins) > 1:
-        draw = partial(plots.calibration, findings.reliability, claims, findings.task == "regress")
+        draw = partial(
+            plots.calibration, findings.reliability, claims, findings.task.answer == "number"
+        )
         drawn["calibration"] = plots.svg(draw, plots.SMALL)
     if findings.learning and findings.learning.quality:
         drawn["learning"] = plots.svg(partial(plots.learning, findings.learning, unit), plots.SMALL)

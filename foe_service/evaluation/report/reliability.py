@@ -14,12 +14,16 @@ MAX_BINS, ROWS_PER_BIN = 8, 50
 
 @dataclass(frozen=True)
 class Bin:
+    """Predictions that claimed about the same."""
+
     place: float  # the mean claim; for `regress`, the mean half-width of the intervals
     actual: Estimate
 
 
 @dataclass(frozen=True)
 class Reliability:
+    """Claimed against actual quality, in all and by bin."""
+
     claimed: float
     actual: Estimate
     miss: float  # the mean distance of a bin from its claim

@@ -21,6 +21,8 @@ Grouping = Literal["domain", "class", "target", "agreement"]
 
 @dataclass(frozen=True)
 class Group:
+    """The quality of each expert on one group of rows."""
+
     name: str
     rows: int
     policy: float
@@ -31,6 +33,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Skills:
+    """The table of groups against experts."""
+
     by: Grouping
     groups: list[Group]
     groups_left_out: int

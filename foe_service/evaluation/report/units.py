@@ -31,6 +31,8 @@ def signed(text: str) -> str:
 
 @dataclass(frozen=True)
 class Unit:
+    """Writes one metric's values and differences."""
+
     metric: str
     typical: float = 1.0  # a quality, which sets the number of decimals
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from foe_service.core.errors import InputError
 from foe_service.core.files import replacing
-from foe_service.evaluation.evaluate import EvaluationRun, cross_validated
+from foe_service.evaluation.evaluate import EvaluationRun
 from foe_service.evaluation.report.findings import Findings
 from foe_service.evaluation.report.learning import Learning, learning_curve
 from foe_service.training.pipeline import Training
@@ -16,14 +16,14 @@ log = logging.getLogger(__name__)
 REPORT = "report.html"
 
 
-def add_report(training: Training, folder: Path) -> None:
+def add_report(training: Training, run: EvaluationRun, folder: Path) -> None:
     """The bundle is saved by now, and is worth more than its report: a failure only warns."""
     bundle, path = training.bundle, folder / REPORT
     log.info("Drawing %s", path)
     try:
         path.unlink(missing_ok=True)  # it describes the bundle that has just been replaced
         learning = learning_curve(training.crossfit, bundle.training["seed"])
-        write_report(cross_validated(bundle, training.domains), path, learning)
+        write_report(run, path, learning)
     except Exception as error:
         log.warning("The bundle is saved, but its report could not be written: %r", error)
 

@@ -21,11 +21,13 @@ def event(data: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Answer:
+    """A result in the terms of a chat."""
+
     result: Result
 
     @cached_property
     def _fields(self) -> dict[str, Any]:
-        return self.result.to_json()
+        return self.result.prediction().to_json()
 
     @property
     def foe(self) -> dict[str, Any]:
@@ -58,6 +60,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Completion:
+    """Writes one reply, under one id."""
+
     id: str = field(default_factory=lambda: f"chatcmpl-{uuid.uuid4().hex}")
     created: int = field(default_factory=lambda: int(time.time()))
 

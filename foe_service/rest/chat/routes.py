@@ -46,9 +46,11 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
         engine, options = gateway.engine, body.options()
         settings = engine.config.settings
         # Elsewhere an answer is read out of the text, so there may be none in it.
-        takes_any_text = settings.task == "generate" and settings.answer_pattern is None
+        takes_any_text = settings.kind.answer == "text" and settings.answer_pattern is None
         for name in () if takes_any_text else sorted(options.needs & options.features.keys()):
-            raise InputError(f"`{name}` needs the task `generate`, with no `answer_pattern`")
+            raise InputError(
+                f"`{name}` needs the task `generate`, with no `answer_pattern`", param=name
+            )
         if body.stream:
             return await _stream(engine, body, options, live=takes_any_text and not body.tools)
         answer = Answer(await _predict(engine, body, options))
@@ -63,7 +65,7 @@ async def _predict(engine: Engine, body: ChatBody, options: Options) -> Result:
     is_plain = not others and first["role"] == "user" and not media_in(first)
     if is_plain and not engine.bundle.training["on_chats"]:
         item = text_of(item) or ""  # as the experts got it in training
-    return await engine.predict(item, body.foe, body.foe.id, options)
+    return await engine.predict(item, body.foe.policy(), body.foe.id, options)
 
 
 async def _stream(engine: Engine, body: ChatBody, options: Options, live: bool) -> Response:

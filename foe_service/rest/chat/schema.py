@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from experts.core.prompts import media_in
 from experts.core.types import PENALTIES, Name, Options
 from foe_service.core.inputs import check_input
-from foe_service.core.policy import Policy
+from foe_service.core.policy import PolicyFields
 
 MODEL = "foe"
 
@@ -28,20 +28,26 @@ Penalty = Annotated[float | None, Field(ge=-2, le=2)]
 Cap = Annotated[int | None, Field(ge=1)]
 
 
-class ChatPolicy(Policy):
+class ChatPolicy(PolicyFields):
+    """The policy of a chat."""
+
     id: Name | None = Field(None, description="Echoed in the reply, and seeds a budget's draw.")
 
 
 class StreamOptions(BaseModel):
+    """What a stream should include."""
+
     include_usage: bool | None = None
 
 
 class ChatBody(BaseModel):
+    """A request in OpenAI's form, with the policy in `foe`."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     model: str = MODEL
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    foe: ChatPolicy = ChatPolicy.of()
+    foe: ChatPolicy = ChatPolicy.model_validate({})
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 

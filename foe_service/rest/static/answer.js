@@ -23,12 +23,12 @@ export function showPrediction(prediction, context) {
   const text = typeof output === "number" ? amount(output, DIGITS) : output;
   const headline = make(text.length > SHORT ? "p.output" : "p.output.short", text);
   headline.dir = "auto";
-  fill($("answer"), headline, make("p.sureness", sureness(prediction, context.bundle.task)));
+  fill($("answer"), headline, make("p.sureness", sureness(prediction)));
   fill($("trail"), probs && labelsOf(probs), trailOf(prediction, context));
 }
 
-function sureness({ confidence, interval, chosen }, task) {
-  if (task === "generate") return `From ${chosen}. Expected quality ${confidence.toFixed(2)}, on a scale of 0 to 1`;
+function sureness({ confidence, interval, chosen }) {
+  if (chosen) return `From ${chosen}. Expected quality ${confidence.toFixed(2)}, on a scale of 0 to 1`;
   if (!interval) return `${percent(confidence)} confident`;
   const [low, high] = interval.map((value) => amount(value, DIGITS));
   return `Between ${low} and ${high}, with ${amount(100 * confidence)}% confidence`;

@@ -17,8 +17,8 @@ export const sentence = (text) =>
   text.replace(/^./, (first) => first.toUpperCase()).replace(/`(\w+)`/g, "“$1”").replace(/\.?$/, ".");
 
 /** How a bundle's quality is named and written. For `regress` it is minus the squared error. */
-export function measureOf({ task, training }) {
-  if (task === "regress") {
+export function measureOf({ training }) {
+  if (training.quality === "RMSE") {
     return { name: "RMSE", show: (quality) => amount(Math.sqrt(Math.max(-quality, 0))) };
   }
   const name = training.quality.replace("_", " ");

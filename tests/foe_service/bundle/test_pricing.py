@@ -17,6 +17,7 @@ from foe_service.core.policy import Policy
 from foe_service.data.records import read_records
 from foe_service.data.sources import Source
 from foe_service.engine.engine import Engine
+from foe_service.engine.runtime import Runtime
 from tests.support import crowd, llms
 from tests.support.provider import completion, refused
 
@@ -25,11 +26,11 @@ AT_ONCE = {"retry-after-ms": "0"}
 
 @pytest.fixture
 def engine(llm_project):
-    return Engine(load_bundle(llm_project.bundle), load_config(llm_project.config))
+    return Engine(Runtime(load_bundle(llm_project.bundle), load_config(llm_project.config)))
 
 
 def predict(engine, item="hi", **policy):
-    return asyncio.run(engine.predict(item, Policy(**policy))).to_json()
+    return asyncio.run(engine.predict(item, Policy(**policy))).prediction().to_json()
 
 
 def worst(engine, name, item="hi"):
@@ -43,7 +44,7 @@ def test_token_prices_replace_the_price_of_a_call():
 
 def test_the_expected_cost_follows_the_input(engine):
     for length in (20, 400):
-        expected = engine.resolver.cost_model.estimate("x" * length).expected
+        expected = engine.runtime.resolver.cost_model.estimate("x" * length).expected
         typical = [llms.bill(name, 10 + length / 4, 24.5) for name in llms.PRICES]
         assert expected == pytest.approx(typical, rel=0.15)
 
@@ -129,7 +130,7 @@ def test_no_request_passes_max_cost(engine, provider):
     async def all_at_once():
         return await asyncio.gather(*(engine.predict(*case) for case in cases.items()))
 
-    answers = [prediction.to_json() for prediction in asyncio.run(all_at_once())]
+    answers = [result.prediction().to_json() for result in asyncio.run(all_at_once())]
     for (item, policy), answer in zip(cases.items(), answers, strict=True):
         assert books.owed[item] - 1e-9 <= answer["cost"] <= policy.max_cost
         assert Counter(answer["queried"]) == +Counter(
@@ -153,14 +154,16 @@ def test_collect_keeps_within_max_spend_and_records_usage(engine, provider, tmp_
 
 def test_new_prices_need_no_retraining_and_replay_charges_as_the_curve_does(llm_project, tmp_path):
     bundle = load_bundle(llm_project.bundle)
-    engine = Engine(bundle, load_config(llms.write_config(tmp_path, "http://127.0.0.1", factor=3)))
+    engine = Engine(
+        Runtime(bundle, load_config(llms.write_config(tmp_path, "http://127.0.0.1", factor=3)))
+    )
     before = bundle.operating_points.curve.everyone.cost
-    assert engine.resolver.curve.everyone.cost == pytest.approx(3 * before)
+    assert engine.runtime.resolver.curve.everyone.cost == pytest.approx(3 * before)
     record = next(read_records(Source(llm_project.records), engine.config))
     cost = asyncio.run(engine.predict_record(record, Policy(all=True))).cost
     bills = [llms.bill(n, o.input_tokens, o.output_tokens) for n, o in record.outputs.items()]
     record.target = [1.0] * len(bills)
-    priced = engine.resolver.cost_model.apply(
+    priced = engine.runtime.resolver.cost_model.apply(
         Dataset.encode([record], bundle.names, bundle.task, bundle.input_encoder)
     )
     assert cost == pytest.approx(3 * sum(bills)) == priced.charge.sum()

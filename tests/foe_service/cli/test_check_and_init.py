@@ -1,10 +1,9 @@
 import re
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
-from experts.core.parser import TaskName
+from experts.core.tasks import TASKS
 from foe_service.config.loader import load_config
 
 MODELS = """
@@ -30,7 +29,7 @@ def folder(tmp_path, monkeypatch):
     Path("m.py").write_text(MODELS)
 
 
-@pytest.mark.parametrize("task", get_args(TaskName))
+@pytest.mark.parametrize("task", TASKS)
 def test_each_config_loads_and_so_do_its_commented_settings(foe, task):
     path = Path("new/foe.yaml")
     assert foe("init", "--task", task, "-c", path).status == 0

@@ -13,6 +13,7 @@ from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
+from foe_service.engine.runtime import Runtime
 from frugal.curve import Curve
 from tests.support import crowd
 
@@ -31,7 +32,7 @@ RECORDS = [record(item) for item in ITEMS]
 def run(engine, records, **policy):
     async def predict_all():
         jobs = (engine.predict_record(r, Policy(**policy)) for r in records)
-        return [prediction.to_json() async for prediction in in_order(jobs)]
+        return [result.prediction().to_json() async for result in in_order(jobs)]
 
     return asyncio.run(predict_all())
 
@@ -57,7 +58,7 @@ def repriced(config, **prices):
 
 @pytest.fixture(scope="module")
 def engine(bundle, config):
-    return Engine(bundle, config)
+    return Engine(Runtime(bundle, config))
 
 
 @pytest.mark.parametrize("budget", [0.1, 0.17, 0.5, 1.3, 3, 5.5, EVERYONE])
@@ -97,8 +98,8 @@ def test_a_running_server_holds_its_budget_when_the_hard_rows_come_last(bundle, 
     async def costs(engine):
         return [(await engine.predict(item, Policy(budget=1))).cost for item in items]
 
-    steered = asyncio.run(costs(Engine(bundle, config, steer=True)))
-    unsteered = asyncio.run(costs(Engine(bundle, config)))
+    steered = asyncio.run(costs(Engine(Runtime(bundle, config), steer=True)))
+    unsteered = asyncio.run(costs(Engine(Runtime(bundle, config))))
     assert np.mean(steered) == pytest.approx(1, rel=0.05)
     assert np.mean(steered[-250:]) < 1.2 < 1.5 < np.mean(unsteered[-250:])
 
@@ -119,21 +120,23 @@ def test_with_too_few_rows_tolerance_asks_everyone_and_says_why(engine):
 
 
 def test_changed_prices_need_no_retraining(bundle, config):
-    predictions = run(Engine(bundle, repriced(config, dear=0.05, cheap=4)), RECORDS, budget=0.4)
+    predictions = run(
+        Engine(Runtime(bundle, repriced(config, dear=0.05, cheap=4))), RECORDS, budget=0.4
+    )
     assert mean_cost(predictions) == pytest.approx(0.4, rel=0.12)
     assert {prediction["queried"][0] for prediction in predictions} == {"dear"}
 
 
 def test_a_removed_expert_is_planned_around_without_retraining(bundle, config):
-    engine = Engine(bundle, repriced(config, twin=None))
+    engine = Engine(Runtime(bundle, repriced(config, twin=None)))
     predictions = run(engine, RECORDS, budget=2)
     assert mean_cost(predictions) == pytest.approx(2, rel=0.12)
     assert not any("twin" in prediction["queried"] for prediction in predictions)
-    assert engine.resolver.curve.everyone.cost == pytest.approx(EVERYONE - 0.2)
+    assert engine.runtime.resolver.curve.everyone.cost == pytest.approx(EVERYONE - 0.2)
 
 
 def test_a_free_expert_makes_a_budget_of_zero_possible(bundle, config):
-    predictions = run(Engine(bundle, repriced(config, twin=0)), RECORDS[:50], budget=0)
+    predictions = run(Engine(Runtime(bundle, repriced(config, twin=0))), RECORDS[:50], budget=0)
     assert {tuple(prediction["queried"]) for prediction in predictions} == {("twin",)}
 
 
@@ -146,7 +149,7 @@ def test_an_output_that_reports_its_cost_is_charged_that(engine):
 def timed(bundle, config):
     """As if every expert had taken 40 ms in training, but `dear` 500."""
     experts = [replace(e, latency_ms=500.0 if e.name == "dear" else 40.0) for e in bundle.experts]
-    return Engine(replace(bundle, experts=tuple(experts)), config)
+    return Engine(Runtime(replace(bundle, experts=tuple(experts)), config))
 
 
 def test_a_short_deadline_asks_side_by_side_and_a_long_one_in_turn(timed):
@@ -171,8 +174,8 @@ def test_a_late_output_is_charged_and_not_used(timed):
 
 def test_a_live_request_is_answered_while_a_stalled_expert_is_still_at_work(bundle, config):
     release = threading.Event()
-    engine = Engine(bundle, config)
-    engine.pool["dear"].replicas[0].expert = FunctionExpert(
+    engine = Engine(Runtime(bundle, config))
+    engine.runtime.pool["dear"].replicas[0].expert = FunctionExpert(
         lambda inputs: release.wait(60) and ["red"], 1
     )
     try:
@@ -238,8 +241,8 @@ def test_the_dearest_report_in_any_record_is_reserved(project, foe, tmp_path):
 
 
 def test_an_expert_that_reports_more_than_was_reserved_passes_the_cap_only_once(bundle, config):
-    engine = Engine(bundle, config)
-    engine.pool["cheap"].replicas[0].expert = FunctionExpert(
+    engine = Engine(Runtime(bundle, config))
+    engine.runtime.pool["cheap"].replicas[0].expert = FunctionExpert(
         lambda _: [{"label": "red", "cost": 0.5}], 1
     )
     costs = [run(engine, [Record(input="a")], max_cost=0.3)[0]["cost"] for _ in range(3)]
@@ -256,6 +259,6 @@ def test_a_single_expert_is_an_operating_point_with_a_fallback(bundle, config):
     (dear,) = (point for point in curve.singles if bundle.names[point.first_expert] == "dear")
     assert (dear.cost, dear.calls) == (5, 1)
     only = replace(bundle.operating_points, curve=Curve((curve.everyone,), singles=(dear,)))
-    engine = Engine(replace(bundle, operating_points=only), config)
+    engine = Engine(Runtime(replace(bundle, operating_points=only), config))
     fine, broken = run(engine, [Record(input="a"), Record(input="break dear")], budget=5)
     assert (fine["queried"], broken["queried"]) == (["dear"], ["dear", "cheap"])

@@ -18,7 +18,8 @@ from foe_service.config.loader import config_of
 from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
 from foe_service.engine.engine import Engine
-from foe_service.evaluation.evaluate import cross_validated, evaluate
+from foe_service.engine.runtime import Runtime
+from foe_service.evaluation.evaluate import cross_validate, evaluate
 from foe_service.evaluation.report import page
 from foe_service.evaluation.report.findings import Findings
 from foe_service.evaluation.report.learning import learning_curve
@@ -69,8 +70,8 @@ def labelled_rows(count, **knows):
 
 def findings_of(rows, prices, fuser):
     config = config_of(pool(prices, task="classify", labels=LABELS))
-    trained = pipeline.run(config, read_collected(Source.of(rows), config), fuser, "knn", 0)
-    return Findings.of(cross_validated(trained.bundle, trained.domains))
+    trained = pipeline.train(config, read_collected(Source.of(rows), config), fuser, "knn", 0)
+    return Findings.of(cross_validate(trained.bundle, trained.domains))
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +121,7 @@ def test_a_recommended_budget_can_be_typed_in_and_covers_the_cost():
 
 def test_the_curve_is_the_one_that_budgets_are_met_from(bundle):
     frontier = bundle.operating_points.curve.frontier
-    shown = cross_validated(bundle).evaluation.curve
+    shown = cross_validate(bundle).evaluation.curve
     assert [(p.cost, p.quality) for p in shown] == [(p.cost, p.quality) for p in frontier]
 
 
@@ -142,14 +143,14 @@ def test_unanimous_rows_agree_most_even_when_they_are_nearly_all():
         for i in range(60)
     ]
     config = config_of(pool(dict.fromkeys("xyz", 1), task="choose"))
-    trained = pipeline.run(config, read_collected(Source.of(rows), config), "vote", "knn", 0)
-    groups = Findings.of(cross_validated(trained.bundle)).skills.groups
+    trained = pipeline.train(config, read_collected(Source.of(rows), config), "vote", "knn", 0)
+    groups = Findings.of(cross_validate(trained.bundle)).skills.groups
     assert {group.name: group.rows for group in groups} == {"Agree least": 10, "Agree most": 50}
 
 
 @pytest.mark.parametrize(("rows_won", "kind"), [(3, "no help"), (60, "better")])
 def test_a_gain_within_noise_is_no_help(bundle, rows_won, kind):
-    run = cross_validated(bundle)
+    run = cross_validate(bundle)
     examples, evaluation = run.rows.examples, run.evaluation
     alone = bundle.task.alone(examples.evidence, bundle.names.index("dear"))
     quality = bundle.task.quality(alone, examples.truth)
@@ -164,7 +165,7 @@ def test_a_gain_within_noise_is_no_help(bundle, rows_won, kind):
 
 def test_replayed_paths_are_those_of_the_request_loop(bundle, config):
     records = read_collected(Source.of(crowd.records(150, start=5000)), config)
-    run = asyncio.run(evaluate(Engine(bundle, config), records, Policy()))
+    run = asyncio.run(evaluate(Engine(Runtime(bundle, config)), records, Policy()))
     point = run.default
     turns = run.folds.replay(
         run.rows, np.array([point.cost_weight]), np.array([point.first_expert])
@@ -177,7 +178,7 @@ def test_replayed_paths_are_those_of_the_request_loop(bundle, config):
 
 
 def test_training_judges_out_of_fold_and_finds_false_confidence(bundle):
-    run = cross_validated(bundle)
+    run = cross_validate(bundle)
     answers = run.answers
     assert (bundle.task.quality(answers.belief, run.rows.examples.truth) == answers.quality).all()
     assert reliability(run).miss < 0.04

@@ -4,7 +4,7 @@ import openai
 import pytest
 from fastapi.testclient import TestClient
 
-from foe_service.engine.engine import Engine
+from foe_service.engine.runtime import Runtime
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
 from tests.support import llms
@@ -166,7 +166,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, provider, settings, 
 
 
 def test_for_a_class_task_the_content_is_the_label(project, bundle, config):
-    with TestClient(create_app(Gateway(Engine(bundle, config), project.bundle))) as http:
+    with TestClient(create_app(Gateway(Runtime(bundle, config), project.bundle))) as http:
         body = {"model": "foe", "messages": CHAT}
         reply = http.post("/v1/chat/completions", json=body).json()
         predicted = http.post("/v1/predict", json={"input": CHAT}).json()

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experts.core.types import BusyError, ExpertError, OutageError, Output
+from experts.core.types import BusyError, Expert, ExpertError, OutageError, Output
 from foe_service.bundle.store import save_bundle
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
+from foe_service.engine.runtime import Runtime
 from foe_service.pool import pool
 from foe_service.pool.breaker import Breaker
 from foe_service.rest.gateway import Gateway
@@ -22,11 +23,11 @@ from tests.support import crowd
 ALL = Policy(all=True)
 
 
-class Scripted:
+class Scripted(Expert):
     """Answers as the crowd does, unless it is given a `fault` to raise or a `gate` to wait at."""
 
     def __init__(self, name):
-        self.name, self.fault, self.gate = name, None, None
+        self.name, self.fault, self.gate, self.extra = name, None, None, {}
         self.calls = self.at_once = self.most_at_once = 0
 
     async def ask(self, inputs, options=None):
@@ -39,7 +40,7 @@ class Scripted:
             self.at_once -= 1
         if self.fault:
             raise self.fault
-        return [Output(**crowd.say(self.name, item)) for item in inputs]
+        return [Output(**crowd.say(self.name, item), **self.extra) for item in inputs]
 
 
 @pytest.fixture
@@ -48,23 +49,23 @@ def build(project, bundle, config):
         specs = {n: spec.model_copy(update=settings) for n, spec in config.experts.items()}
         experts = {name: [Scripted(name) for _ in range(replicas)] for name in specs}
         start = lambda _, name: experts[name]  # noqa: E731
-        engine = Engine(bundle, replace(config, experts=specs), True, ceiling, start)
-        return Gateway(engine, folder), experts
+        runtime = Runtime(bundle, replace(config, experts=specs), start)
+        return Gateway(runtime, folder, ceiling=ceiling), experts
 
     return build
 
 
 def ask(gateway, policy=ALL, item="ticket 1"):
-    return asyncio.run(gateway.engine.predict(item, policy)).to_json()
+    return asyncio.run(gateway.engine.predict(item, policy)).prediction().to_json()
 
 
 def metric(gateway, name, **labels):
-    gateway.metrics.look_at(gateway.engine.pool)
+    gateway.metrics.look_at(gateway.engine.runtime.pool)
     return gateway.metrics.registry.get_sample_value(f"foe_{name}", labels)
 
 
 def end_waits(gateway):
-    for replica_set in gateway.engine.pool.values():
+    for replica_set in gateway.engine.runtime.pool.values():
         for replica in replica_set.replicas:
             replica.breaker.next_trial = 0
 
@@ -117,13 +118,15 @@ def test_inputs_that_nobody_can_answer_open_no_breaker(build):
 
 
 def test_some_bad_inputs_in_a_batch_open_no_breaker(project, bundle, config):
-    gateway = Gateway(Engine(bundle, config), project.bundle)
+    gateway = Gateway(Runtime(bundle, config), project.bundle)
 
     async def batch():
         items = (f"ticket {i}" if i % 8 else "break dear" for i in range(64))
         return await asyncio.gather(*(gateway.engine.predict(item, ALL) for item in items))
 
-    assert sum(bool(answer.to_json()["failed"]) for answer in asyncio.run(batch())) == 8
+    assert (
+        sum(bool(answer.prediction().to_json()["failed"]) for answer in asyncio.run(batch())) == 8
+    )
     assert metric(gateway, "breakers_open", expert="dear") == 0
 
 
@@ -165,20 +168,21 @@ def test_a_replica_keeps_its_limit_when_the_other_is_down(build):
     assert (experts["dear"][1].calls, experts["dear"][1].most_at_once) == (12, 2)
 
 
-def test_a_plain_function_gets_as_many_places_as_threads(bundle, config):
-    assert [replica.slots for replica in Engine(bundle, config).pool["dear"].replicas] == [4]
+def test_a_plain_function_gets_as_many_slots_as_threads(bundle, config):
+    assert [replica.slots for replica in Runtime(bundle, config).pool["dear"].replicas] == [4]
 
 
 def test_an_overcharge_is_remembered_across_bundles(build, bundle):
-    engine = build()[0].engine
-    engine.live_resolver.cost_model.allow_for(bundle.names.index("dear"), 45)
-    answer = engine.successor(bundle, None).predict("x", Policy(max_cost=7))
-    assert asyncio.run(answer).cost == 1.3
+    gateway, experts = build()
+    experts["dear"][0].extra = {"cost": 50}
+    assert ask(gateway)["cost"] == 51.3
+    successor = Engine(gateway.engine.runtime.successor(bundle, None))
+    assert asyncio.run(successor.predict("x", Policy(max_cost=7))).cost == 1.3
 
 
 def test_mending_the_config_takes_up_the_bundle_that_it_held_back(project, bundle, tmp_path):
     folder, path = shutil.copytree(project.bundle, tmp_path / "b"), crowd.write_config(tmp_path)
-    gateway = Gateway(Engine(bundle, load_config(path)), folder, path)
+    gateway = Gateway(Runtime(bundle, load_config(path)), folder, path)
     seeds = []
     for change in (
         lambda: path.write_text("task: [oops"),
@@ -200,8 +204,10 @@ def test_with_everyone_down_nothing_is_spent(build):
 
 
 def test_a_files_rows_are_all_put_to_a_failing_expert(bundle, config):
-    engine = Engine(bundle, config)
-    answers = [asyncio.run(engine.predict("break dear", ALL)).to_json() for _ in range(8)]
+    engine = Engine(Runtime(bundle, config))
+    answers = [
+        asyncio.run(engine.predict("break dear", ALL)).prediction().to_json() for _ in range(8)
+    ]
     assert [answer["failed"] for answer in answers] == [["dear"]] * 8
 
 
@@ -225,7 +231,7 @@ def test_concurrency_is_limited_and_a_call_that_never_starts_is_free(build):
 
     assert (asyncio.run(crowded(ALL)), dear.most_at_once) == ([6.3] * 6, 2)
     dear.gate = asyncio.Event()
-    gateway.engine.pool["dear"].timings.clear()
+    gateway.engine.runtime.pool["dear"].timings.clear()
     assert asyncio.run(crowded(Policy(all=True, deadline_ms=500))) == [1.3] * 4 + [6.3] * 2
 
 
@@ -292,6 +298,6 @@ def test_a_broken_bundle_is_refused_and_a_new_one_taken_up(build, project, bundl
     for _ in range(2):
         asyncio.run(gateway.refresh())
     assert gateway.engine.bundle.training["seed"] == 7
-    assert gateway.engine.pool["dear"] is old.pool["dear"]
+    assert gateway.engine.runtime.pool["dear"] is old.runtime.pool["dear"]
     reloads = [metric(gateway, "bundle_reloads_total", outcome=o) for o in ("refused", "loaded")]
     assert reloads == [4, 1]

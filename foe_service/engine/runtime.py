@@ -1,0 +1,82 @@
+"""What outlives a request: the bundle, its live experts, and the curve at today's prices."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+
+from foe_service.bundle.bundle import Bundle
+from foe_service.bundle.compatibility import check_compatible
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError
+from foe_service.core.policy import Policy
+from foe_service.data.records import Record
+from foe_service.engine.policy_resolver import PolicyResolver
+from foe_service.pool.pool import Pool, Start, start_pool, start_replicas
+
+
+class Runtime:
+    """A bundle under a config. Experts start, and curves are measured, when first needed."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        config: Config | None = None,
+        start: Start = start_replicas,
+        inherited: Pool | None = None,
+    ) -> None:
+        self.bundle = bundle
+        self.config = config or bundle.own_config()
+        self._configured = config
+        self._start_replicas = start
+        self._inherited = inherited or {}
+        check_compatible(bundle, self.config)
+
+    @cached_property
+    def resolver(self) -> PolicyResolver:
+        """With every configured expert: for replay, and for callers who run experts themselves."""
+        return PolicyResolver(self.bundle, self.config)
+
+    @cached_property
+    def live_resolver(self) -> PolicyResolver:
+        """With the experts that can be asked here."""
+        if not self.pool:
+            raise InputError(
+                "no expert has a `kind` in the config, so none can be asked: only recorded "
+                "outputs and /v1/plan can be answered"
+            )
+        if len(self.pool) == self.resolver.cost_model.available.sum():
+            return self.resolver
+        live = {name: self.config.experts[name] for name in self.pool}
+        return PolicyResolver(self.bundle, replace(self.config, experts=live))
+
+    @property
+    def served_resolver(self) -> PolicyResolver:
+        return self.live_resolver if self.pool else self.resolver
+
+    @cached_property
+    def pool(self) -> Pool:
+        experts = self.config.experts
+        live = [name for name in self.bundle.names if name in experts and experts[name].kind]
+        new = [name for name in live if name not in self._inherited]
+        pool = self._inherited | start_pool(self.config, new, self._start_replicas)
+        return {name: pool[name] for name in live}
+
+    def successor(self, bundle: Bundle, config: Config | None) -> "Runtime":
+        """The same on another bundle. Unchanged experts are not started again."""
+        config, kept = config or self._configured, {}
+        if config and config.settings == self.config.settings:
+            kept = {n: e for n, e in self.pool.items() if config.experts.get(n) == e.spec}
+        return Runtime(bundle, config, self._start_replicas, kept)
+
+    def check_records(self, records: Iterable[Record], policy: Policy) -> None:
+        """Find what is wrong with any row before money is spent on the first."""
+        for record in records:
+            if record.outputs is None:
+                record.require_input()
+                if not self.pool:
+                    raise record.error("this row has no `outputs`, and no expert has a `kind`")
+            resolver = self.live_resolver if record.outputs is None else self.resolver
+            try:
+                resolver.check_input(policy, record.input)
+            except InputError as error:
+                raise record.error(str(error)) from None

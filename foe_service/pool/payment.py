@@ -1,0 +1,92 @@
+"""Paying for calls, for requests and `collect` alike: reserve, call, settle, and retry.
+
+Invariant: what is settled, plus a reservation for every call in flight or waiting to be retried, is
+within the account's cap. A call that never starts costs nothing.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from itertools import count, takewhile
+
+from experts.core.meter import Meter
+from experts.core.types import ExpertError, Input, Options
+from foe_service.pool.pool import Outcome, ReplicaSet, Ticket
+
+
+@dataclass(slots=True)
+class Account:
+    """Money under a cap."""
+
+    cap: float
+    spent: float = 0.0  # with the reservations that are still open
+    refused: bool = False  # a reservation did not fit
+
+    def reserve(self, amount: float) -> bool:
+        fits = self.spent + amount <= self.cap
+        self.spent += amount * fits
+        self.refused |= not fits
+        return fits
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One input for one expert, and what it may cost."""
+
+    input: Input
+    size: int
+    meter: Meter
+    reserved: float = 0.0  # the least to reserve, and then what was
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """One settled attempt at a call."""
+
+    call: Call
+    outcome: Outcome
+    cost: float
+    started: float
+    took_s: float
+    in_failed_batch: bool  # several inputs failed as a whole, so this one may be sound
+    retried: bool
+
+
+async def paid_attempts(
+    expert: ReplicaSet,
+    calls: Sequence[Call],
+    account: Account,
+    ticket: Ticket,
+    options: Options | None = None,
+) -> AsyncIterator[list[Receipt]]:
+    """The receipts of each attempt. The calls that the account affords go as one batch."""
+
+    def reserve(call: Call) -> bool:
+        call.reserved = max(call.reserved, call.meter.worst(call.size) + expert.overrun)
+        return account.reserve(call.reserved)
+
+    calls = list(takewhile(reserve, calls))
+    for attempt in count(1):
+        if not calls:
+            return
+        try:
+            outcomes, whole = await expert.ask([c.input for c in calls], options, ticket), False
+        except ExpertError as error:
+            outcomes, whole = [error] * len(calls), len(calls) > 1
+        account.spent -= sum(call.reserved for call in calls)
+        if (started := ticket.started) is None:
+            return
+        ticket.started, now = None, time.monotonic()
+        costs = [c.meter.charge(o, c.size) for c, o in zip(calls, outcomes, strict=True)]
+        account.spent += sum(costs)
+        receipts, wait_s = [], 0.0
+        for call, outcome, cost in zip(calls, outcomes, costs, strict=True):
+            expert.overrun = max(expert.overrun, cost - call.meter.worst(call.size))
+            own_s = expert.spec.retry_in_s(outcome, attempt)
+            retried = own_s is not None and now + own_s < ticket.start_by and reserve(call)
+            wait_s = max(wait_s, own_s or 0) if retried else wait_s
+            receipts.append(Receipt(call, outcome, cost, started, now - started, whole, retried))
+        yield receipts
+        if calls := [receipt.call for receipt in receipts if receipt.retried]:
+            await asyncio.sleep(wait_s)
