@@ -1,14 +1,9 @@
 """Print each expert, their ensemble, the right-domain oracle, FoE and FrugalFoE, by domain."""
 
-import argparse
-import json
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 from statistics import fmean
 
-from foe_service.core.files import read_json_lines
+from examples.specialists import open_results
 
 
 def favourite(record: dict, experts: list[str]) -> str | None:
@@ -19,19 +14,12 @@ def favourite(record: dict, experts: list[str]) -> str | None:
     return max(total, key=total.__getitem__, default=None)
 
 
-def predict(folder: Path, records: Path, *policy: str) -> list[tuple[str | None, int]]:
-    foe = Path(sys.executable).with_name("foe")
-    command = [foe, "predict", folder / "bundle", records, "-c", folder / "foe.yaml", *policy]
-    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
-    return [(row["output"], len(row["queried"])) for row in map(json.loads, lines)]
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds foe.yaml and bundle")
-    parser.add_argument("records", type=Path, help="collected on rows that nothing trained on")
-    args = parser.parse_args()
-    records = [record for _, record in read_json_lines(args.records)]
+    records, predict = open_results(__doc__)
+
+    def served(**policy: object) -> list[tuple[str | None, int]]:
+        return [(p.output, len(p.queried)) for p in predict(**policy)]
+
     domains = sorted({record["domain"] for record in records})
 
     methods = {f"{name} expert": [(favourite(r, [name]), 1) for r in records] for name in domains}
@@ -39,10 +27,9 @@ def main() -> None:
         (favourite(r, domains), len(domains)) for r in records
     ]
     methods["Right-domain oracle"] = [(favourite(r, [r["domain"]]), 1) for r in records]
-    methods["FoE (`--all`)"] = predict(args.folder, args.records, "--all")
+    methods["FoE (`--all`)"] = served(all=True)
     for budget in ("1", "1.5", "2"):
-        policy = ("--budget", budget)
-        methods[f"FrugalFoE (`--budget {budget}`)"] = predict(args.folder, args.records, *policy)
+        methods[f"FrugalFoE (`--budget {budget}`)"] = served(budget=float(budget))
 
     print("| | " + " | ".join(domains) + " | All rows | Calls |")
     print("|---" + "|--:" * (len(domains) + 2) + "|")
