@@ -1,30 +1,37 @@
 PYTHON ?= python3
 DEMO_PORT ?= 8000
 BIN := .venv/bin
-INSTALLED := .venv/installed
+# Python compiles a module when it is first imported, so compiling them all would only be slower.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+PRODUCT := .venv/installed-product
+TOOLS := .venv/installed-tools
 
 .PHONY: install demo test test-slow format
 
-install: $(INSTALLED)
+install: $(TOOLS)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(PRODUCT): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) .
 	touch $@
 
-demo: $(INSTALLED)
+$(TOOLS): $(PRODUCT)
+	$(INSTALL) ".[dev]"
+	touch $@
+
+demo: $(PRODUCT)
 	$(BIN)/foe demo --port $(DEMO_PORT)
 
-test: $(INSTALLED)
+test: $(TOOLS)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
-test-slow: $(INSTALLED)
+test-slow: $(TOOLS)
 	$(BIN)/pytest -m slow
 
-format: $(INSTALLED)
+format: $(TOOLS)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
