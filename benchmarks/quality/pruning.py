@@ -1,0 +1,89 @@
+"""What the planner loses by searching a shortlist of experts and not the whole graph."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.sets import priced, records, table, train
+from frugal.lookahead import GainModel, Lookahead
+from frugal.planner import Limits, Planner, decide
+from frugal.replay import Outcomes, Priced, replay
+from fuser.arrays import Bools, Floats, Ints, chunks
+
+SETS = ("simpleqa", "gsm8k", "winogrande", "mmlu-pro", "factuality", "cifar100")
+MAX_EXPERTS = 12  # a larger pool is cut to its first so many
+POINTS = (6, 12, 18)  # of the curve's 24: a low, a middling and a high spend
+SOLVED_ROWS = 40
+HEADER = ["Set", "Experts", "States", "Shortest path found", "Mean excess", "Largest excess"]
+
+
+class WholeGraph(GainModel):
+    """The same forecast, with nobody pruned."""
+
+    def shortlist(self, candidates: Bools, weighted_costs: Floats) -> Ints:
+        members = np.flatnonzero(candidates.any(0)) if candidates.any() else np.array([0])
+        return members[None].repeat(len(candidates), 0)
+
+
+@dataclass(frozen=True)
+class Unpruned(Lookahead):
+    """The same network, searched over every subset."""
+
+    def forecast(self, *given) -> WholeGraph:
+        return WholeGraph(**vars(super().forecast(*given)))
+
+
+def run(data: Path) -> str:
+    header = [*HEADER, "Quality, pruned less whole", "Cost, pruned over whole"]
+    return table(header, [_compare(data / name) for name in SETS])
+
+
+def _compare(folder: Path) -> list[str]:
+    bundle = train(folder).bundle
+    rows, planner = priced(bundle, records(folder, "test")), bundle.folds.pooled
+    asked = rows.examples.asked & (np.arange(len(bundle.names)) < MAX_EXPERTS)
+    rows = replace(rows, examples=replace(rows.examples, asked=asked))
+    weights = np.array([bundle.operating_points.curve.points[i].cost_weight for i in POINTS])
+    excess = np.array(
+        [
+            e
+            for i in range(SOLVED_ROWS)
+            for w in weights
+            for e in excesses(planner, rows.take([i]), w)
+        ]
+    )
+    whole_planner = replace(planner, forecaster=Unpruned(planner.forecaster.network))
+    parts = [
+        replay(whole_planner, rows.take(p), weights) for p in chunks(len(rows), 2**MAX_EXPERTS)
+    ]
+    pruned, whole = replay(planner, rows, weights), Outcomes.joined(parts)
+    gaps = (pruned.quality - whole.quality).mean(0)
+    return [
+        folder.name,
+        str(asked.any(0).sum()),
+        str(len(excess)),
+        f"{np.mean(excess < 1e-9):.1%}",
+        f"{excess.mean():.5f}",
+        f"{excess.max():.4f}",
+        f"{gaps.mean():+.4f} ± {1.96 * gaps.std() / np.sqrt(len(gaps)):.4f}",
+        f"{(pruned.cost.mean(1) / whole.cost.mean(1)).mean():.3f}",
+    ]
+
+
+def excesses(planner: Planner, row: Priced, cost_weight: float) -> list[float]:
+    """At each step of one row: how much longer the chosen path is than networkx's shortest."""
+    found, asked = [], np.zeros_like(row.examples.asked)
+    while (unasked := row.examples.asked & ~asked).any():
+        state = planner.look(row.examples.evidence.take(slice(None), asked))
+        steps = decide(state, Limits(np.array([cost_weight]), unasked, row.price, row.price))
+        edges = cost_weight * row.price
+        graph = WholeGraph(**vars(state.forecast)).graph(unasked, edges)
+        graph.loss[~state.answerable, 0] = np.inf  # with no output yet, it cannot stop
+        shortest, _ = graph.solve_exactly(0, edges[:, graph.members[0]])
+        assert steps.lengths.min() >= shortest - 1e-9
+        found.append(max(steps.lengths.min() - shortest, 0))
+        if not steps.ask.any():
+            break
+        asked |= steps.ask
+    return found
