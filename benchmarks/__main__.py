@@ -7,7 +7,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/reference/benchmarks.md"
 PARTS = {
-    **dict.fromkeys(["classification", "language", "pruning", "guarantees"], "quality"),
+    **dict.fromkeys(["classification", "language", "pruning", "guarantees", "steering"], "quality"),
     # Merging is last, since it stops without mergekit.
     **dict.fromkeys(["speed", "workers", "scaling", "emr", "merging"], "performance"),
 }

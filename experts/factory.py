@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 
+from experts.core.errors import ExpertError, SetupError
 from experts.core.parser import OutputParser
-from experts.core.types import Expert, ExpertError, Input, Options, Output, SetupError
+from experts.core.types import Expert, Input, Options, Output
 from experts.specs.base import Spec
 from experts.specs.registry import PythonSpec
 from experts.specs.remote import OipSpec, OpenAISpec, RemoteSpec, TeiSpec

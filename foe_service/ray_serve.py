@@ -6,29 +6,23 @@ key that it names passes through Ray.
 """
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
-from ray import serve
+from ray import get_runtime_context, serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from experts.core.types import (
-    STRICT,
-    Amount,
-    Expert,
-    ExpertError,
-    Input,
-    Options,
-    OutageError,
-    Output,
-)
-from experts.host import TurnedAway
+from experts.core.calls import current_ticket
+from experts.core.errors import ExpertError, NotRunError, OutageError
+from experts.core.types import STRICT, Amount, Expert, Input, Options, Output
+from experts.host import RETRY_AFTER_S
 from experts.remote.wire import Call, read_reply, write_call, write_reply
 from experts.specs.base import Spec
 from experts.specs.remote import RemoteSpec
@@ -83,20 +77,29 @@ def _is_local(spec: Spec) -> bool:
     return spec.kind is not None and not spec.worker and not isinstance(spec, RemoteSpec)
 
 
+def _hide_gpus_of_others() -> None:
+    """Ray shows every GPU to a replica that reserved none, and `device: auto` would take one."""
+    if not get_runtime_context().get_accelerator_ids().get("GPU"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 class ExpertReplica:
     """Hosts one expert in a Ray actor."""
 
     async def __init__(self, path: Path, name: str) -> None:  # type: ignore[misc]  # Ray awaits it
         log_to_stderr(as_json=True)
+        _hide_gpus_of_others()
         config = load_config(path)
         hosts = hosts_for(config, [name])
         await load_hosts(config, hosts)
         self._host = hosts[name]
 
-    async def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+    async def __call__(self, data: dict[str, Any], patience_s: float) -> dict[str, Any]:
         call, fingerprint = Call.model_validate(data), self._host.spec.fingerprint
         try:
-            return write_reply(fingerprint, await self._host.ask(call.inputs, call.chat_options))
+            return write_reply(
+                fingerprint, await self._host.ask(call.inputs, call.chat_options, patience_s)
+            )
         except ExpertError as error:
             return write_reply(fingerprint, error)
 
@@ -117,14 +120,18 @@ class RayExpert(Expert):
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None
     ) -> list[Output | ExpertError]:
-        response: Any = self._handle.remote(write_call(self._name, inputs, options))
+        response: Any = self._handle.remote(
+            write_call(self._name, inputs, options), current_ticket().patience_s
+        )
         try:
             reply = await response
         except asyncio.CancelledError:
             response.cancel()
             raise
         except BackPressureError:
-            raise TurnedAway("its queue is full, at Ray's `max_queued_requests`") from None
+            raise NotRunError(
+                "its queue is full, at Ray's `max_queued_requests`", RETRY_AFTER_S
+            ) from None
         except (RayError, RayServeException) as error:
             raise OutageError(type(error).__name__, detail=str(error)) from error
         return read_reply(reply, self._fingerprint, len(inputs))
@@ -145,6 +152,7 @@ class GatewayReplica:
         from foe_service.rest.gateway import Gateway
 
         log_to_stderr(as_json=True)
+        _hide_gpus_of_others()
         args = self._args
         access = Access.of("FOE_API_KEY", args.max_body_mb, args.max_requests)
         if not (access.keys or args.no_auth):  # a replica cannot tell where Ray's proxy listens

@@ -19,6 +19,7 @@ from fuser.tasks.base import Task
 
 POINTS = 24
 PILOT_ROWS = 200
+MAX_SCALE = 3
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,12 @@ class OperatingPoints:
         if len(held_out):
             served = replay(folds.pooled, held_out, cost_weights)
             quality_gaps = served.quality[-1] - served.quality
-            shift = _cost_of_pooling(served.cost - folds.replay(held_out, cost_weights).cost)
-            outcomes = replace(outcomes, cost=outcomes.cost + shift[:, None])
+            # Only what is spent beyond the cheapest call can change, so that is what is scaled.
+            unpooled, least = folds.replay(held_out, cost_weights).cost, trained.least_cost
+            beyond = (unpooled - held_out.least_cost).mean(1)
+            scale = 1 + _cost_of_pooling(served.cost - unpooled) / np.maximum(beyond, 1e-300)
+            extra = (outcomes.cost - least) * scale.clip(0, MAX_SCALE)[:, None]
+            outcomes = replace(outcomes, cost=least + extra)
         curve = curve_of(cost_weights, outcomes)
         return cls(replace(curve, singles=_singles(folds, trained, cost_weights[0])), quality_gaps)
 

@@ -22,6 +22,12 @@ class Priced:
     def __len__(self) -> int:
         return len(self.examples)
 
+    @property
+    def least_cost(self) -> Floats:
+        """[rows]: the charge of the cheapest call, which no plan can go below."""
+        asked = self.examples.asked
+        return np.where(asked.any(1), np.where(asked, self.charge, np.inf).min(1), 0)
+
     def take(self, rows: Any) -> Self:
         return type(self)(self.examples.take(rows), self.price[rows], self.charge[rows])
 

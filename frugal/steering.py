@@ -1,29 +1,109 @@
-"""Holding a running server's mean spend at its budget when traffic gets harder or easier."""
+"""Holding a running server's mean spend at a budget, with any number of requests in flight.
 
-import math
-from dataclasses import dataclass
+The aim for the next request corrects the budget twice: by how much more than the curve says
+requests have lately cost, and by a share of what has been overspent so far.
+
+A request in flight counts at what it is expected to spend. Cheap requests finish first, so
+crediting each as it ends would look like underspending while the costly ones are still running.
+Requests are therefore settled in the order in which they began. The more are unsettled, the later
+feedback comes, and the more requests a debt is spread over.
+"""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from frugal.curve import Curve
+from fuser.arrays import Floats
 
-# Overspending by this many requests' budgets lowers the aim by a factor of e.
-HORIZON = 30
+MIN_HORIZON = 60  # requests over which a debt is repaid
+MEMORY = 300  # requests, after which an observation counts e times less
+MAX_DEBT = 3  # horizons' worth of budget: more would starve requests long after traffic has eased
+SLACK = 1.05
+
+
+@dataclass(slots=True)
+class Entry:
+    """One request in the account."""
+
+    planned: float  # what the curve says that its point costs
+    expected: float
+    cost: float | None = None
+
+
+@dataclass
+class AnswerRates:
+    """How often each expert's calls have lately been usable, against how often in training."""
+
+    trained: Floats  # [experts]
+
+    def __post_init__(self) -> None:
+        self._calls, self._answers = np.zeros((2, len(self.trained)))
+
+    def note(self, called: Sequence[int], answered: Collection[int]) -> None:
+        # Counts fade with every request, so that an expert that is avoided is tried again.
+        self._calls *= 1 - 1 / MEMORY
+        self._answers *= 1 - 1 / MEMORY
+        for expert in called:
+            self._calls[expert] += 1
+        for expert in answered:
+            self._answers[expert] += 1
+
+    def markup(self) -> Floats | None:
+        """[experts]: how many times more an answer costs now. None if that is nobody's case."""
+        markup = (self._calls * self.trained + 3) / (self._answers + 3)
+        return np.where(markup > 1.3, markup, 1) if markup.max() > 1.3 else None
 
 
 @dataclass
 class Steering:
-    """Moves the aim for one budget by what has been spent against it."""
+    """The account of one budget, and the cost that its next request should aim at."""
 
     budget: float
-    debt: float = 0.0  # spent so far, less what the budget allowed
+    curve: Curve
+    answer_rates: AnswerRates
+    debt: float = 0.0  # spent or expected so far, less what the budget allowed
+    _unsettled: deque[Entry] = field(default_factory=deque)
+    # Fading sums over settled requests, which begin as if some had gone to plan.
+    _spent: float = 0.0
+    _planned: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._spent = self._planned = MIN_HORIZON * self.budget
+
+    @property
+    def drift(self) -> float:
+        """What requests cost, as a multiple of what the curve says."""
+        return (self._spent + self.budget) / (self._planned + self.budget)
 
     @property
     def aim(self) -> float:
-        """The budget to plan the next request with."""
-        return self.budget * math.exp(-self.debt / (HORIZON * self.budget))
+        return (self.budget - self.debt / self._horizon) / self.drift
 
-    def settle(self, cost: float, curve: Curve) -> None:
-        # Past the ends of the curve the aim changes nothing. Credit piled up there would later be
-        # spent in a burst, and debt would starve requests long after the traffic had eased.
-        max_credit = HORIZON * self.budget * math.log(max(curve.everyone.cost / self.budget, 1))
-        max_debt = 10 * HORIZON * self.budget
-        self.debt = min(max(self.debt + cost - self.budget, -max_credit), max_debt)
+    @property
+    def is_stuck(self) -> bool:
+        """Even the cheapest plan now costs more than the budget."""
+        least = self.curve.frontier[0].cost
+        return self.aim < least and least * self.drift > SLACK * self.budget
+
+    @property
+    def _horizon(self) -> float:
+        return MIN_HORIZON + 2 * len(self._unsettled)
+
+    def begin(self, planned: float) -> Entry:
+        self._unsettled.append(entry := Entry(planned, planned * self.drift))
+        self.debt += entry.expected - self.budget
+        return entry
+
+    def settle(self, entry: Entry, cost: float) -> None:
+        entry.cost, limit = cost, MAX_DEBT * self._horizon * self.budget
+        # Credit that no plan could spend would only be spent later, in a burst.
+        headroom = max(self.curve.everyone.cost * self.drift - self.budget, 0) * self._horizon
+        while self._unsettled and (cost_ := self._unsettled[0].cost) is not None:
+            oldest, kept = self._unsettled.popleft(), 1 - 1 / (MEMORY + self._horizon)
+            self.debt += cost_ - oldest.expected
+            self._spent = self._spent * kept + cost_
+            self._planned = self._planned * kept + oldest.planned
+        self.debt = min(max(self.debt, -min(headroom, limit)), limit)

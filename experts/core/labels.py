@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from unicodedata import normalize
 
-from experts.core.types import Output, SetupError, as_name
+from experts.core.errors import SetupError
+from experts.core.types import Output, as_name
 
 _FIX = "add it to `labels`, or to the `label_map` of the expert that gives it"
 

@@ -8,8 +8,9 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from experts.core.errors import ExpertError
 from experts.core.prompts import PLACEHOLDER, media_in, messages_for
-from experts.core.types import ExpertError, Input, Options, Output, Price
+from experts.core.types import Input, Options, Output, Price
 
 CHAT_TOKENS = 64  # for what a server's chat template adds, such as a default system message
 MESSAGE_TOKENS = 8  # for each message's role and markers
@@ -71,7 +72,7 @@ class Meter:
     def charge(self, result: Output | Exception | None, size: int) -> float:
         """An output that reports its cost is believed. Tokens not reported count at their bound."""
         if isinstance(result, ExpertError) and result.unread:
-            return self.price.per_call
+            return 0.0
         if not isinstance(result, Output):
             return self.worst(size)
         if result.cost is not None:

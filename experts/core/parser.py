@@ -7,9 +7,10 @@ what it cost and can be read again with another pattern, but it is not `usable`.
 import re
 from dataclasses import dataclass, replace
 
+from experts.core.errors import SetupError
 from experts.core.labels import Labels
 from experts.core.tasks import TaskKind
-from experts.core.types import Output, SetupError
+from experts.core.types import Output
 
 _NUMBER = re.compile(r"\s*([-+]?(?:\d{1,15}(?:\.\d+)?|\.\d+)(?:[eE]-\d{1,3})?)\.?\s*")
 _DECORATION = " \t\r\n.,:;!*\"'`()[]"

@@ -1,4 +1,4 @@
-"""The vocabulary that every layer shares: inputs, outputs, prices and an expert's failures."""
+"""The vocabulary that every layer shares: inputs, outputs, prices and experts."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,6 +7,8 @@ from typing import Annotated, Any, Protocol, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
+
+from experts.core.errors import ExpertError
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -131,50 +133,22 @@ class Options:
         return min(own, self.max_output_tokens or own)
 
 
-class SetupError(Exception):
-    """The expert is configured wrongly, so asking again cannot help."""
-
-
-class ExpertError(Exception):
-    """The expert was asked and gave nothing usable.
-
-    `summary` is in our own words, and is all that a server logs. Words from elsewhere go in
-    `detail`, since they may quote the input.
-    """
-
-    def __init__(self, summary: str, unread: bool = False, detail: str | None = None) -> None:
-        super().__init__(f"{summary}: {detail}" if detail else summary)
-        self.summary = summary
-        self.detail = detail
-        self.unread = unread  # the model surely never saw the input, so no tokens are owed
-
-
-class OutageError(ExpertError):
-    """The expert could not be reached in time. It may answer the same input later."""
-
-
-class BusyError(OutageError):
-    """Its server turned the call away or broke off, and a retry may succeed."""
-
-    def __init__(
-        self,
-        summary: str,
-        wait_s: float | None = None,
-        unread: bool = False,
-        detail: str | None = None,
-    ) -> None:
-        super().__init__(summary, unread, detail)
-        self.wait_s = wait_s  # as the server asked
-
-
 class Expert(Protocol):
     """One model, as all callers see it."""
 
-    alive: bool = True  # false once it can never answer again in this process
     slots: int | None = None  # how many calls it can run at once, if it has a limit of its own
+
+    @property
+    def alive(self) -> bool:
+        """False while only a restart would let it answer."""
+        return True
 
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None
     ) -> Sequence[Output | ExpertError]:
         """One result for each input, in order. Raises if the call fails as a whole."""
         ...
+
+    async def is_up(self) -> bool:
+        """Whether it can be reached, as far as that can be told without running the model."""
+        return self.alive

@@ -13,7 +13,10 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from experts.core.types import Expert, ExpertError, Input, Options, OutageError, Output, SetupError
+from experts.core.calls import Ticket, current_ticket
+from experts.core.errors import ExpertError, OutageError, SetupError
+from experts.core.faults import read_exception
+from experts.core.types import Expert, Input, Options, Output
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class _Entry:
     input: Input
     options: Options | None
     future: asyncio.Future[Result]
+    ticket: Ticket
     tokens: int | None = None  # counted on the model's thread
 
 
@@ -46,8 +50,13 @@ class BatchedExpert(Expert):
     thread: Executor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
     def __post_init__(self) -> None:
+        self._stopped = False
         self._waiting: list[_Entry] = []  # oldest first, with those that are running
         self._runner: asyncio.Task[None] | None = None
+
+    @property
+    def alive(self) -> bool:
+        return not self._stopped
 
     def warm_up(self, sample: Input, options: Options | None = None) -> None:
         """On the model's own thread, since CUDA and OpenMP set themselves up for each thread."""
@@ -61,9 +70,11 @@ class BatchedExpert(Expert):
     async def ask(self, inputs: Sequence[Input], options: Options | None = None) -> list[Result]:
         if not self.alive:
             return [OutageError("its model has stopped", unread=True) for _ in inputs]
-        loop = asyncio.get_running_loop()
+        loop, ticket = asyncio.get_running_loop(), current_ticket()
+        ticket.queued = True
         entries = [
-            _Entry(item, options if self.adapt else None, loop.create_future()) for item in inputs
+            _Entry(item, options if self.adapt else None, loop.create_future(), ticket)
+            for item in inputs
         ]
         # While a batch hangs, nothing else would let go of the inputs whose callers have left.
         self._waiting = [entry for entry in self._waiting if not entry.future.done()] + entries
@@ -77,7 +88,7 @@ class BatchedExpert(Expert):
             self._waiting = waiting.copy()
             answers = await loop.run_in_executor(self.thread, self._step, waiting)
             if isinstance(answers, OutageError):
-                self.alive = False
+                self._stopped = True
                 log.error("A model has stopped for good (%s); restart it", answers.summary)
                 answers = dict.fromkeys(self._waiting, answers)
             for entry, result in answers.items():
@@ -90,6 +101,8 @@ class BatchedExpert(Expert):
             alike = [entry for entry in waiting if entry.options == waiting[0].options]
             lengths = [self._tokens(entry) for entry in alike]
             batch = [alike[i] for i in next_batch(lengths, self.batch_size, self.max_batch_tokens)]
+            for entry in batch:
+                entry.ticket.queued = False
             results = self._run([entry.input for entry in batch], waiting[0].options)
             return dict(zip(batch, results, strict=True))
         except BaseException as error:  # even SystemExit, which would end the event loop
@@ -107,7 +120,7 @@ class BatchedExpert(Expert):
             model = self.adapt(options) if self.adapt and options else self.model
             outputs: list[Result] = list(model(inputs))
         except Exception as error:
-            failure = ExpertError(type(error).__name__, detail=str(error))
+            failure = read_exception(error)
         else:
             if len(outputs) != len(inputs):
                 raise RuntimeError(f"{len(outputs)} outputs for {len(inputs)} inputs")

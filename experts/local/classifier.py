@@ -16,7 +16,16 @@ from experts.core.types import Input, Output
 from experts.local.emr_files import is_packed
 from experts.local.fast_bert import take_shortcuts
 from experts.local.int8 import Tensors, quantize
-from experts.local.loading import SAMPLE_TEXT, load_model, load_tokenizer, loading, positions
+from experts.local.loading import (
+    SAMPLE_TEXT,
+    load_model,
+    load_tokenizer,
+    loading,
+    pad_token,
+    positions,
+)
+
+_SHORT_TEXT = "A short one"
 
 
 @dataclass
@@ -25,6 +34,7 @@ class TextEncoder:
 
     tokenizer: Any
     limit: int
+    pad: int | None = None  # in place of the tokenizer's padding token
 
     def sample(self) -> Input:
         return SAMPLE_TEXT
@@ -37,6 +47,8 @@ class TextEncoder:
         tensors = self._encode(inputs, self.limit, padding=len(inputs) > 1, return_tensors="pt")
         if "attention_mask" in tensors and not tensors.attention_mask.any(1).all():
             raise ValueError("this model's tokenizer makes no token of the text")
+        if self.pad is not None and "attention_mask" in tensors:
+            tensors.input_ids.masked_fill_(tensors.attention_mask == 0, self.pad)
         if tensors.input_ids.shape[1] < self.limit:
             return dict(tensors), [False] * len(inputs)
         longer = self._encode(inputs, self.limit + 1).input_ids
@@ -86,6 +98,17 @@ class Classifier:
             for row, cut in zip(rows, cuts, strict=True)
         ]
 
+    def feels_padding(self, tolerance: float) -> bool:
+        """Whether a text's scores change beside a longer one, as those of a few families do."""
+        if not isinstance(self.encoder, TextEncoder):
+            return False
+        alone = self.logits(self.encoder.batch([_SHORT_TEXT])[0])[0].float()
+        try:
+            beside = self.logits(self.encoder.batch([_SHORT_TEXT, SAMPLE_TEXT * 2])[0])[0].float()
+        except ValueError:  # it has no padding token
+            return True
+        return bool((alone - beside).abs().max() > tolerance * (1 + alone.abs().max()))
+
 
 def load_classifier(
     source: str, device: torch.device, precision: str, max_input_tokens: int | None
@@ -109,7 +132,7 @@ def load_classifier(
             if getattr(config, "summary_type", None) != "last":
                 tokenizer.padding_side = "right"
             limit = min(max_input_tokens or tokenizer.model_max_length, positions(model))
-            encoder = TextEncoder(tokenizer, limit)
+            encoder = TextEncoder(tokenizer, limit, pad_token(model))
         labels = [config.id2label[i] for i in range(config.num_labels)]
         skips_padding = take_shortcuts(model, shares_weights=is_packed(source))
         if precision == "int8":

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 
 _CORES = threading.RLock()
 

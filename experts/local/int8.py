@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.devices import in_turn
 
 Tensors = dict[str, torch.Tensor]

@@ -10,7 +10,7 @@ import transformers
 from experts.core.inputs import text_of
 from experts.core.prompts import media_in, messages_for
 from experts.core.types import Input
-from experts.local.loading import load_model, load_tokenizer, loading, positions
+from experts.local.loading import load_model, load_tokenizer, loading, pad_token, positions
 
 Tokens = list[int]
 
@@ -41,7 +41,7 @@ class LanguageModel:
         self.positions = positions(model)
         # A model's own penalties and beams would make it differ from what `foe.yaml` says.
         tokens = {key: getattr(model.generation_config, key, None) for key in _TOKEN_SETTINGS}
-        self._pad = tokenizer.pad_token_id or 0  # always masked, so any token will do
+        self._pad = pad_token(model)
         model.generation_config = transformers.GenerationConfig(**tokens, pad_token_id=self._pad)
         ends = tokens["eos_token_id"]
         self.ends = set(ends if isinstance(ends, list) else [ends])
@@ -96,6 +96,7 @@ class LanguageModel:
         self.model.generate(
             input_ids=self._padded(prompts, self._pad),
             attention_mask=self._padded([[1] * len(prompt) for prompt in prompts], 0),
+            logits_processor=transformers.LogitsProcessorList([_require_finite]),
             stopping_criteria=transformers.StoppingCriteriaList([note]),
             **settings,
         )
@@ -130,6 +131,14 @@ class LanguageModel:
         layers = result.hidden_states if self.causal else result.decoder_hidden_states
         logits, states = result.logits[0, -count:].float(), layers[-1][0, -count:].float()
         return Reading(logits.log_softmax(-1), states)
+
+
+def _require_finite(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Drawing from NaN is a device-side assert, which ruins a GPU until the process restarts."""
+    best = scores.amax(-1, keepdim=True)
+    if not best.isfinite().all():
+        raise ValueError("the model's scores are not finite; try `precision: bfloat16` or float32")
+    return scores - best  # so that no temperature can make the best overflow
 
 
 def load_language_model(source: str, device: torch.device, precision: str) -> LanguageModel:

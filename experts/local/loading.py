@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.devices import in_turn
 from experts.local.emr import load_packed
 from experts.local.emr_files import is_packed
@@ -60,6 +60,9 @@ def load_model(loader: Any, source: str, device: torch.device, precision: str) -
         # `generate` calls the encoder by itself.
         for part in [model, model.get_encoder()] if model.config.is_encoder_decoder else [model]:
             part.forward = in_turn(part.forward)
+    else:
+        # cuDNN plans anew for each shape of batch, which takes far longer than the batch itself.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return model.to(device).eval()
 
 
@@ -76,3 +79,10 @@ def positions(model: Any) -> int:
     # RoBERTa and its kin count positions from after the padding index.
     padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1)
     return count - padding - 1 if count > 0 else 512
+
+
+def pad_token(model: Any) -> int:
+    """The model's own, by which some find a text's end. The tokenizer's may be another."""
+    config = model.config.get_text_config()
+    pad = getattr(config, "pad_token_id", None)
+    return pad if pad is not None and 0 <= pad < getattr(config, "vocab_size", pad + 1) else 0

@@ -7,10 +7,13 @@ from typing import Any, Self
 
 import torch
 
-from experts.core.types import Input, Options, Output, SetupError
+from experts.core.errors import SetupError
+from experts.core.types import Input, Options, Output
 from experts.local.language_model import LanguageModel, Prompt, Tokens
 
 SAMPLING = {"temperature", "top_p", "stop", "seed"}
+# Below the least, a draw is as good as greedy, and dividing by it could overflow into NaN.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-4, 2
 
 
 @dataclass(frozen=True)
@@ -57,15 +60,20 @@ class Writer(Prompted):
         asked = {key for key, value in (options.sampling | options.features).items() if value}
         if refused := sorted(asked - SAMPLING):
             raise ValueError(f"a `transformers` expert cannot honour `{refused[0]}`")
+        temperature, top_p = (options.sampling.get(key) or 0 for key in ("temperature", "top_p"))
+        if not (0 <= temperature <= MAX_TEMPERATURE and 0 <= top_p <= 1):
+            raise ValueError("`temperature` should be from 0 to 2, and `top_p` from 0 to 1")
         cap = options.cap(self.max_output_tokens)
         return replace(self, max_output_tokens=cap, sampling=options.sampling)
 
     def __call__(self, inputs: Sequence[Input]) -> list[Output]:
-        prompts = self._prompts(inputs, self.max_output_tokens)
         seed = self.sampling.get("seed")
+        if seed is not None and len(inputs) > 1:  # a batch's rows draw from one stream
+            return [output for item in inputs for output in self([item])]
+        prompts = self._prompts(inputs, self.max_output_tokens)
         with torch.random.fork_rng(enabled=seed is not None):
             if seed is not None:
-                torch.manual_seed(seed)
+                torch.manual_seed(seed % 2**64)
             written = self.model.write(
                 [p.tokens for p in prompts], self._is_done, **self._settings()
             )
@@ -74,7 +82,7 @@ class Writer(Prompted):
     def _settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {"max_new_tokens": self.max_output_tokens}
         top_p = self.sampling.get("top_p", 1)
-        if temperature := self.sampling.get("temperature", float(top_p < 1)):
+        if (temperature := self.sampling.get("temperature", float(top_p < 1))) >= MIN_TEMPERATURE:
             settings |= {"do_sample": True, "top_k": 0, "top_p": float(top_p)}
             settings["temperature"] = float(temperature)
         return settings

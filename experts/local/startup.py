@@ -1,5 +1,6 @@
 """Starting a `transformers` expert: load its model, give it a batcher, and warm it up."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from experts.core.errors import SetupError
 from experts.core.parser import OutputParser
 from experts.core.threads import on_a_passing_thread
-from experts.core.types import Expert, Input, Options, SetupError
+from experts.core.types import Expert, Input, Options
 from experts.local.batching import BatchedExpert, Model
 from experts.local.classifier import load_classifier
 from experts.local.devices import choose_device, cpu_thread, recover
@@ -20,6 +22,9 @@ from experts.local.loading import SAMPLE_TEXT, is_language_model
 from experts.local.prompted import LabelScorer, Writer
 from experts.specs.transformers import TransformersSpec
 
+log = logging.getLogger(__name__)
+
+FLOAT32_ROUNDING, COARSE_ROUNDING = 1e-4, 0.1  # as shares of a score
 # Reading nearly fills a CPU with few tokens, and more are worth it only where padding is free.
 # A GPU needs many more, and so does writing, which adds one token to each row at a time.
 SMALL_BATCH_TOKENS = 256
@@ -71,6 +76,10 @@ def _classifier(
     if device.type == "cpu":
         expert = replace(expert, thread=cpu_thread())
     expert.warm_up(classifier.encoder.sample())
+    tolerance = FLOAT32_ROUNDING if spec.precision == "float32" else COARSE_ROUNDING
+    if expert.thread.submit(classifier.feels_padding, tolerance).result():
+        log.warning("%s answers differently when padded, so it runs one text at a time", source)
+        expert.batch_size = 1
     return expert
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 
 ROUTERS = "routers.safetensors"
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.merging.job import Job
 from experts.merging.lineup import Rule
 

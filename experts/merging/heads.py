@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from experts.core.errors import SetupError
 from experts.core.labels import Labels
-from experts.core.types import SetupError
 from experts.merging.files.checkpoint import Checkpoint, Stored
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from itertools import takewhile
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.merging.files.checkpoint import Checkpoint
 
 _LAYER = re.compile(r"(?P<stack>.*?(?:^|\.))(?P<index>\d+)(?=\.)")

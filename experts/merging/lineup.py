@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.merging.files.checkpoint import Checkpoint
 from experts.merging.files.companions import Companions
 from experts.merging.heads import comes_with_tuning, require_same_labels

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.loading import loading
 from experts.merging import vocabulary
 from experts.merging.files import adapters

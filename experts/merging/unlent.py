@@ -2,7 +2,7 @@
 
 import json
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.merging.files.companions import tokenizer_of
 from experts.merging.lineup import Lineup
 from experts.merging.vocabulary import plainly_same

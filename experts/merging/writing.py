@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.merging.files.checkpoint import DTYPES, WEIGHTS
 from experts.merging.lineup import Lineup, Rule
 

@@ -7,8 +7,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from experts.core.calls import current_ticket
+from experts.core.errors import ExpertError
+from experts.core.faults import read_exception
 from experts.core.threads import Threads
-from experts.core.types import Expert, ExpertError, Input, Options, OutageError, Output
+from experts.core.types import Expert, Input, Options, Output
 
 _OUTPUT = TypeAdapter(Output)
 
@@ -24,20 +27,23 @@ class FunctionExpert(Expert):
         self.slots = None if inspect.iscoroutinefunction(function) else concurrency
         self._threads = Threads(self.slots) if self.slots else None
 
+    @property
+    def alive(self) -> bool:
+        return not (self._threads and self._threads.all_hung)
+
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None
     ) -> list[Output | ExpertError]:
         def call() -> Any:
             return self._function([deepcopy(item) for item in inputs])  # others get the same inputs
 
+        limit_s = current_ticket().timeout_s
         try:
-            results = await self._threads.run(call) if self._threads else call()
+            results = await self._threads.run(call, limit_s) if self._threads else call()
             if inspect.isawaitable(results):
                 results = await results
-        except (TimeoutError, ConnectionError) as error:
-            raise OutageError(type(error).__name__, detail=str(error)) from error
         except (Exception, SystemExit) as error:
-            raise ExpertError(type(error).__name__, detail=str(error)) from error
+            raise read_exception(error) from error
         if hasattr(results, "tolist"):  # an array, a tensor or a column
             results = results.tolist()
         if not isinstance(results, list | tuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 
 
 def load_function(call: str, folder: Path) -> Callable[..., Any]:

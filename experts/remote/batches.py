@@ -4,7 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from experts.core.types import Expert, ExpertError, Input, Options, OutageError, Output
+from experts.core.errors import ExpertError
+from experts.core.types import Expert, Input, Options, Output
 
 Row = TypeVar("Row")
 
@@ -18,7 +19,7 @@ class BatchClient(Expert, Generic[Row]):
 
     @abstractmethod
     async def send(self, rows: Sequence[Row]) -> Sequence[Output]:
-        """One request. Raises an OutageError unless an input is to blame."""
+        """One request. Raises an ExpertError if it fails."""
 
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None
@@ -32,7 +33,9 @@ class BatchClient(Expert, Generic[Row]):
         try:
             return await self.send(rows)
         except ExpertError as error:
-            if len(rows) == 1 or isinstance(error, OutageError):
+            if error.fault != "input" and error.may_be_input and len(rows) > 1:
+                raise  # asking again may cost money, so that is for the caller to decide
+            if len(rows) == 1 or error.fault != "input":
                 return [error] * len(rows)
         half = len(rows) // 2
         return [*await self._answer(rows[:half]), *await self._answer(rows[half:])]

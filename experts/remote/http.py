@@ -15,7 +15,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from experts.core.types import BusyError, OutageError
+from experts.core.errors import BusyError, OutageError
 from experts.remote.errors import Refusal
 from experts.specs.urls import is_loopback
 
@@ -35,7 +35,7 @@ class Endpoint:
     def __init__(self, url: str, key: str | None) -> None:
         parts = urlsplit(url)
         self._url = url
-        self._key = key
+        self.key = key
         self._proxy = _proxy_for(parts)
         self._headers = {"Content-Type": "application/json"}
         if key and "@" not in parts.netloc:  # a password in the address takes the same header
@@ -45,24 +45,35 @@ class Endpoint:
         async with self.open(body, headers) as response:
             return await whole(response)
 
+    async def answers(self, method: str = "GET") -> bool:
+        """Whether a server is there. One that lacks the route, or wants another key, is."""
+        try:
+            async with self.open(method=method) as response:
+                await whole(response)
+        except Refusal as refusal:
+            return refusal.status not in (502, 503, 504)
+        except OutageError as error:
+            return not error.unread
+        return True
+
     @asynccontextmanager
     async def open(
-        self, body: Any = None, headers: Mapping[str, str] | None = None
+        self, body: Any = None, headers: Mapping[str, str] | None = None, method: str = "GET"
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """POST the body, or GET without one. Raises a Refusal for any status but 2xx."""
+        """POST the body, or use `method` without one. Raises a Refusal for any status but 2xx."""
         session = await _session()
         try:
             async with session.request(
-                "GET" if body is None else "POST",
+                method if body is None else "POST",
                 self._url,
-                data=None if body is None else io.BytesIO(json.dumps(body).encode()),
+                data=None if body is None else io.BytesIO(_encoded(body)),
                 headers={**self._headers, **(headers or {})},
                 proxy=self._proxy,
                 allow_redirects=False,  # the input and the key go where the config says, only
             ) as response:
                 if not 200 <= response.status < 300:
                     said = await whole(response)
-                    raise Refusal(response.status, response.headers, said, self._key)
+                    raise Refusal(response.status, response.headers, said, self.key)
                 yield response
         # The library's own messages may quote the address or a header, so only its type is shown.
         except (
@@ -88,6 +99,10 @@ async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 
 async def whole(response: aiohttp.ClientResponse) -> bytes:
     return b"".join([chunk async for chunk in chunks(response)])
+
+
+def _encoded(body: Any) -> bytes:
+    return body if isinstance(body, bytes) else json.dumps(body).encode()
 
 
 def _proxy_for(url: SplitResult) -> str | None:

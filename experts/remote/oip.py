@@ -1,18 +1,21 @@
 """The `oip` kind: a model behind the Open Inference Protocol v2 (KServe, Triton, MLServer)."""
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
+from experts.core.errors import BusyError, ExpertError, OutageError, SetupError
 from experts.core.inputs import text_of
 from experts.core.parser import OutputParser
-from experts.core.types import BusyError, ExpertError, Input, OutageError, Output, SetupError
+from experts.core.types import Input, Output
 from experts.remote.batches import BatchClient
-from experts.remote.errors import Refusal
-from experts.remote.http import Endpoint
+from experts.remote.binary_tensors import MAX_FP16, pack, unpack
+from experts.remote.errors import Refusal, unexpected
+from experts.remote.http import Endpoint, whole
 from experts.specs.remote import OipSpec
 from experts.specs.urls import below
 
@@ -50,41 +53,49 @@ class OipClient(BatchClient[Row]):
         self._infer = Endpoint(below(url, f"{model}/infer"), key)
         self._ready = Endpoint(below(url, f"{model}/ready"), key)
 
+    async def is_up(self) -> bool:
+        return await self._ready.answers()
+
     def row(self, item: Input) -> Row | ExpertError:
         text, datatype = text_of(item), self._spec.datatype
         if text is not None and datatype in (None, "BYTES"):
             return [text]
         if text is not None or not isinstance(item, list) or datatype == "BYTES":
             wanted = {None: "text or numbers", "BYTES": "text"}.get(datatype, "numbers")
-            return ExpertError(f"it needs {wanted}", unread=True)
+            return ExpertError(f"it needs {wanted}", unread=True, certain=True)
         numbers: list[Any] = item
+        if datatype == "FP16" and max(map(abs, numbers)) > MAX_FP16:
+            return ExpertError("a number is too large for FP16", unread=True, certain=True)
         if datatype is None or "INT" not in datatype:
             return numbers
         if any(number % 1 for number in numbers):
-            return ExpertError("it needs whole numbers", unread=True)
+            return ExpertError("it needs whole numbers", unread=True, certain=True)
         return [int(number) for number in numbers]
 
     async def send(self, rows: Sequence[Row]) -> list[Output]:
         body: dict[str, Any] = {"inputs": [self._tensor(rows)]}
         if self._spec.output_name is not None:  # some servers compute it only if it is asked for
             body["outputs"] = [{"name": self._spec.output_name}]
+        sent, headers = pack(body) if self._spec.datatype == "FP16" else (body, {})
         try:
-            reply = _Reply.model_validate_json(await self._infer.call(body))
+            async with self._infer.open(sent, headers) as response:
+                said = await whole(response)
+            reply = _Reply.model_validate(unpack(said, response.headers))
         except Refusal as refusal:
             raise await self._meaning(refusal) from None
-        except ValidationError:
-            raise OutageError("the reply is not an inference response; check `url`") from None
+        except (ValueError, LookupError, TypeError, RecursionError, struct.error):
+            raise unexpected(said, self._infer.key, "an inference response") from None
         try:
             return [self._output(row) for row in _split(self._chosen(reply), len(rows))]
         except (ValidationError, TypeError, OverflowError):
             summary = f"the reply does not hold what `output: {self._spec.output}` says"
-            raise OutageError(summary) from None
+            raise SetupError(summary, certain=False) from None
 
     def _tensor(self, rows: Sequence[Row]) -> dict[str, Any]:
         spec, size, is_text = self._spec, len(rows[0]), isinstance(rows[0][0], str)
         shape = [size] if spec.input_shape is None else spec.input_shape
         if any(len(row) != math.prod(shape) or isinstance(row[0], str) != is_text for row in rows):
-            raise ExpertError("the input does not fit `input_shape`", unread=True)
+            raise ExpertError("the input does not fit `input_shape`", unread=True, certain=True)
         return {
             "name": spec.input_name,
             "shape": [len(rows), *shape],
@@ -106,19 +117,19 @@ class OipClient(BatchClient[Row]):
         tensors = [t for t in reply.outputs if self._spec.output_name in (None, t.name)]
         if len(tensors) != 1:
             names = ", ".join(tensor.name for tensor in reply.outputs)[:300]
-            raise OutageError("`output_name` should name one of the outputs", detail=names)
+            raise SetupError("`output_name` should name one of the outputs", detail=names)
         return tensors[0]
 
     def _output(self, row: list[Any]) -> Output:
         kind, classes = self._spec.output, self._spec.classes
         if kind in ("label", "value"):
             if len(row) != 1:
-                raise OutageError(f"`output: {kind}` needs one entry an input, not {len(row)}")
+                raise SetupError(f"`output: {kind}` needs one entry an input, not {len(row)}")
             return Output(label=row[0]) if kind == "label" else Output(value=row[0])
         if len(row) == 1 and len(classes) == 2:  # a binary model scores only the second class
             row = [0, row[0]] if kind == "logits" else [1 - row[0], row[0]]
         if len(row) != len(classes):
-            raise OutageError(f"the model gives {len(row)} scores for {len(classes)} `classes`")
+            raise SetupError(f"the model gives {len(row)} scores for {len(classes)} `classes`")
         probs = _softmax(row) if kind == "logits" else row
         return Output(probs=dict(zip(classes, probs, strict=True)))
 

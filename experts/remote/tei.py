@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from experts.core.errors import ExpertError, OutageError, SetupError
 from experts.core.inputs import text_of
 from experts.core.parser import OutputParser
-from experts.core.types import ExpertError, Input, OutageError, Output, SetupError
+from experts.core.types import Input, Output
 from experts.remote.batches import BatchClient
-from experts.remote.errors import Refusal
+from experts.remote.errors import Refusal, unexpected
 from experts.remote.http import Endpoint
 from experts.specs.remote import TeiSpec
 from experts.specs.urls import below
@@ -36,13 +37,21 @@ class TeiClient(BatchClient[str]):
                 f"the `tei` kind gives scores, and the task `{parser.task.name}` needs text"
             )
         self._endpoint = Endpoint(below(url, "/predict"), key)
+        self._health = Endpoint(below(url.removesuffix("/predict"), "/health"), key)
         self._labels = parser.labels
         self._spellings = [*spec.label_map, *parser.labels.names]
         self._regress = parser.task.answer == "number"
 
+    async def is_up(self) -> bool:
+        return await self._health.answers()
+
     def row(self, item: Input) -> str | ExpertError:
         text = text_of(item)
-        return ExpertError("it needs text or chat messages", unread=True) if text is None else text
+        return (
+            ExpertError("it needs text or chat messages", unread=True, certain=True)
+            if text is None
+            else text
+        )
 
     async def send(self, rows: Sequence[str]) -> list[Output]:
         try:
@@ -61,18 +70,19 @@ class TeiClient(BatchClient[str]):
         # Two bare texts would be read as one pair.
         batch = [[text] for text in texts]
         body = {"inputs": batch, "truncate": truncate, "raw_scores": self._regress}
+        reply = await self._endpoint.call(body)
         try:
-            rows = _REPLY.validate_json(await self._endpoint.call(body))
+            rows = _REPLY.validate_json(reply)
             if len(rows) != len(texts):
                 raise OutageError(f"the server gave {len(rows)} results for {len(texts)} inputs")
             return [self._output({each.label: each.score for each in row}) for row in rows]
         except ValidationError:
-            raise OutageError("the reply is not that of /predict; check `url`") from None
+            raise unexpected(reply, self._endpoint.key, "that of /predict") from None
 
     def _output(self, scores: dict[str, float]) -> Output:
         if self._regress:
             if len(scores) != 1:
-                raise OutageError(f"`regress` needs one score, and the model gives {len(scores)}")
+                raise SetupError(f"`regress` needs one score, and the model gives {len(scores)}")
             return Output(value=next(iter(scores.values())))
         if len(scores) == 1:  # one logit, through a sigmoid
             ((label, p),) = scores.items()
@@ -84,5 +94,5 @@ class TeiClient(BatchClient[str]):
         find = self._labels.find
         others = [name for name in self._spellings if find(name) != find(label)]
         if len(self._labels.names) != 2 or not others:
-            raise OutageError("the model gives one score, which needs exactly two `labels`")
+            raise SetupError("the model gives one score, which needs exactly two `labels`")
         return others[0]

@@ -8,7 +8,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from experts.core.types import BusyError, ExpertError, Input, Options, OutageError, Output
+from experts.core.errors import (
+    BusyError,
+    ExpertError,
+    LateError,
+    NotRunError,
+    OutageError,
+    SetupError,
+)
+from experts.core.types import Input, Options, Output
+
+# How long a call may wait for its turn. A header, so that older workers can ignore it.
+PATIENCE_HEADER = "X-Start-Within-Ms"
 
 Results = Sequence[Output | ExpertError]
 
@@ -45,19 +56,25 @@ def write_call(name: str, inputs: Sequence[Input], options: Options | None) -> d
 
 
 class _Error(BaseModel):
-    """An `ExpertError` as data."""
+    """An `ExpertError` as data. Workers of the first release send no `fault` or `certain`."""
 
     kind: Literal["failed", "outage", "busy"]
     summary: str
     detail: str | None = None
     unread: bool = False
     wait_s: Annotated[float, Field(ge=0)] | None = None
+    fault: str | None = None
+    certain: bool | None = None
+    late: bool = False
 
     def revive(self) -> ExpertError:
+        if self.fault == NotRunError.fault:
+            return NotRunError(self.summary, self.wait_s, self.detail)
         if self.kind == "busy":
-            return BusyError(self.summary, self.wait_s, self.unread, self.detail)
-        kind = OutageError if self.kind == "outage" else ExpertError
-        return kind(self.summary, self.unread, self.detail)
+            return BusyError(self.summary, self.wait_s, self.unread, self.detail, self.certain)
+        kind = ExpertError if self.kind == "failed" else LateError if self.late else OutageError
+        kind = SetupError if self.fault == SetupError.fault else kind
+        return kind(self.summary, self.unread, self.detail, self.certain)
 
 
 class _Answered(BaseModel):
@@ -91,9 +108,12 @@ def _write(result: Output | ExpertError) -> dict[str, Any]:
     if isinstance(result, Output):
         return {"output": result.to_json()}
     error = {"summary": result.summary, "detail": result.detail, "unread": result.unread}
+    error |= {"fault": result.fault, "certain": result.certain}
+    if isinstance(result, LateError):
+        error["late"] = True
     if isinstance(result, BusyError):
         return {"error": {"kind": "busy", "wait_s": result.wait_s} | error}
-    return {"error": {"kind": "outage" if isinstance(result, OutageError) else "failed"} | error}
+    return {"error": {"kind": "failed" if result.fault == "input" else "outage"} | error}
 
 
 def read_reply(data: Any, fingerprint: str | None, count: int) -> list[Output | ExpertError]:
@@ -103,7 +123,7 @@ def read_reply(data: Any, fingerprint: str | None, count: int) -> list[Output | 
     except ValidationError:
         raise OutageError("the reply is not a worker's; check `worker`") from None
     if reply.fingerprint != fingerprint:
-        raise OutageError(
+        raise SetupError(
             f"the worker has other settings for it (fingerprint {reply.fingerprint}, here "
             f"{fingerprint}); start both from the same config"
         )

@@ -8,8 +8,9 @@ from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from experts.core.errors import BusyError, NotRunError
 from experts.core.meter import Meter
-from experts.core.types import PENALTIES, BusyError, Output, Price
+from experts.core.types import PENALTIES, Output, Price
 from experts.specs.urls import Urls
 
 FIRST_WAIT_S = 0.5  # where a server names none; it doubles with each attempt
@@ -33,11 +34,12 @@ class Spec(BaseModel):
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None  # for each replica
     breaker_failures: Annotated[int, Field(ge=1)] = 5
     breaker_wait_s: Annotated[float, Field(gt=0, le=3600)] = 2
+    ping_s: Annotated[float, Field(ge=0)] = 2  # between free health checks while idle; 0 for none
     max_output_tokens: Annotated[int, Field(ge=1, le=10**9)] = 1024
     worker: Urls = ()
     retries: Annotated[int, Field(ge=0, le=10)] = 2
     max_queue: Annotated[int, Field(ge=1)] = 256  # inputs that may wait for it in a worker
-    warm_up: str | None = None  # a worker asks it this before it reports ready
+    warm_up: str | None = None  # a text that it can answer, for warming up and for probes
 
     @field_validator("worker")
     @classmethod
@@ -72,6 +74,8 @@ class Spec(BaseModel):
         """How long to wait before asking again, or None to let this result stand."""
         if not isinstance(result, BusyError) or attempts > self.retries:
             return None
+        if result.wait_s is None and isinstance(result, NotRunError):
+            return None  # it has waited as long as it may
         if result.wait_s is None:
             # Calls that were turned away together should not come back together.
             return FIRST_WAIT_S * 2 ** (attempts - 1) * random.uniform(1, 1.25)

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import field_serializer
 
-from experts.core.types import ExpertError, Output
+from experts.core.errors import ExpertError
+from experts.core.types import Output
 from experts.specs.base import Spec
 from experts.specs.remote import OipSpec, OpenAISpec, TeiSpec
 from experts.specs.transformers import TransformersSpec

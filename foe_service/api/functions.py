@@ -30,12 +30,13 @@ def collect(
     columns: Mapping[str, str] | None = None,
     max_spend: float = math.inf,
     refresh: Collection[str] = (),
+    retry_nulls: bool = False,
 ) -> collector.Tally:
     """Ask every expert about every example that the records in `output` do not have yet."""
     if not max_spend >= 0:
         raise InputError(f"`max_spend` should be a number of 0 or more, not {max_spend}")
     source = Source.of(examples, columns)
-    return collector.collect(_config(config), source, Path(output), max_spend, refresh)
+    return collector.collect(_config(config), source, Path(output), max_spend, refresh, retry_nulls)
 
 
 def train(

@@ -5,8 +5,9 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from experts.core.errors import ExpertError
 from experts.core.meter import size_of
-from experts.core.types import ExpertError, Input, Output
+from experts.core.types import Input, Output
 from foe_service.collection.judge import case_of, judge_config
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.errors import InputError
@@ -65,7 +66,11 @@ async def _check(config: Config, name: str, item: Input) -> Finding:
         result = error
     took = f"{(time.monotonic() - started) * 1000:.0f} ms"
     if not isinstance(result, Output):
-        return Finding(name, "failed", f"{took}  {result}")
+        return Finding(
+            name,
+            "failed",
+            f"{took}  {result}  [fault: {'' if result.certain else 'probably '}{result.fault}]",
+        )
     cost = replica_set.spec.meter.charge(result, size_of(item))
     detail = f"{took}  cost {cost:.6g}  {_brief(result)}"
     if not result.usable:

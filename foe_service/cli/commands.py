@@ -57,6 +57,7 @@ def run_collect(args: Namespace) -> int:
             columns=_columns(args),
             max_spend=args.max_spend,
             refresh=args.refresh,
+            retry_nulls=args.retry_nulls,
         )
     except KeyboardInterrupt:
         log.warning("Interrupted. The answers so far are kept; the same command goes on from there")
@@ -66,15 +67,18 @@ def run_collect(args: Namespace) -> int:
     )
     for name, count in tally.failures.items():
         log.warning(
-            "%s gave nothing usable for %d rows; once it is mended, `--refresh %s` asks it again",
+            "%s gave nothing usable for %d rows; `--retry-nulls` asks again where that is stored "
+            "as null, and `--refresh %s` everywhere",
             *(name, count, name),
         )
     for name, count in tally.outages.items():
-        log.warning("%s could not be reached for %d rows", name, count)
+        log.warning("%s failed on %d rows, which are left for the next run", name, count)
+    for name, cause in tally.stopped.items():
+        log.warning("%s was asked no more in this run: %s", name, cause)
     if tally.missing:
         cause = "--max-spend was reached" if tally.capped else "experts failed"
         log.warning("%d answers are missing because %s; run again for them", tally.missing, cause)
-    return int(tally.missing > 0 and not tally.capped)
+    return int(tally.missing > 0 and (bool(tally.stopped) or not tally.capped))
 
 
 def run_train(args: Namespace) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from experts.core.tasks import TASKS
 from foe_service.core.defaults import GATEWAY_BODY_MB, MAX_REQUESTS, WORKER_BODY_MB
-from foe_service.core.errors import InputError
+from foe_service.core.errors import ExpertDiedError, InputError
 from foe_service.core.logs import log_to_stderr
 
 
@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(getattr(commands, f"run_{args.command}")(args) or 0)
     except InputError as error:
         print(f"foe: {error}", file=sys.stderr)
+    except ExpertDiedError as error:
+        print(f"foe: {error}", file=sys.stderr)
+        return 1
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
@@ -65,6 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     collect.add_argument(
         "--refresh", action="append", default=[], metavar="NAME", help="ask this expert again"
+    )
+    collect.add_argument(
+        "--retry-nulls", action="store_true", help="ask again wherever a failure was recorded"
     )
 
     train = command("train", "Learn a fuser and a planner from records.", "records")

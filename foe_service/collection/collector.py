@@ -4,30 +4,25 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import tqdm
 
-from experts.core.meter import Meter, size_of
-from experts.core.types import OutageError, Output, SetupError
+from experts.core.types import Output
+from foe_service.collection.asker import Asker
 from foe_service.collection.journal import Entry, Journal, open_journal
 from foe_service.collection.judge import JudgeQueue
 from foe_service.collection.store import RecordStore
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.aio import run_alone
-from foe_service.core.errors import InputError, shorten, suggestion
+from foe_service.core.errors import InputError, suggestion
 from foe_service.data.sources import Source
-from foe_service.pool.payment import Account, Call, paid_attempts
-from foe_service.pool.pool import Outcome, Pool, Ticket, start_pool
+from foe_service.pool.payment import Account
+from foe_service.pool.pool import Pool, start_pool
 
 log = logging.getLogger(__name__)
-
-# An expert is asked no more in this run after so many outages in a row, when it is down, or so many
-# failures without one answer, when it is broken.
-PATIENCE = 40
 
 
 @dataclass
@@ -40,6 +35,7 @@ class Tally:
     outages: Counter[str] = field(default_factory=Counter)  # left absent
     missing: int = 0  # answers that a rerun would ask for
     capped: bool = False
+    stopped: dict[str, str] = field(default_factory=dict)  # why an expert was asked no more
 
 
 def collect(
@@ -48,6 +44,7 @@ def collect(
     destination: Path,
     max_spend: float = math.inf,
     refresh: Collection[str] = (),
+    retry_nulls: bool = False,
 ) -> Tally:
     live = [name for name, spec in config.experts.items() if spec.kind]
     if not live and not config.judge:
@@ -60,19 +57,19 @@ def collect(
     destination.parent.mkdir(parents=True, exist_ok=True)
     with open_journal(destination) as journal:
         store.resume(journal)
+        if retry_nulls:
+            store.forget_nulls(live)
         wanted = {name: store.wanted(name, name in refresh) for name in live}
         if needed := [name for name in live if wanted[name]]:
             log.info("Starting %s", ", ".join(needed))
         pool = start_pool(config, needed)
-        queue = JudgeQueue(store, journal, JUDGE in refresh) if config.judge else None
+        queue = JudgeQueue(store, journal, JUDGE in refresh, retry_nulls) if config.judge else None
         if queue and (pool or queue.wanted()):
             pool |= start_pool(queue.config, [JUDGE])
         with tqdm(total=sum(map(len, wanted.values())), unit="call", mininterval=1) as progress:
-            run = Run(
-                pool, queue or store, journal, progress, Account(max_spend * (1 + 1e-12)), refresh
-            )
+            run = Run(pool, queue or store, journal, progress, max_spend, refresh)
             work = {name: keys for name, keys in wanted.items() if keys}
-            run_alone(run.ask_and_judge(work, queue) if queue else run.ask_all(work))
+            run_alone(run.ask_and_judge(work, queue) if queue else run.ask(work))
         if queue:
             queue.fill_scores()
         store.write()
@@ -81,132 +78,118 @@ def collect(
         # The journal of an unfinished refresh is what tells the new answers from the old.
         if not any(missing[name] for name in refresh):
             journal.clear()
-    spent, capped = run.account.spent, run.account.refused
-    return replace(run.tally, spent=spent, capped=capped, missing=sum(missing.values()))
+    return run.tally(sum(missing.values()))
 
 
-@dataclass
 class Run:
-    """One pass of asking experts, under one cap on spend."""
+    """One pass of asking experts side by side, under one cap on spend."""
 
-    pool: Pool
-    store: RecordStore | JudgeQueue
-    journal: Journal
-    progress: tqdm
-    account: Account
-    refresh: Collection[str]
-    tally: Tally = field(default_factory=Tally)
-    fault: InputError | None = None
-    sizes: dict[str, int] = field(default_factory=dict)
-    down_for: Counter[str] = field(default_factory=Counter)  # outages in a row
+    def __init__(
+        self,
+        pool: Pool,
+        store: RecordStore | JudgeQueue,
+        journal: Journal,
+        progress: tqdm,
+        max_spend: float,
+        refresh: Collection[str],
+    ) -> None:
+        self._store, self._journal, self._progress, self._refresh = (
+            store,
+            journal,
+            progress,
+            refresh,
+        )
+        self._account = Account(max_spend * (1 + 1e-12))
+        self._askers = {
+            name: Asker(
+                expert, store.questions, self._account, self._enter, store.has_answers(name)
+            )
+            for name, expert in pool.items()
+        }
+
+    @property
+    def _money_left(self) -> float:
+        return max(self._account.cap - self._account.spent, 0)
+
+    async def ask(self, work: dict[str, list[str]]) -> None:
+        await self._ask_all(work)
+        await self._finish(work)
 
     async def ask_and_judge(self, work: dict[str, list[str]], queue: JudgeQueue) -> None:
-        unasked = {name: set(keys) for name, keys in work.items()}
-        for rows in queue.rounds(work, lambda: self.account.cap - self.account.spent):
-            await self.ask_all({name: [k for k in rows if k in unasked[name]] for name in work})
-            cases = queue.wanted(rows)
-            self.progress.total += len(cases)
-            await self.ask_all({JUDGE: cases})
-            if self.account.refused:
-                break
+        unasked, judged = {name: set(keys) for name, keys in work.items()}, set[str]()
 
-    async def ask_all(self, work: dict[str, list[str]]) -> None:
-        if self.account.cap < math.inf:
-            # An output may report more than the configured price, so one call finds that out.
-            work = await self._ask_first(work, dict.fromkeys(work, 1))
-            # Calls often cost less than was reserved, which pays for another round.
-            while any((counts := self._shares(work)).values()):
+        async def judge(rows: list[str] | None) -> None:
+            cases = [case for case in queue.wanted(rows) if case not in judged]
+            judged.update(cases)
+            self._progress.total += len(cases)
+            await self._ask_all({JUDGE: cases} if cases else {})
+
+        for rows in queue.rounds(work, lambda: self._money_left):
+            await self._ask_all({name: [k for k in rows if k in unasked[name]] for name in work})
+            await judge(rows)
+            if self._account.refused:
+                break
+        await self._finish(work)
+        await judge(None)  # the texts that came only on asking again
+        await self._finish(self._askers.keys() & {JUDGE})
+
+    def tally(self, missing: int) -> Tally:
+        askers = self._askers.items()
+        return Tally(
+            spent=self._account.spent,
+            answers=+Counter({name: asker.answers for name, asker in askers}),
+            failures=+Counter({name: asker.abstentions for name, asker in askers}),
+            outages=+Counter({name: len(asker.left) for name, asker in askers}),
+            missing=missing,
+            capped=self._account.refused,
+            stopped={name: asker.stopped for name, asker in askers if asker.stopped},
+        )
+
+    async def _ask_all(self, work: dict[str, list[str]]) -> None:
+        if self._account.cap < math.inf:
+            # Rounds grow from one row, since what a call really costs, and how often a batch has to
+            # be asked again, shows only in the asking.
+            work, rows = await self._ask_first(work, dict.fromkeys(work, 1)), 1
+            while any((counts := self._shares(work, rows := 2 * rows)).values()):
                 work = await self._ask_first(work, counts)
         await self._ask_first(work, {name: len(keys) for name, keys in work.items()})
-        if self.fault:
-            raise self.fault
 
-    def _shares(self, work: dict[str, list[str]]) -> dict[str, int]:
+    def _shares(self, work: dict[str, list[str]], max_rows: int) -> dict[str, int]:
         """Each expert takes the same share of its questions, so that rows end up whole."""
-        total = sum(self._worst(name, key) for name, keys in work.items() for key in keys)
-        share = max(self.account.cap - self.account.spent, 0) / total if total else 1
+        work = {name: [] if self._askers[name].stopped else keys for name, keys in work.items()}
+        total = sum(self._askers[name].worst(key) for name, keys in work.items() for key in keys)
+        longest = max([1, *map(len, work.values())])
+        share = self._money_left / total if total else 1
+        if share < 2:  # half of the money is kept for asking again
+            share = min(max(share / 2, min(share, 1 / longest)), max_rows / longest)
         return {name: int(len(keys) * min(share, 1) + 1e-9) for name, keys in work.items()}
 
     async def _ask_first(
         self, work: dict[str, list[str]], counts: dict[str, int]
     ) -> dict[str, list[str]]:
         """Ask each expert so many of its questions, side by side. Returns those left."""
-        await asyncio.gather(*(self._ask_expert(n, keys[: counts[n]]) for n, keys in work.items()))
+        await asyncio.gather(*(self._askers[n].ask(keys[: counts[n]]) for n, keys in work.items()))
+        self._raise_misfit()
         return {name: keys[counts[name] :] for name, keys in work.items()}
 
-    async def _ask_expert(self, name: str, keys: list[str]) -> None:
-        spec = self.pool[name].spec
-        batches = (keys[i : i + spec.batch_size] for i in range(0, len(keys), spec.batch_size))
+    async def _finish(self, names: Iterable[str]) -> None:
+        await asyncio.gather(*(self._askers[name].finish() for name in names))
+        self._raise_misfit()
 
-        async def work() -> None:
-            for batch in batches:
-                await self._ask_batch(name, batch)
+    def _raise_misfit(self) -> None:
+        for asker in self._askers.values():
+            if asker.misfit:
+                raise asker.misfit
 
-        await asyncio.gather(*(work() for _ in range(spec.max_concurrency)))
-
-    async def _ask_batch(self, name: str, keys: list[str]) -> None:
-        if self.fault or self._given_up(name):
-            return
-        inputs = {key: self.store.questions[key].load_input() or "" for key in keys}
-        calls = {Call(inputs[key], self._size(key), self.meters[name]): key for key in keys}
-        ticket = Ticket()
-        async for receipts in paid_attempts(self.pool[name], list(calls), self.account, ticket):
-            if receipts[0].in_failed_batch and not isinstance(receipts[0].outcome, OutageError):
-                # One bad input must not cost the others their answers.
-                for receipt in receipts:
-                    await self._ask_batch(name, [calls[receipt.call]])
-                continue
-            # A share of the batch's time is too little for a lone call, but a server soon learns
-            # that. Too much it would never learn, because a deadline would keep it from asking.
-            latency_ms = round(receipts[0].took_s * 1000 / len(receipts), 2)
-            final = (
-                (calls[r.call], _timed(r.outcome, latency_ms)) for r in receipts if not r.retried
-            )
-            entries = [self._enter(name, key, outcome) for key, outcome in final]
-            self.journal.append(filter(None, entries))
-            self.progress.set_postfix_str(f"spent {self.account.spent:.6g}", refresh=False)
-            self.progress.update(len(entries))
-            if self.fault or self._given_up(name):
-                ticket.cancel()
-
-    def _size(self, key: str) -> int:
-        if key not in self.sizes:
-            self.sizes[key] = size_of(self.store.questions[key].input or "")
-        return self.sizes[key]
-
-    def _worst(self, name: str, key: str) -> float:
-        return self.meters[name].worst(self._size(key)) + self.pool[name].overrun
-
-    @cached_property
-    def meters(self) -> dict[str, Meter]:
-        return {name: replica_set.spec.meter for name, replica_set in self.pool.items()}
-
-    def _given_up(self, name: str) -> bool:
-        broken = self.tally.failures[name] >= PATIENCE and not self.tally.answers[name]
-        return broken or self.down_for[name] >= PATIENCE
-
-    def _enter(self, name: str, key: str, result: Outcome) -> Entry | None:
-        row, spec, tally = self.store.questions[key], self.pool[name].spec, self.tally
-        output = result if isinstance(result, Output) else None
-        if isinstance(result, SetupError):
-            self.fault = self.fault or row.error(f"expert {name}: {result}")
-            return None
-        answered = output is not None and output.usable
-        if not answered and tally.failures[name] + tally.outages[name] < 3:
-            cause = f"no answer can be read from {shorten(output.text)}" if output else result
-            log.warning("%s:%d: expert %s failed: %s", row.path, row.line, name, cause)
-        if isinstance(result, OutageError):
-            tally.outages[name] += 1
-            self.down_for[name] += 1
-            return None
-        self.down_for[name] = 0
-        (tally.answers if answered else tally.failures)[name] += 1
-        entry = Entry(key, name, spec.fingerprint or "", output, name in self.refresh)
-        self.store.enter(entry)
-        return entry
-
-
-def _timed(result: Outcome, latency_ms: float) -> Outcome:
-    if isinstance(result, Output) and result.latency_ms is None:
-        return replace(result, latency_ms=latency_ms)
-    return result
+    def _enter(self, name: str, outputs: Mapping[str, Output | None]) -> None:
+        mark, refreshed = self._askers[name].expert.spec.fingerprint or "", name in self._refresh
+        entries = [Entry(key, name, mark, output, refreshed) for key, output in outputs.items()]
+        for entry in entries:
+            self._store.enter(entry)
+        if entries:
+            self._journal.append(entries)
+        self._progress.set_postfix_str(f"spent {self._account.spent:.6g}", refresh=False)
+        self._progress.update(len(entries))
+        if self._askers[name].misfit:  # the config must be mended, so the whole run ends
+            for asker in self._askers.values():
+                asker.stopped = asker.stopped or "the run has ended"

@@ -62,18 +62,29 @@ def case_of(row: Record, answer: str) -> str:
 class JudgeQueue:
     """A record store with the judge's cases added to its questions."""
 
-    def __init__(self, store: RecordStore, journal: Journal, refresh: bool) -> None:
+    def __init__(
+        self, store: RecordStore, journal: Journal, refresh: bool, retry_nulls: bool
+    ) -> None:
         self.config = judge_config(store.config)
         self.questions = ChainMap({}, store.questions)
         self._store = store
         self._refresh = refresh
-        self._verdicts = {e.example: e for e in journal.entries() if e.expert == JUDGE}
+        self._verdicts = {
+            e.example: e
+            for e in journal.entries()
+            if e.expert == JUDGE and (e.output or not retry_nulls)
+        }
 
     def enter(self, entry: Entry) -> None:
         if entry.expert == JUDGE:
             self._verdicts[entry.example] = entry
         else:
             self._store.enter(entry)
+
+    def has_answers(self, name: str) -> bool:
+        marks = (key for row in self._store.rows for key in row.fingerprints)
+        is_judge = name == JUDGE and any(key.startswith(judge_mark("")) for key in marks)
+        return is_judge or self._store.has_answers(name)
 
     def wanted(self, rows: Iterable[str] | None = None) -> list[str]:
         """The cases of these rows, or of all, that the judge has yet to score."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,19 @@ class RecordStore:
         if refresh:
             return [key for key in self.questions if (key, name) not in self.refreshed]
         return [key for key, row in self.questions.items() if name not in (row.outputs or {})]
+
+    def has_answers(self, name: str) -> bool:
+        return any((row.outputs or {}).get(name) for row in self.rows)
+
+    def forget_nulls(self, names: Collection[str]) -> None:
+        """So that these experts, and the judge, are asked again where they failed."""
+        for row in self.questions.values():
+            for name, output in list((row.outputs or {}).items()):
+                if output is None and name in names and row.outputs:
+                    del row.outputs[name]
+                    row.fingerprints.pop(name, None)
+                elif output and output.score is None:
+                    row.fingerprints.pop(judge_mark(name), None)
 
     def write(self) -> None:
         path = self.destination

@@ -24,6 +24,10 @@ class InputError(ValueError):
         self.param = param  # the field of the request that is at fault
 
 
+class ExpertDiedError(RuntimeError):
+    """A hosted model has lost its GPU, or hangs on every thread: exit status 1."""
+
+
 @dataclass
 class Unquoted:
     """Stands in an error for what a caller sent, which may be private: errors end up in logs."""

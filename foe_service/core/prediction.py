@@ -26,7 +26,7 @@ class Prediction(BaseModel):
     output: str | float | None
     confidence: float | None
     cost: float
-    queried: list[str] = Field(description="Every charged attempt in order, failed ones too.")
+    queried: list[str] = Field(description="Every call that ran, in order, failed ones too.")
     failed: list[str]
     stop: str | None
     probs: dict[str, float] | None = None

@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from experts.core.errors import SetupError
 from experts.core.parser import OutputParser
-from experts.core.types import Input, Number, Output, SetupError, as_name
+from experts.core.types import Input, Number, Output, as_name
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError, describe, shorten, suggestion
 from foe_service.core.inputs import check_input, embed_image, image_path

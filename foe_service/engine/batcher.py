@@ -42,7 +42,7 @@ def _limits(requests: Sequence[Request]) -> Limits:
     return Limits(
         cost_weight=np.array([r.point.cost_weight for r in requests]),
         unasked=np.array([r.unasked for r in requests]),
-        price=np.array([r.estimate.expected for r in requests]),
+        price=np.array([r.prices for r in requests]),
         reserve=np.array([r.estimate.reserve for r in requests]),
         money_left=money_left,
         latency_ms=latency_ms,
@@ -73,7 +73,7 @@ def _first_decision_key(request: Request) -> Hashable:
     policy = request.policy
     if request.attempts or request.input_features.size or policy.deadline_ms or policy.explain:
         return None
-    if request.options or not request.resolver.cost_model.flat:
+    if request.options or request.markup is not None or not request.resolver.cost_model.flat:
         return None
     limits = policy.max_cost, request.estimate.reserve.tobytes(), request.unasked.tobytes()
     return request.resolver, request.point, limits

@@ -1,7 +1,8 @@
 """The one request loop, `Engine._answer`, which REST, files and `eval` share."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from experts.core.types import Input, Options, Output
 from foe_service.core.errors import InputError
@@ -14,6 +15,8 @@ from foe_service.engine.explain import explain_outputs
 from foe_service.engine.policy_resolver import ROUNDING, PolicyResolver
 from foe_service.engine.request import Attempt, Request, Result
 from foe_service.engine.runtime import Runtime
+from foe_service.pool.monitor import Monitor
+from frugal.planner import PLANNED
 from frugal.steering import Steering
 
 
@@ -24,7 +27,7 @@ class Engine:
     runtime: Runtime
     steer: bool = False
     ceiling: float | None = None  # on what any live request costs
-    heeds_breakers: bool = False
+    monitor: Monitor | None = None  # with one, experts that are down are left out
     observe: Callable[[Request, str], None] | None = None
 
     def __post_init__(self) -> None:
@@ -41,23 +44,36 @@ class Engine:
             )
         resolver, steering = self.runtime.live_resolver, None
         if self.steer and policy.budget:
-            steering = resolver.steering(policy.budget, policy.max_cost, policy.deadline_ms)
-        executor = LiveExecutor(self.bundle, self.runtime.pool, item, self.heeds_breakers)
+            steering = resolver.steering(policy.budget, policy.max_cost, bool(policy.deadline_ms))
+        executor = LiveExecutor(self.bundle, self.runtime.pool, item, self.monitor is not None)
         request = self._start(resolver, item, id, policy, steering, options, executor.overruns())
         self._cap(request)
         stop = "abandoned"
         try:
-            result = await self._answer(request, executor)
+            with _steered(request, steering):
+                result = await self._answer(request, executor)
             stop = result.decision.stop or stop
         finally:
-            if steering:
-                steering.settle(request.spent, resolver.curve)
             if self.observe:
                 self.observe(request, stop)
-        for replica_set, since in executor.suspects if result.answered else ():
-            replica_set.blame(since)
         if executor.down:
             request.add_note(f"out of service: {', '.join(executor.down)}")
+        if self.monitor and executor.failures:
+            return await self._judged(result, executor, self.monitor)
+        return result
+
+    async def _judged(self, result: Result, executor: LiveExecutor, monitor: Monitor) -> Result:
+        """The result, with the reason if nobody answered through a fault of the input."""
+        failures, request = executor.failures, result.request
+        for failure in failures:
+            failure.expert.outdone |= result.answered
+        causes = {failure.expert.name: failure.error.summary for failure in failures}
+        all_failed = len(causes) == len({attempt.expert for attempt in request.attempts})
+        may_wait = request.policy.deadline_ms is None
+        if all_failed and not result.answered and await monitor.blames_input(failures, may_wait):
+            listed = "; ".join(f"{name}: {cause}" for name, cause in causes.items())
+            result = replace(result, bad_input=f"no expert can answer this input ({listed})")
+        monitor.look_over(self.runtime.pool)
         return result
 
     async def predict_record(self, record: Record, policy: Policy) -> Result:
@@ -136,3 +152,26 @@ class Engine:
         point, note = resolver.point(policy, draw, steering)
         input_features = self.bundle.input_encoder(item)
         return Request(id, resolver, policy, point, note, input_features, able, estimate, options)
+
+
+@contextmanager
+def _steered(request: Request, steering: Steering | None) -> Iterator[None]:
+    """Count the request against its budget: as expected while it runs, and then as it was."""
+    if steering is None:
+        yield
+        return
+    if (markup := steering.answer_rates.markup()) is not None:
+        request.markup = markup
+        if request.point.first_expert != PLANNED and markup[request.point.first_expert] > 1:
+            request.point = replace(request.point, first_expert=PLANNED)
+        rare = [
+            name for name, m in zip(request.resolver.bundle.names, markup, strict=True) if m > 1
+        ]
+        request.add_note(f"asked less, for giving few usable answers: {', '.join(rare)}")
+    entry = steering.begin(request.point.cost)
+    try:
+        yield
+    finally:
+        steering.settle(entry, request.spent)
+        ran = [attempt.expert for attempt in request.attempts if attempt.ran]
+        steering.answer_rates.note(ran, request.outputs)

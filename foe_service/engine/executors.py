@@ -13,7 +13,8 @@ from experts.core.types import Input, Output
 from foe_service.bundle.bundle import Bundle
 from foe_service.engine.request import Attempt, Decision, Request
 from foe_service.engine.round import CallRound
-from foe_service.pool.pool import Pool, ReplicaSet
+from foe_service.pool.monitor import Failure
+from foe_service.pool.pool import Pool
 from fuser.arrays import Bools, Floats
 
 FINISHING_MS = 3  # of a deadline, kept back for fusing and replying
@@ -45,7 +46,7 @@ class LiveExecutor:
     input: Input
     heeds_breakers: bool
     started: float = field(default_factory=time.monotonic)
-    suspects: list[tuple[ReplicaSet, float]] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
     down: list[str] = field(default_factory=list)  # when the request began
 
     def available(self) -> Bools:
@@ -71,11 +72,9 @@ class LiveExecutor:
             else:
                 await _side_by_side(map(call_round.ask, decision.ask), request.time_left_ms)
         except asyncio.CancelledError:
-            request.absorb(
-                call_round.close()
-            )  # the caller is gone, and what was started is still owed
+            request.absorb(call_round.close())  # what was started is owed, though nobody waits
             raise
-        self.suspects += call_round.suspects
+        self.failures += call_round.failures
         return call_round.close()
 
 

@@ -21,7 +21,7 @@ WHY = {
 
 
 def explain_step(request: Request, steps: Steps, row: int, stop: str | None) -> dict[str, Any]:
-    names, prices = request.resolver.bundle.names, request.estimate.expected
+    names, prices = request.resolver.bundle.names, request.prices
     graph, lengths = steps.graph, steps.lengths[row]
     ask = [names[expert] for expert in steps.ask[row].nonzero()[0]]
 

@@ -1,8 +1,9 @@
 """What a bundle offers with today's experts and prices, and the point that meets each policy."""
 
 import logging
-from collections.abc import Callable
 from functools import lru_cache
+
+import numpy as np
 
 from experts.core.types import Input, Options
 from foe_service.bundle.bundle import Bundle
@@ -12,13 +13,12 @@ from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from frugal.calibration import OperatingPoints
 from frugal.curve import Point
-from frugal.steering import Steering
+from frugal.steering import SLACK, AnswerRates, Steering
 from frugal.tolerance import count_certified, rows_needed
 from fuser.arrays import Bools
 
 log = logging.getLogger(__name__)
 
-BUDGET_SLACK = 1.05
 ROUNDING = 1 + 1e-13  # 0.1 and 0.2 fit within 0.3
 
 
@@ -30,19 +30,20 @@ class PolicyResolver:
         self._specs = config.experts
         self.cost_model = bundle.cost_model(config)
         self.operating_points = bundle.operating_points
-        if self.cost_model != bundle.cost_model(bundle.own_config()):
-            log.info("The experts or their prices have changed: measuring the curve again")
-            rows = map(self.cost_model.apply, (bundle.trained, bundle.held_out))
-            self.operating_points = OperatingPoints.measure(bundle.folds, *rows)
+        trained = self.cost_model.apply(bundle.trained)
+        # A curve from the first release can start below what any request costs.
+        too_low = self.operating_points.curve.frontier[0].cost < trained.least_cost.mean() * 0.999
+        if too_low or self.cost_model != bundle.cost_model(bundle.own_config()):
+            log.info("Measuring the curve again, for these experts and prices")
+            held_out = self.cost_model.apply(bundle.held_out)
+            self.operating_points = OperatingPoints.measure(bundle.folds, trained, held_out)
         self._loss_range = bundle.task.loss_range
         if config.settings.kind.answer != "label":
             self._loss_range = config.settings.loss_range or self._loss_range
         self.curve = self.operating_points.curve
         # Callers choose these keys, so only the latest are remembered.
         self.certify = lru_cache(256)(self._certify)
-        self.steering: Callable[[float, float | None, float | None], Steering] = lru_cache(256)(
-            lambda budget, max_cost, deadline_ms: Steering(budget)
-        )
+        self.steering = lru_cache(4096)(self._steering)
 
     def check(self, policy: Policy, estimate: CostEstimate, available: Bools) -> None:
         """Refuse a policy that affords no expert, naming the least that would do."""
@@ -80,14 +81,22 @@ class PolicyResolver:
         """The point to plan by, and a note where the policy is not met in the plain way."""
         if policy.budget is not None:
             point = self.curve.for_budget(steering.aim if steering else policy.budget, draw)
-            if (least := self.curve.frontier[0].cost) > policy.budget * BUDGET_SLACK:
+            if (least := self.curve.frontier[0].cost) > policy.budget * SLACK:
                 return point, f"over budget: this planner's cheapest policy costs {least:.3g}"
+            if steering and steering.is_stuck:
+                return point, "over budget: even the cheapest plan now costs more"
             return point, None
         if policy.tolerance is not None:
             return self.certify(policy.tolerance)
         if policy.all or policy.max_cost is not None:
             return self.curve.everyone, None
         return self.curve.default, None
+
+    def _steering(self, budget: float, max_cost: float | None, has_deadline: bool) -> Steering:
+        """Limits make requests cheaper, which must not be credit for callers who have none."""
+        examples = self.bundle.trained.examples
+        rates = examples.evidence.seen.sum(0) / np.maximum(examples.asked.sum(0), 1)
+        return Steering(budget, self.curve, AnswerRates(rates))
 
     def _certify(self, tolerance: float) -> tuple[Point, str | None]:
         quality_gaps, loss_range = self.operating_points.quality_gaps, self._loss_range

@@ -15,12 +15,13 @@ from fuser.arrays import Bools, Floats
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """A call that was started, and so is charged."""
+    """One try at asking an expert."""
 
     expert: int  # its position in the bundle
     output: Output | None
     cost: float
     took_s: float = 0.0
+    ran: bool = True  # if not, it is free
 
     @property
     def failed(self) -> bool:
@@ -56,11 +57,18 @@ class Request:
     elapsed_ms: float = 0.0
     attempts: list[Attempt] = field(default_factory=list)
     outputs: dict[int, Output] = field(default_factory=dict)
+    markup: Floats | None = None  # [experts]: on the prices of those who now rarely answer
     steps: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def spent(self) -> float:
         return math.fsum(attempt.cost for attempt in self.attempts)
+
+    @property
+    def prices(self) -> Floats:
+        """As the planner weighs them."""
+        expected = self.estimate.expected
+        return expected if self.markup is None else expected * self.markup
 
     @property
     def money_left(self) -> float:
@@ -89,6 +97,7 @@ class Result:
 
     request: Request
     decision: Decision
+    bad_input: str | None = None  # why nobody answered, if that was the input's fault
 
     @property
     def answered(self) -> bool:
@@ -116,7 +125,7 @@ class Result:
         return Prediction(
             id=request.id,
             cost=self.cost,
-            queried=[names[a.expert] for a in request.attempts],
+            queried=[names[a.expert] for a in request.attempts if a.ran],
             failed=[names[a.expert] for a in request.attempts if a.failed],
             stop=self.decision.stop,
             **fields,

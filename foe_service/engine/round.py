@@ -4,14 +4,14 @@ import logging
 import time
 from dataclasses import replace
 
-from experts.core.types import ExpertError, Input, OutageError, Output
+from experts.core.calls import Ticket
+from experts.core.types import Input, Output
 from foe_service.engine.request import Attempt, Decision, Request
+from foe_service.pool.monitor import Failure
 from foe_service.pool.payment import Account, Call, paid_attempts
-from foe_service.pool.pool import Pool, ReplicaSet, Ticket
+from foe_service.pool.pool import Pool
 
 log = logging.getLogger(__name__)
-
-MISFIT = "its output does not fit the task or the labels; `foe check` shows how"
 
 
 class CallRound:
@@ -20,8 +20,7 @@ class CallRound:
     def __init__(
         self, pool: Pool, item: Input, request: Request, decision: Decision, heeds_breakers: bool
     ) -> None:
-        # Who failed in a way that the input may have caused, and when that call began.
-        self.suspects: list[tuple[ReplicaSet, float]] = []
+        self.failures: list[Failure] = []
         self._pool = pool
         self._input = item
         self._request = request
@@ -44,27 +43,33 @@ class CallRound:
         call = Call(self._input, estimate.size, estimate.meters[expert], reserve)
         attempts = paid_attempts(replica_set, [call], self._account, ticket, self._options)
         async for (receipt,) in attempts:
-            output = receipt.outcome if isinstance(receipt.outcome, Output) else None
-            self._attempts[expert].append(Attempt(expert, output, receipt.cost, receipt.took_s))
+            outcome, attempt = receipt.outcome, Attempt(expert, None, receipt.cost, receipt.took_s)
             if receipt.cost > reserve * (1 + 1e-9):
                 message = "%s cost %g, more than was reserved; that is reserved from now on"
                 log.warning(message, replica_set.name, receipt.cost)
-            if output is None:
-                error = receipt.outcome
-                cause = error.summary if isinstance(error, ExpertError) else MISFIT
-                log.warning("expert %s failed: %s", replica_set.name, cause)
-                if not isinstance(error, OutageError):
-                    self.suspects.append((replica_set, receipt.started))
+            if isinstance(outcome, Output):
+                self._attempts[expert].append(
+                    Attempt(expert, outcome, receipt.cost, receipt.took_s)
+                )
+                continue
+            log.warning(
+                "expert %s failed (%s): %s", replica_set.name, outcome.fault, outcome.summary
+            )
+            self.failures.append(Failure(replica_set, outcome, receipt.started))
+            if not (outcome.unread and receipt.retried):
+                self._attempts[expert].append(replace(attempt, ran=not outcome.unread))
 
     def close(self) -> list[Attempt]:
-        """Every attempt so far. Calls in flight are charged as failures, and none starts later."""
+        """Every attempt so far. Calls that are running are charged, and none starts later."""
         attempts = []
         for expert, ticket in self._tickets.items():
             ticket.cancel()
             attempts += self._attempts[expert]
-            if ticket.started is not None:
+            if ticket.started is not None and not ticket.queued:
                 cost = self._request.estimate.charge(expert, None)
                 attempts.append(Attempt(expert, None, cost, time.monotonic() - ticket.started))
+            elif not self._attempts[expert]:
+                attempts.append(Attempt(expert, None, 0.0, ran=False))
         return attempts
 
     def _relay(self, piece: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.merging.files.draft import require_free
 from experts.merging.methods import METHODS
 from experts.merging.opening import open_lineup

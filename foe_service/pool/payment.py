@@ -10,9 +10,11 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
 
+from experts.core.calls import Ticket
+from experts.core.errors import ExpertError
 from experts.core.meter import Meter
-from experts.core.types import ExpertError, Input, Options
-from foe_service.pool.pool import Outcome, ReplicaSet, Ticket
+from experts.core.types import Input, Options
+from foe_service.pool.pool import Outcome, ReplicaSet
 
 
 @dataclass(slots=True)
@@ -83,7 +85,9 @@ async def paid_attempts(
         receipts, wait_s = [], 0.0
         for call, outcome, cost in zip(calls, outcomes, costs, strict=True):
             expert.overrun = max(expert.overrun, cost - call.meter.worst(call.size))
-            own_s = expert.spec.retry_in_s(outcome, attempt)
+            # One input may have failed its whole batch, and would again.
+            is_suspect = whole and isinstance(outcome, ExpertError) and outcome.may_be_input
+            own_s = None if is_suspect else expert.spec.retry_in_s(outcome, attempt)
             retried = own_s is not None and now + own_s < ticket.start_by and reserve(call)
             wait_s = max(wait_s, own_s or 0) if retried else wait_s
             receipts.append(Receipt(call, outcome, cost, started, now - started, whole, retried))

@@ -8,20 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from experts import factory
+from experts.core.calls import Ticket
+from experts.core.errors import BusyError, ExpertError, MisfitError, SetupError
+from experts.core.inputs import text_of
 from experts.core.meter import size_of
 from experts.core.parser import OutputParser
-from experts.core.types import (
-    BusyError,
-    Expert,
-    ExpertError,
-    Input,
-    Options,
-    Output,
-    SetupError,
-)
+from experts.core.types import Expert, Input, Options, Output
 from experts.specs.base import Spec
 from foe_service.config.loader import Config
-from foe_service.pool.breaker import Breaker
+from foe_service.pool.health import Health, counts
 from foe_service.pool.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -31,20 +26,8 @@ LATENCY_MEMORY_S = 60
 CONCURRENCY = 256  # for each replica, unless the config says otherwise
 STALL_S, STALL_TIMES = 1, 10  # silence beyond both this and so many usual answers is a stall
 
-Outcome = Output | ExpertError | SetupError
+Outcome = Output | ExpertError
 Start = Callable[[Config, str], list[Expert]]
-
-
-@dataclass(slots=True)
-class Ticket:
-    """The terms on which a call may start. Its owner can cancel it, and see whether it has."""
-
-    start_by: float = math.inf  # on the monotonic clock
-    heeds_breakers: bool = False
-    started: float | None = None  # while it is in flight
-
-    def cancel(self) -> None:
-        self.start_by = -math.inf
 
 
 @dataclass
@@ -59,17 +42,26 @@ class ReplicaSet:
     failures: int = 0
     warned: bool = False  # it has reported more tokens than are reserved for a call
     overrun: float = 0.0  # the most that a call has cost beyond its meter's worst case
-    healthy: bool = True  # its last call succeeded
+    control: Input | None = None  # an input that it has answered, to probe it with
+    outdone: bool = False  # it has failed on an input that another expert answered
     usual_s: float = math.inf  # how long its last answer took
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
 
     @property
     def admits(self) -> bool:
-        return any(replica.breaker.admits for replica in self.replicas)
+        return any(replica.health.admits for replica in self.replicas)
+
+    @property
+    def stall_s(self) -> float:
+        return max(STALL_S, STALL_TIMES * self.usual_s)
+
+    @property
+    def probe_input(self) -> Input:
+        """Unless it is the `control`, the expert may be right to refuse it."""
+        return self.control or self.spec.warm_up or self.parser.task.sample
 
     @property
     def alive(self) -> bool:
-        """False once a model in this process can never answer again."""
         return any(replica.expert.alive for replica in self.replicas)
 
     async def ask(
@@ -88,20 +80,15 @@ class ReplicaSet:
         if outcome and (not whole or took_s >= self.spec.timeout_s):
             self.timings.append((started + took_s, took_s * 1000))
         if isinstance(outcome, ExpertError):
-            self._note(failures=len(inputs))
+            self.failures += len(inputs) * counts(outcome)
             raise outcome
-        if outcome:
-            self._note(failures=sum(not isinstance(result, Output) for result in outcome))
-            self.usual_s = took_s if self.healthy else self.usual_s
         for item, result in zip(inputs, outcome, strict=False):
-            if isinstance(result, Output) and self.spec.cost.by_token and not self.warned:
-                self._check_usage(item, options, result)
+            if isinstance(result, Output):
+                self.usual_s = took_s
+                self._note_answer(item, options, result)
+            else:
+                self.failures += counts(result)
         return outcome
-
-    def blame(self, since: float) -> None:
-        """It failed on an input that another expert could answer, so the fault may be its own."""
-        for replica in self.replicas:
-            replica.blame(since)
 
     def latency_ms(self) -> float | None:
         """What nine in ten recent calls stayed within, or more if it has been silent for longer."""
@@ -119,35 +106,48 @@ class ReplicaSet:
     ) -> list[Outcome] | ExpertError:
         """The least busy replica answers, or the next if it turns the call away unread."""
         self.replicas.rotate()
-        admitting = [replica for replica in self.replicas if replica.breaker.admits]
-        limits_s = self.spec.timeout_s * len(inputs), max(STALL_S, STALL_TIMES * self.usual_s)
+        admitting = [replica for replica in self.replicas if replica.health.is_due]
+        admitting = admitting or [replica for replica in self.replicas if replica.health.admits]
+        ticket.timeout_s = self.spec.timeout_s * len(inputs)
         outcome: list[Outcome] | ExpertError = []
         for replica in sorted(admitting or self.replicas, key=lambda replica: replica.busy):
             wait_s = min(self.spec.timeout_s, max(ticket.start_by - time.monotonic(), 0))
             if not await replica.acquire(wait_s):
                 break
             try:
-                is_out = ticket.heeds_breakers and not replica.breaker.admits
+                is_out = ticket.heeds_breakers and not replica.health.admits
                 if is_out or time.monotonic() >= ticket.start_by:
                     continue
                 ticket.started = ticket.started or time.monotonic()
                 self.calls += 0 if outcome else len(inputs)
-                said = await replica.ask(inputs, options, *limits_s)
+                replica.health.note_call()
+                started = time.monotonic()
+                said = await replica.ask(inputs, options, ticket, self.stall_s)
             finally:
                 replica.release()
-            outcome = said if isinstance(said, ExpertError) else list(map(self._aligned, said))
-            replica.note(results := [outcome] if isinstance(outcome, ExpertError) else outcome)
+            outcome = said if isinstance(said, ExpertError) else list(map(self.aligned, said))
+            results = [outcome] if isinstance(outcome, ExpertError) else outcome
+            if any(isinstance(result, Output) for result in results):
+                replica.health.note_answer(started)
+            elif isinstance(results[0], ExpertError):
+                replica.health.note_failure(results[0])
             if not all(isinstance(result, BusyError) and result.unread for result in results):
                 break
         return outcome
 
-    def _aligned(self, result: Output | ExpertError) -> Outcome:
+    def aligned(self, result: Output | ExpertError) -> Outcome:
         try:
             return self.parser.align(result) if isinstance(result, Output) else result
         except SetupError as error:
-            return error
+            return MisfitError(str(error))
 
-    def _check_usage(self, item: Input, options: Options | None, output: Output) -> None:
+    def _note_answer(self, item: Input, options: Options | None, output: Output) -> None:
+        # The shortest text makes the cheapest probe. A chat may not stand without its tools.
+        is_shorter = isinstance(item, str) and len(item) < len(text_of(self.control) or "")
+        if (self.control is None or is_shorter) and not (options and options.features):
+            self.control = self.spec.warm_up or item
+        if self.warned or not self.spec.cost.by_token:
+            return
         if excess := self.spec.meter.under(options).exceeded_by(output, size_of(item, options)):
             self.warned = True
             log.warning(
@@ -155,10 +155,6 @@ class ReplicaSet:
                 "`openai` kind, try the other `max_tokens_field`",
                 *(self.name, excess),
             )
-
-    def _note(self, failures: int) -> None:
-        self.failures += failures
-        self.healthy = not failures
 
 
 Pool = dict[str, ReplicaSet]
@@ -169,9 +165,9 @@ def start_replicas(config: Config, name: str) -> list[Expert]:
 
 
 def _replica(name: str, spec: Spec, expert: Expert) -> Replica:
-    # A call that waited for a thread instead would be charged, and timed, without having run.
+    # A call that waited for a thread instead would use up its time limit there.
     slots = spec.concurrency or expert.slots or CONCURRENCY
-    return Replica(name, expert, Breaker(spec.breaker_failures, spec.breaker_wait_s), slots)
+    return Replica(expert, Health(name, spec.breaker_failures, spec.breaker_wait_s), slots)
 
 
 def start_pool(config: Config, names: Iterable[str], start: Start = start_replicas) -> Pool:

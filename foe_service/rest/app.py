@@ -77,6 +77,8 @@ def create_app(gateway: Gateway) -> FastAPI:
     async def predict(body: Annotated[PredictBody, for_predict]) -> Response:
         """Answer one input under a policy."""
         result = await gateway.engine.predict(check_input(body.input), body.policy(), body.id)
+        if result.bad_input:
+            return problem_reply(422, result.bad_input, None, **result.prediction().to_json())
         if not result.answered:
             return problem_reply(
                 503, NO_ANSWER, {"Retry-After": "2"}, **result.prediction().to_json()
@@ -94,9 +96,11 @@ def create_app(gateway: Gateway) -> FastAPI:
 
         async def one(item: Any, id: str | None) -> Prediction:
             try:
-                return (await engine.predict(check_input(item), policy, id)).prediction()
+                result = await engine.predict(check_input(item), policy, id)
             except InputError as error:
                 return Prediction.refused(id, problem(422, str(error)))
+            blame = {"error": problem(422, result.bad_input)} if result.bad_input else None
+            return result.prediction().model_copy(update=blame) if blame else result.prediction()
 
         return _reply(
             {"predictions": [p.to_json() async for p in in_order(map(one, body.inputs, ids))]}

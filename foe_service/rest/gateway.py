@@ -18,11 +18,13 @@ from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
+from foe_service.pool.monitor import Monitor
 from foe_service.rest.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 LOOK_EVERY_S = 1  # file events do not cross Docker Desktop's mounts or network file systems
+CHECK_EVERY_S = 0.25
 
 Stamps = set[tuple[str, int, int]]
 
@@ -46,12 +48,20 @@ class Gateway:
         self._config = config
         self._refused = False
         self._seen = self._look()
-        engine = Engine(
-            runtime, steer, ceiling, heeds_breakers=True, observe=self.metrics.predicted
+        self.monitor = Monitor(self.metrics.probed)
+        self.engine = _warmed_up(
+            Engine(runtime, steer, ceiling, self.monitor, self.metrics.predicted)
         )
-        self.engine = _warmed_up(engine)
 
     async def watch(self) -> None:
+        await asyncio.gather(self._watch_bundle(), self._watch_experts())
+
+    async def _watch_experts(self) -> None:
+        while True:
+            self.monitor.look_over(self.engine.runtime.pool)
+            await asyncio.sleep(CHECK_EVERY_S)
+
+    async def _watch_bundle(self) -> None:
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
             await self.refresh()

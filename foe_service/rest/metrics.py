@@ -31,6 +31,10 @@ class Metrics:
         self._request_s = seconds("request_seconds", "Time to answer a request.", "route")
         self._predictions = counter("predictions", "Inputs, by why asking stopped.", "stop")
         self._calls = counter("expert_calls", "Charged calls.", "expert", "outcome")
+        self._unrun = counter(
+            "expert_calls_not_run", "Calls that never ran, and are free.", "expert"
+        )
+        self._probes = counter("expert_probes", "Calls made to test an expert.", "expert")
         self._call_s = seconds("expert_seconds", "Time that a charged call took.", "expert")
         self._spend = counter("spend", "What was charged.", "expert")
         self._savings = counter("savings", "What asking everyone would have cost on top.")
@@ -46,6 +50,9 @@ class Metrics:
         self._predictions.labels(stop).inc()
         for attempt in request.attempts:
             name = request.resolver.bundle.names[attempt.expert]
+            if not attempt.ran:
+                self._unrun.labels(name).inc()
+                continue
             self._calls.labels(name, "failed" if attempt.failed else "ok").inc()
             self._call_s.labels(name).observe(attempt.took_s)
             self._spend.labels(name).inc(attempt.cost)
@@ -53,12 +60,16 @@ class Metrics:
             everyone = float(request.estimate.expected @ request.resolver.cost_model.available)
             self._savings.inc(max(everyone - request.spent, 0))
 
+    def probed(self, name: str, cost: float) -> None:
+        self._probes.labels(name).inc()
+        self._spend.labels(name).inc(cost)
+
     def look_at(self, pool: Pool) -> None:
         self._replicas.clear()
         self._open.clear()
         for name, replica_set in pool.items():
             self._replicas.labels(name).set(len(replica_set.replicas))
-            self._open.labels(name).set(sum(r.breaker.is_open for r in replica_set.replicas))
+            self._open.labels(name).set(sum(r.health.is_down for r in replica_set.replicas))
 
     def spend_by_expert(self) -> dict[str, float]:
         return {sample.labels["expert"]: sample.value for sample in _totals(self._spend)}

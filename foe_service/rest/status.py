@@ -91,6 +91,8 @@ def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
 
 
 def _status(replica_set: ReplicaSet) -> str:
-    if all(replica.breaker.is_open for replica in replica_set.replicas):
+    if all(replica.health.is_down for replica in replica_set.replicas):
         return "down"
-    return "ok" if replica_set.healthy else "failing"
+    return (
+        "ok" if any(not replica.health.failures for replica in replica_set.replicas) else "failing"
+    )

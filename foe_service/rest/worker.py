@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import signal
 import socket
 import time
@@ -14,11 +15,11 @@ from fastapi import FastAPI, Request, Response
 from pydantic import ValidationError
 from starlette.routing import Route
 
-from experts.core.types import ExpertError, SetupError
-from experts.host import RETRY_AFTER_S, Host, TurnedAway
-from experts.remote.wire import Call, Results, write_reply
+from experts.core.errors import BusyError, ExpertError, NotRunError, SetupError
+from experts.host import RETRY_AFTER_S, Host
+from experts.remote.wire import PATIENCE_HEADER, Call, Results, write_reply
 from foe_service.config.loader import JUDGE, Config
-from foe_service.core.errors import InputError, describe, shorten, suggestion
+from foe_service.core.errors import ExpertDiedError, InputError, describe, shorten, suggestion
 from foe_service.core.inputs import check_input
 from foe_service.rest.middleware import Access
 from foe_service.rest.problems import handle_errors, problem_reply
@@ -27,6 +28,7 @@ from foe_service.rest.worker_metrics import WorkerMetrics
 
 log = logging.getLogger(__name__)
 
+WATCH_EVERY_S = 0.5
 LATER = {"Retry-After": str(RETRY_AFTER_S)}
 
 
@@ -45,6 +47,9 @@ def run_worker(
     async def load() -> None:
         try:
             await load_hosts(config, hosts)
+            while not (dead := [name for name, host in hosts.items() if host.dead]):
+                await asyncio.sleep(WATCH_EVERY_S)
+            raise ExpertDiedError(f"{dead[0]} can no longer answer; this worker must be restarted")
         except Exception as error:
             failures.append(error)
             signal.raise_signal(signal.SIGINT)  # how an app asks its server to stop
@@ -100,12 +105,13 @@ def create_worker(hosts: Mapping[str, Host], lifespan: Callable[..., Any] | None
         started = time.perf_counter()
         outcome: Results | ExpertError
         try:
-            outcome = await _answer(host, call)
-        except TurnedAway as error:
-            metrics.refused(call.expert, len(call.inputs))
-            return problem_reply(429 if host.ready else 503, error.summary, LATER)
+            outcome = await _answer(host, call, _patience_s(request))
         except ExpertError as error:
             outcome = error
+        if isinstance(outcome, NotRunError) or (isinstance(outcome, BusyError) and not host.ready):
+            metrics.refused(call.expert, len(call.inputs))
+            later = LATER if outcome.wait_s else None
+            return problem_reply(429 if host.ready else 503, outcome.summary, later)
         errors = _errors_in(outcome, len(call.inputs))
         metrics.answered(call.expert, len(call.inputs), len(errors), time.perf_counter() - started)
         if errors:
@@ -121,8 +127,9 @@ def create_worker(hosts: Mapping[str, Host], lifespan: Callable[..., Any] | None
         return {"status": "ok"}
 
     @app.get("/readyz")
-    async def readyz() -> Any:
-        if unready := [name for name, host in hosts.items() if not host.ready]:
+    async def readyz(expert: str | None = None) -> Any:
+        asked = [expert] if expert and expert in hosts else hosts
+        if unready := [name for name in asked if not hosts[name].ready]:
             return problem_reply(503, f"not ready: {', '.join(unready)}", LATER)
         return {"status": "ready"}
 
@@ -140,10 +147,15 @@ def _parse(body: bytes) -> Call:
         raise InputError(f"the body is not valid JSON: {error}") from None
 
 
-async def _answer(host: Host, call: Call) -> Results:
+def _patience_s(request: Request) -> float:
+    given = request.headers.get(PATIENCE_HEADER, "")
+    return float(given) / 1000 if given.isdecimal() else math.inf
+
+
+async def _answer(host: Host, call: Call, patience_s: float) -> Results:
     faults = [_fault_in(item) for item in call.inputs]
     sound = [item for item, fault in zip(call.inputs, faults, strict=True) if fault is None]
-    results = iter(await host.ask(sound, call.chat_options) if sound else [])
+    results = iter(await host.ask(sound, call.chat_options, patience_s) if sound else [])
     return [fault or next(results) for fault in faults]
 
 
@@ -151,7 +163,7 @@ def _fault_in(item: Any) -> ExpertError | None:
     try:
         check_input(item)
     except InputError as error:
-        return ExpertError("the input is not valid", unread=True, detail=str(error))
+        return ExpertError("the input is not valid", unread=True, detail=str(error), certain=True)
     return None
 
 

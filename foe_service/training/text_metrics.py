@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from numbers import Real
 
-from experts.core.types import Output, SetupError
+from experts.core.errors import SetupError
+from experts.core.types import Output
 from experts.python.loading import load_function
 from foe_service.config.loader import Config
 from foe_service.core.errors import shorten

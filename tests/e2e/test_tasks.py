@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from experts.core.types import Output, SetupError
+from experts.core.errors import SetupError
+from experts.core.types import Output
 from foe_service.config.settings import Settings
 from fuser.tasks.similarity import canonical
 from tests.support import crowd

@@ -36,7 +36,9 @@ def refused(status, headers=(), **error):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        sent = self.rfile.read(int(self.headers["Content-Length"]))
+        end = int(self.headers.get("Inference-Header-Content-Length", len(sent)))
+        body, self.server.raw = json.loads(sent[:end]), sent[end:]
         self.server.bodies.append(body)
         self.server.last = self.path, self.headers
         self._say(self.server.respond(body))
@@ -71,8 +73,8 @@ class _Handler(BaseHTTPRequestHandler):
 class Provider(ThreadingHTTPServer):
     request_queue_size = 512
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.says()
 
@@ -86,8 +88,8 @@ class Provider(ThreadingHTTPServer):
 
 
 @contextmanager
-def providing():
-    with Provider() as provider:
+def providing(port=0):
+    with Provider(port) as provider:
         Thread(target=provider.serve_forever, args=[0.01], daemon=True).start()
         yield provider
         provider.shutdown()

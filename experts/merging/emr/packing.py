@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.emr_files import MARKER, MASKS, OWN, Marker, SharedFiles, shared_files
 from experts.merging.emr.arithmetic import Election
 from experts.merging.files.checkpoint import Checkpoint

@@ -13,7 +13,7 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.loading import HAS_ROUTERS, loading
 from experts.merging.files.naming import Naming, naming_of
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.loading import load_tokenizer, loading
 from experts.merging.files.checkpoint import Checkpoint
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.provenance import NOTE
 
 

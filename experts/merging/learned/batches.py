@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from experts.core.errors import SetupError
 from experts.core.labels import Labels
-from experts.core.types import Input, SetupError
+from experts.core.types import Input
 from experts.local.classifier import ImageEncoder, TextEncoder
 from experts.local.language_model import LanguageModel
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.loading import HAS_ROUTERS
 from experts.local.wemoe import add_routers, mlp_parameters, save_routers
 from experts.merging.job import Job

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.classifier import ImageEncoder, TextEncoder
 from experts.local.devices import choose_device
 from experts.local.fast_bert import take_shortcuts

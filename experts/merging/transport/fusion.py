@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.classifier import ImageEncoder, TextEncoder
 from experts.local.loading import positions
 from experts.merging.job import Job, Method

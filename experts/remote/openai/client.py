@@ -1,15 +1,17 @@
 """Asking a chat model over HTTP."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
+from experts.core.errors import ExpertError, OutageError, SetupError
 from experts.core.parser import OutputParser
 from experts.core.prompts import messages_for
-from experts.core.types import Expert, ExpertError, Input, Options, OutageError, Output
-from experts.remote.errors import BLAMING_INPUT, Refusal
+from experts.core.types import Expert, Input, Options, Output
+from experts.remote.errors import Refusal
 from experts.remote.http import Endpoint, chunks, whole
 from experts.remote.openai.logprobs import Lettering
 from experts.remote.openai.reply import Reply
@@ -35,6 +37,10 @@ class OpenAIClient(Expert):
         self._key = key
         self._lettering = Lettering(parser, spec.label_map) if parser.labels.names else None
         self._endpoint = Endpoint(below(url, "/chat/completions"), key)
+        self._models = Endpoint(below(url.removesuffix("/chat/completions"), "/models"), None)
+
+    async def is_up(self) -> bool:
+        return await self._models.answers("HEAD")  # without the key, it counts toward no limit
 
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None
@@ -42,14 +48,15 @@ class OpenAIClient(Expert):
         return await asyncio.gather(*(self._ask(item, options or Options()) for item in inputs))
 
     async def _ask(self, item: Input, options: Options) -> Output | ExpertError:
+        body = self._body(item, options)
         try:
-            reply = await self._post(self._body(item, options), options)
+            reply = await self._post(body, options)
             output = reply.output()
             return self._lettering.weigh(output, reply.tokens) if self._lettering else output
         except ExpertError as error:
             return error
         except Refusal as refusal:
-            return _meaning(refusal)
+            return _meaning(refusal, body, options)
         except (ValidationError, OverflowError):
             return OutageError("the reply is not a chat completion; check `url`")
 
@@ -78,12 +85,23 @@ class OpenAIClient(Expert):
             if response.content_type == "text/event-stream":
                 await reply.read_events(chunks(response))
             else:
-                reply.read(await whole(response))
+                reply.read_whole(await whole(response))
         return reply
 
 
-def _meaning(refusal: Refusal) -> ExpertError:
+def _meaning(refusal: Refusal, body: dict[str, Any], options: Options) -> ExpertError:
+    """A setting that the server names is the caller's fault if the caller set it, else ours."""
+    error = refusal.error()
+    if refusal.status not in (400, 403, 422) or (error.fault == "input" and error.certain):
+        return error
     param = refusal.said.get("param") if isinstance(refusal.said, dict) else None
-    if refusal.status in BLAMING_INPUT and (fix := FIXES.get(str(param))):
-        return OutageError(f"{refusal.summary} (try `{fix}`)", unread=True, detail=refusal.words)
-    return refusal.error()
+    named = [param] if isinstance(param, str) else re.findall(r"\w+", refusal.words)
+    for name in filter(body.__contains__, named):
+        if name in options.sampling or name in options.features:
+            summary = f"{refusal.summary} (the model refuses this `{name}`)"
+            return ExpertError(summary, True, refusal.words, certain=bool(param))
+        if name in FIXES:
+            return SetupError(
+                f"{refusal.summary} (try `{FIXES[name]}`)", True, refusal.words, False
+            )
+    return error

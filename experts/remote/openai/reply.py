@@ -5,12 +5,18 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from experts.core.types import BusyError, Output
-from experts.remote.errors import words_of
+from experts.core.errors import BusyError
+from experts.core.types import Output
+from experts.remote.errors import error_sent, unexpected
 
 MIN_LOGPROB = -30.0  # -9999 stands for "very unlikely", and would swamp a mean
+# The reasons to finish that leave half a text.
+BROKEN_OFF = {
+    "error": "the reply ended in an error",
+    "insufficient_system_resource": "the server was overloaded, and broke the reply off",
+}
 
 
 class Token(BaseModel):
@@ -51,6 +57,7 @@ class _Choice(BaseModel):
     message: _Message | None = Field(None, validation_alias=AliasChoices("message", "delta"))
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
+    error: Any = None
 
 
 class _Usage(BaseModel):
@@ -81,12 +88,21 @@ class Reply:
     usage: _Usage = field(default_factory=_Usage)
     finish_reason: str | None = None
 
-    def read(self, data: bytes) -> None:
-        event = _Event.model_validate_json(data)
+    def read_whole(self, data: bytes) -> None:
+        if not self.read(data).choices:
+            raise unexpected(data, self.key, "a chat completion")
+
+    def read(self, data: bytes) -> _Event:
+        try:
+            event = _Event.model_validate_json(data)
+        except ValidationError:
+            raise unexpected(data, self.key, "a chat completion") from None
         if event.error:
-            raise BusyError("the server sent an error", detail=words_of(event.error, self.key))
+            raise error_sent(event.error, self.key)
         self.usage = event.usage or self.usage
         for choice in (event.choices or [])[:1]:
+            if choice.error or choice.finish_reason in BROKEN_OFF:
+                raise error_sent(choice.error or BROKEN_OFF[choice.finish_reason or ""], self.key)
             message = choice.message or _Message()
             self.text += message.text
             self.tool_calls += message.tool_calls or []
@@ -94,6 +110,7 @@ class Reply:
             self.finish_reason = choice.finish_reason or self.finish_reason
             if self.on_text and message.text:
                 self.on_text(message.text)
+        return event
 
     async def read_events(self, chunks: AsyncIterator[bytes]) -> None:
         done = False

@@ -100,6 +100,8 @@ async def _stream(engine: Engine, body: ChatBody, options: Options, live: bool) 
 
 
 def _unanswered(answer: Answer) -> Response:
+    if cause := answer.result.bad_input:
+        return chat_error_reply(400, cause, code="bad_input", foe=answer.foe)
     return chat_error_reply(503, NO_ANSWER, code="no_answer", foe=answer.foe)
 
 

@@ -1,7 +1,8 @@
 import pytest
 
+from experts.core.errors import SetupError
 from experts.core.labels import Labels
-from experts.core.types import Output, SetupError
+from experts.core.types import Output
 
 SENTIMENT = ["negative", "neutral", "positive"]
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experts.core.types import ExpertError, Options, OutageError, Output, SetupError
+from experts.core.errors import ExpertError, OutageError, SetupError
+from experts.core.types import Options, Output
 from experts.local.batching import BatchedExpert, next_batch
 
 

@@ -15,7 +15,7 @@ import torch
 import transformers
 from PIL import Image
 
-from experts.core.types import ExpertError
+from experts.core.errors import ExpertError
 from experts.local.devices import in_turn
 from experts.local.fast_bert import take_shortcuts
 from experts.local.int8 import quantize
@@ -294,3 +294,24 @@ def test_classifiers_on_a_cpu_share_one_thread_and_leave_no_other_behind(tmp_pat
     for replica_set in (first, second):
         assert asyncio.run(replica_set.ask(["good"]))[0].probs
     assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "batches"),
+    [
+        ("Llama", {"pad_token_id": 4}, True),
+        ("Llama", {"pad_token_id": 3}, True),  # which ends every text
+        ("Llama", {"pad_token_id": None}, False),
+        ("FNet", {}, False),
+    ],
+)
+def test_an_answer_depends_on_neither_its_batch_nor_the_pad_token(
+    tmp_path, family, settings, batches
+):
+    kind = getattr(transformers, f"{family}ForSequenceClassification")
+    save(tmp_path, kind, kind.config_class(**TEXT | settings), tokenizer())
+    expert, texts = start(tmp_path), ["good", "bad film good bad film", "film bad"]
+    alone = [asyncio.run(expert.ask([text]))[0].probs for text in texts]
+    together = [output.probs for output in asyncio.run(expert.ask(texts))]
+    assert together == [pytest.approx(probs, abs=1e-4) for probs in alone]
+    assert (expert.replicas[0].expert.batch_size > 1) == batches

@@ -4,14 +4,16 @@ import asyncio
 import subprocess
 import sys
 
+import httpx
 import pytest
 import torch
 import transformers
 
-from experts.core.types import Output
+from experts.core.types import Options, Output
 from foe_service.core.errors import InputError
 from tests.experts.local.test_classifier import MAP, TEXT, save, save_vit, start, tokenizer
 from tests.experts.local.test_language_model import TEXTS, Tiny
+from tests.support.servers import PATIENCE_S, Server, eventually
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -22,7 +24,7 @@ LOSE_THE_GPU = """
 import asyncio, torch
 from experts.local.batching import BatchedExpert
 from experts.local.devices import recover
-from experts.core.types import OutageError
+from experts.core.errors import OutageError
 
 def model(inputs):
     return torch.zeros(2, device="cuda")[torch.tensor([9], device="cuda")].tolist()
@@ -30,6 +32,12 @@ def model(inputs):
 expert = BatchedExpert(model, 8, recover=lambda: recover(torch.device("cuda")))
 results = asyncio.run(expert.ask(["a", "b"]))
 print(expert.alive, [isinstance(result, OutageError) for result in results])
+"""
+RUINER = "  ruiner: {kind: python, call: 'ruin:predict'}\n"
+RUIN = """
+import torch
+def predict(inputs):
+    return torch.zeros(2, device="cuda")[torch.tensor([9], device="cuda")].tolist()
 """
 
 
@@ -106,3 +114,38 @@ def test_a_lost_gpu_ends_the_expert():
     command = [sys.executable, "-c", LOSE_THE_GPU]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert "False [True, True]" in ran.stdout, ran.stderr
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_no_temperature_ruins_the_gpu(tmp_path, precision):
+    tiny, settings = Tiny("causal", tmp_path), f"max_output_tokens: 5, precision: {precision}"
+    for temperature in (1e-39, 1e-4, 2):
+        outputs = tiny.ask(TEXTS, settings, options=Options({"temperature": temperature}))
+        assert all(isinstance(output, Output) for output in outputs)
+
+
+def test_a_gpu_that_is_full_is_an_outage_and_passes(tmp_path):
+    save_bert(tmp_path, intermediate_size=2**18, max_position_embeddings=128, num_hidden_layers=2)
+    expert = start(tmp_path, f"{MAP}, device: cuda")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        (error,) = asyncio.run(expert.ask(["good " * 120]))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (error.fault, error.certain) == ("outage", True)
+    assert isinstance(asyncio.run(expert.ask(["good " * 120]))[0], Output)
+
+
+def test_a_worker_that_has_lost_its_gpu_exits(tmp_path):
+    save_bert(tmp_path)
+    start(tmp_path, f"{MAP}, device: cuda")
+    (tmp_path / "foe.yaml").write_text((tmp_path / "foe.yaml").read_text() + RUINER)
+    (tmp_path / "ruin.py").write_text(RUIN)
+    with Server("worker", "-c", tmp_path / "foe.yaml") as server:
+        eventually(lambda: httpx.get(f"{server.url}/readyz", trust_env=False).is_success)
+        for name in ("ruiner", "tiny"):
+            httpx.post(
+                f"{server.url}/v1/ask", json={"expert": name, "inputs": ["a"]}, trust_env=False
+            )
+        assert server.process.wait(PATIENCE_S) == 1

@@ -1,6 +1,7 @@
 """Tiny causal and seq2seq models with random weights, compared with plain uses of the same."""
 
 import asyncio
+import math
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from experts.core.types import Options
+from experts.local.language_model import load_language_model
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 from foe_service.pool.pool import start_pool
@@ -180,9 +182,25 @@ def test_a_caller_can_shorten_stop_and_sample(chat):
     assert texts(cap=100, temperature=0, presence_penalty=0) == [" ".join(words)]
     assert texts(stop=words[-1]) == [" ".join(words[: words.index(words[-1])])]
     assert texts(temperature=2, top_p=1e-6) == [" ".join(words)]
-    sampled = texts(["bad"] * 8, temperature=2, seed=1)
-    assert len(set(sampled)) > 1
-    assert texts(["bad"] * 8, temperature=2, seed=1) == sampled
+    assert len(set(texts(["bad"] * 32, temperature=2))) > 1
+    alone = texts(temperature=2, seed=2**70)
+    assert texts(["good", "bad", "bad"], temperature=2, seed=2**70)[1:] == alone * 2
+    for tiny in (5e-324, 1e-39, 1e-4):
+        assert texts(temperature=tiny, top_p=0.0) == [" ".join(words)]
+
+
+@pytest.mark.parametrize("temperature", [math.nan, math.inf, -1])
+def test_a_temperature_out_of_range_is_refused(chat, temperature):
+    (error,) = chat.ask(["bad"], options=Options({"temperature": temperature}))
+    assert "from 0 to 2" in str(error)
+
+
+def test_scores_that_overflow_are_never_drawn_from(tmp_path):
+    Tiny("causal", tmp_path)
+    model = load_language_model(str(tmp_path / "model"), torch.device("cpu"), "float32")
+    model.model.lm_head.register_forward_hook(lambda _, __, scores: scores * math.inf)
+    with pytest.raises(ValueError, match="not finite"):
+        model.write([[3]], lambda tokens: False, max_new_tokens=2, do_sample=True)
 
 
 def test_a_setting_that_cannot_be_honoured_is_named(chat):

@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
-from experts.core.types import SetupError
+from experts.core.errors import SetupError
 from experts.local.classifier import TextEncoder, load_classifier
 from experts.local.language_model import LanguageModel
 from experts.local.wemoe import add_routers, mlp_parameters

@@ -1,11 +1,14 @@
 import asyncio
 import sys
+import threading
 from threading import Barrier
 
 import numpy as np
 import pytest
 
-from experts.core.types import ExpertError, OutageError, Output, SetupError
+from experts.core.calls import Ticket, ask_within
+from experts.core.errors import ExpertError, LateError, NotRunError, SetupError
+from experts.core.types import Output
 from experts.python.function import FunctionExpert
 from experts.python.loading import load_function
 
@@ -93,23 +96,59 @@ def test_anything_but_one_output_for_each_input_fails_the_call(returned):
         ask(lambda inputs: returned)
 
 
+class APIConnectionError(Exception):
+    """As HTTP libraries name theirs."""
+
+
+class StatusError(Exception):
+    status_code = 401
+
+
 @pytest.mark.parametrize(
-    ("raised", "kind"),
+    ("raised", "fault", "certain"),
     [
-        (KeyError, ExpertError),
-        (SystemExit, ExpertError),
-        (StopIteration, ExpertError),
-        (TimeoutError, OutageError),
-        (ConnectionResetError, OutageError),
+        (ValueError, "input", False),
+        *((kind, "outage", False) for kind in (KeyError, SystemExit, StopIteration)),
+        *((kind, "outage", True) for kind in (TimeoutError, APIConnectionError, MemoryError)),
+        (StatusError, "set-up", True),
     ],
 )
-def test_an_outage_is_told_from_a_failure(raised, kind):
+def test_an_exception_says_whose_fault_it_seems(raised, fault, certain):
     def predict(inputs):
         raise raised
 
     with pytest.raises(ExpertError, match=raised.__name__) as caught:
         ask(predict)
-    assert caught.type is kind
+    assert (caught.value.fault, caught.value.certain, caught.value.unread) == (
+        fault,
+        certain,
+        False,
+    )
+
+
+def test_hung_threads_are_replaced_up_to_a_limit_and_a_call_behind_them_never_runs(monkeypatch):
+    monkeypatch.setattr("experts.core.threads.MAX_REPLACED", 2)
+    release, ran = threading.Event(), []
+
+    def predict(inputs):
+        ran.extend(inputs)
+        return [release.wait(60)] if inputs == ["hang"] else inputs
+
+    async def scenario():
+        expert = FunctionExpert(predict, 1)
+        for _ in range(3):
+            assert (await expert.ask(["good"]))[0].label == "good"
+            with pytest.raises(LateError):
+                await ask_within(expert, ["hang"], None, Ticket(timeout_s=0.2))
+        with pytest.raises(NotRunError):
+            await ask_within(expert, ["behind"], None, Ticket(timeout_s=0.2))
+        assert not expert.alive
+        release.set()
+        assert (await expert.ask(["good"]))[0].label == "good"
+        assert expert.alive
+
+    asyncio.run(scenario())
+    assert "behind" not in ran
 
 
 @pytest.fixture

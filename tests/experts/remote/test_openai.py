@@ -6,8 +6,9 @@ from email.utils import formatdate
 
 import pytest
 
+from experts.core.errors import BusyError, ExpertError, SetupError
 from experts.core.prompts import messages_for
-from experts.core.types import BusyError, ExpertError, Options, OutageError
+from experts.core.types import Options
 from experts.specs.remote import OpenAISpec
 from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
@@ -157,7 +158,7 @@ def test_labels_are_mapped_once_and_need_no_logprobs(ask):
     ("status", "kind", "unread"),
     [
         (400, ExpertError, True),
-        (404, OutageError, True),
+        (404, SetupError, True),
         *((status, BusyError, True) for status in (408, 409, 429)),
         *((status, BusyError, False) for status in (500, 503)),
     ],
@@ -207,3 +208,32 @@ def test_a_second_url_answers_when_the_first_is_down(ask, provider):
         urls = [f"http://127.0.0.1:{closed.getsockname()[1]}", provider.url]
         assert ask(completion("yes"), url=",".join(urls)).text == "yes"
         assert ask(completion("yes"), url=urls[::-1]).text == "yes"
+
+
+@pytest.mark.parametrize(
+    ("said", "fix"),
+    [
+        (Said(b'[{"error": {"message": "Unknown name \\"logprobs\\""}}]', 400), "logprobs: false"),
+        (refused(403, message="You may not ask for logprobs"), "logprobs: false"),
+        (refused(400, message="Only the default temperature is supported"), "sampling: false"),
+    ],
+)
+def test_a_refused_setting_of_ours_is_named_without_a_param(ask, said, fix):
+    error = ask(said)
+    assert (error.fault, fix in error.summary) == ("set-up", True)
+
+
+def test_a_refused_setting_of_the_callers_and_a_long_prompt_are_the_inputs_fault(ask):
+    theirs = ask(refused(400, param="temperature"), options=Options({"temperature": 0.3}))
+    long = ask(refused(400, param="max_tokens", message="Over the maximum context length"))
+    assert {(error.fault, error.certain) for error in (theirs, long)} == {("input", True)}
+
+
+@pytest.mark.parametrize("finish", ["error", "insufficient_system_resource"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_half_a_text_that_ended_in_an_error_is_no_answer(ask, finish, streamed):
+    said = (
+        Said([chunk("Li"), chunk(finish=finish)]) if streamed else completion("Li", finish=finish)
+    )
+    error = ask(said)
+    assert (error.fault, error.unread) == ("outage", False)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import struct
 from pathlib import Path
 
 import hypothesis
@@ -11,7 +12,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from hypothesis import strategies as st
 
-from experts.core.types import BusyError, ExpertError, OutageError, Output, SetupError
+from experts.core.errors import BusyError, ExpertError, OutageError, SetupError
+from experts.core.types import Output
 from experts.factory import start_here, start_replicas
 from experts.remote.http import Endpoint
 from experts.specs.registry import KINDS
@@ -37,7 +39,10 @@ def ask(provider):
         spec = KINDS[settings["kind"]](**{"url": provider.url.removesuffix("/v1")} | settings)
         parser = Settings(**task).parser(spec.label_map)
         (expert,) = start_replicas(spec, "it", Path(), parser)
-        results = asyncio.run(expert.ask(inputs))
+        try:
+            results = asyncio.run(expert.ask(inputs))
+        except ExpertError as error:
+            results = [error] * len(inputs)
         return [parser.align(each) if isinstance(each, Output) else each for each in results]
 
     return ask
@@ -98,7 +103,8 @@ def test_one_logit_is_a_raw_value_or_the_chance_of_one_of_two_classes(ask, provi
     ("status", "kind"),
     [
         *((status, ExpertError) for status in (400, 413, 422)),
-        *((status, OutageError) for status in (404, 424)),
+        (404, SetupError),
+        (424, OutageError),
         *((status, BusyError) for status in (429, 503)),
     ],
 )
@@ -124,8 +130,8 @@ def test_each_status_has_its_meaning(ask, settings, status, kind):
         (UNNAMED | {"output": "label"}, tensor([0.5] * 4, 2, 2)),
     ],
 )
-def test_garbage_is_an_outage_and_never_a_prediction(ask, provider, settings, reply):
-    assert [type(result) for result in ask(settings, reply, ["a", "b"])] == [OutageError] * 2
+def test_garbage_is_never_a_prediction_or_the_fault_of_an_input(ask, provider, settings, reply):
+    assert {error.fault for error in ask(settings, reply, ["a", "b"])} <= {"outage", "set-up"}
     assert len(provider.bodies) == 1
 
 
@@ -228,7 +234,7 @@ def test_a_worker_asks_several_urls_in_turn(provider):
 
 def test_a_redirect_is_not_followed(ask, provider):
     (error,) = ask(TEI, Said({}, 307, {"Location": f"{provider.url}/elsewhere"}))
-    assert (type(error), error.summary, len(provider.bodies)) == (OutageError, "HTTP 307", 1)
+    assert (type(error), error.summary, len(provider.bodies)) == (SetupError, "HTTP 307", 1)
 
 
 def test_an_endless_reply_is_cut_off(ask, monkeypatch):
@@ -288,3 +294,22 @@ def test_a_call_that_breaks_off_may_have_been_read_and_is_not_repeated(said, kin
         asyncio.run(call())
     assert (caught.type, caught.value.unread, len(calls)) == (kind, False, 1)
     assert "127.0.0.1" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("output", "datatype", "raw", "said"),
+    [
+        ({}, "FP16", struct.pack("<2e", 0.25, 0.75), Output(probs={"bad": 0.25, "good": 0.75})),
+        ({"output": "label", "classes": ()}, "BYTES", b"\4\0\0\0good", Output(label="good")),
+    ],
+)
+def test_fp16_travels_as_bytes_and_never_in_json(ask, provider, output, datatype, raw, said):
+    tensor = {"name": "y", "shape": [1, 2], "datatype": datatype}
+    head = json.dumps({"outputs": [tensor | {"parameters": {"binary_data_size": len(raw)}}]})
+    reply = Said(head.encode() + raw, headers={"Inference-Header-Content-Length": len(head)})
+    settings = OIP | {"datatype": "FP16", "classes": ["bad", "good"]} | output
+    answer, too_large = ask(settings, reply, [[0.5, -2.0], [1e6, 0.0]])
+    assert (answer, too_large.certain) == (said, True)
+    ((sent,),) = (body["inputs"] for body in provider.bodies)
+    assert ("data" in sent, sent["parameters"]) == (False, {"binary_data_size": 4})
+    assert struct.unpack("<2e", provider.raw) == (0.5, -2.0)

@@ -71,12 +71,12 @@ def test_a_provider_that_ignores_the_cap_gets_a_larger_reservation(engine, provi
         predict(engine, max_cost=least)
 
 
-def test_a_retry_waits_as_asked_and_is_listed(engine, provider, monkeypatch):
+def test_a_retry_waits_as_asked_and_a_refusal_is_free(engine, provider, monkeypatch):
     waits, sleep = [], asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda wait_s: waits.append(wait_s) or sleep(0))
     provider.says(refused(429, {"Retry-After": "7"}), refused(429), completion("right"))
     answer = predict(engine, max_cost=worst(engine, "small"))
-    assert (answer["queried"], answer["failed"]) == (["small"] * 3, ["small"] * 2)
+    assert (answer["queried"], answer["failed"]) == (["small"], [])
     assert answer["cost"] == pytest.approx(llms.bill("small", 10, 2))
     first, second = filter(None, waits)
     assert (first, 1 <= second <= 1.25) == (7, True)
@@ -87,7 +87,8 @@ def test_no_retry_passes_the_cap_or_the_deadline(engine, provider):
     provider.says(refused(500, AT_ONCE))
     assert predict(engine, max_cost=2.5 * least)["queried"] == ["small"] * 2
     provider.says(refused(429, {"Retry-After": "59"}))
-    assert predict(engine, max_cost=least, deadline_ms=50_000)["queried"] == ["small"]
+    assert predict(engine, max_cost=least, deadline_ms=50_000)["failed"] == ["small"]
+    assert len(provider.bodies) == 1
 
 
 def test_a_late_call_is_charged_its_reservation(engine, provider):
@@ -102,7 +103,7 @@ class Erratic:
     """Counts any tokens that the bounds allow, fails in every way, and keeps its own books."""
 
     def __init__(self):
-        self.calls, self.owed, self._lock = Counter(), Counter(), Lock()
+        self.calls, self.ran, self.owed, self._lock = Counter(), Counter(), Counter(), Lock()
 
     def __call__(self, body):
         name, prompt = body["model"], body["messages"][0]["content"]
@@ -113,6 +114,7 @@ class Erratic:
             most = len(prompt.encode()) + 64, body["max_tokens"]
             usage = [rng.choice([limit, rng.randint(1, limit)]) for limit in most]
             fate = rng.choice([429, 400, 500, 500, "empty", "uncounted", "right", "wrong"])
+            self.ran[item, name] += fate not in (429, 400)
             self.owed[item] += 0 if fate in (429, 400) else llms.bill(name, *usage)
         if isinstance(fate, int):
             return refused(fate, AT_ONCE)
@@ -133,9 +135,7 @@ def test_no_request_passes_max_cost(engine, provider):
     answers = [result.prediction().to_json() for result in asyncio.run(all_at_once())]
     for (item, policy), answer in zip(cases.items(), answers, strict=True):
         assert books.owed[item] - 1e-9 <= answer["cost"] <= policy.max_cost
-        assert Counter(answer["queried"]) == +Counter(
-            {n: books.calls[item, n] for n in llms.PRICES}
-        )
+        assert Counter(answer["queried"]) == +Counter({n: books.ran[item, n] for n in llms.PRICES})
     assert max(books.calls.values()) == 3
 
 

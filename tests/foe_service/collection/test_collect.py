@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from foe_service.collection.collector import PATIENCE
+from foe_service.collection.asker import PATIENCE
 from foe_service.collection.journal import open_journal
 from foe_service.config.loader import load_config
 from foe_service.core.files import read_json_lines
@@ -333,3 +333,45 @@ def test_two_runs_cannot_write_one_file(foe):
         ran = foe(*COLLECT)
     assert (ran.status, asked()) == (2, {})
     assert "another `foe collect`" in ran.stderr
+
+
+def test_bad_rows_use_up_little_of_the_cap(foe):
+    write_examples(600)
+    Path("foe.yaml").write_text(Path("foe.yaml").read_text().replace("size: 4", "size: 32"))
+    mood("if any(item.endswith('17') or item.endswith('67') for item in inputs): raise ValueError")
+    foe(*COLLECT, "--max-spend", 500)
+    assert asked().total() <= 500
+    assert sum(len(record.get("outputs", ())) == 2 for record in records()) > 180  # of 250
+
+
+def test_a_row_that_hangs_costs_its_batch_nothing_and_is_left_absent():
+    configure(a="timeout_s: 0.2")
+    mood("if 'row 1' in inputs: threading.Event().wait()")
+    assert in_a_process(*COLLECT).returncode == 1
+    assert labels("a") == ["yes", "absent"] + ["yes"] * (ROWS - 2)
+
+
+def test_an_empty_balance_stops_that_expert_at_once_and_is_named(foe):
+    write_examples(400)
+    mood("if name == 'a': raise RuntimeError('no credits left')")
+    ran = foe(*COLLECT)
+    assert "a was asked no more in this run: RuntimeError (check the balance)" in ran.stderr
+    assert (ran.status, labels("a"), labels("b")) == (1, ["absent"] * 400, ["yes"] * 400)
+    assert sum(name == "a" for name, _ in asked().elements()) < 20
+
+
+def test_a_long_run_of_bad_rows_stops_no_expert(foe):
+    write_examples(3 * PATIENCE)
+    configure(a="")
+    mood(
+        "if any(item[4:].isdecimal() and int(item[4:]) < 100 for item in inputs): raise ValueError"
+    )
+    assert foe(*COLLECT).status == 0
+    assert labels("a") == [None] * 100 + ["yes"] * 20
+
+
+def test_a_bad_last_row_is_null_though_the_expert_cannot_take_a_probe(foe):
+    configure(a="")
+    mood("outputs = ['yes' if int(item[4:]) < 23 else None for item in inputs]")
+    assert foe(*COLLECT).status == 0
+    assert labels("a") == ["yes"] * 23 + [None]

@@ -1,12 +1,13 @@
 import asyncio
 import json
+import random
 import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from experts.core.types import Options, Output, Price
+from experts.core.types import Expert, Options, Output, Price
 from experts.python.function import FunctionExpert
 from foe_service.core.aio import in_order
 from foe_service.core.errors import InputError
@@ -230,7 +231,7 @@ def test_two_experts_that_only_help_together_are_found_among_eight(foe, tmp_path
     assert (score["quality"], score["calls"]) == (1, 2)
 
 
-def test_the_dearest_report_in_any_record_is_reserved(project, foe, tmp_path):
+def test_the_costliest_report_in_any_record_is_reserved(project, foe, tmp_path):
     rows = crowd.records(130)
     del rows[0]["outputs"]["dear"]  # with a gap, it is not among the rows that the curve is from
     rows[0]["outputs"]["cheap"]["cost"] = 9
@@ -262,3 +263,74 @@ def test_a_single_expert_is_an_operating_point_with_a_fallback(bundle, config):
     engine = Engine(Runtime(replace(bundle, operating_points=only), config))
     fine, broken = run(engine, [Record(input="a"), Record(input="break dear")], budget=5)
     assert (fine["queried"], broken["queried"]) == (["dear"], ["dear", "cheap"])
+
+
+class Slow(Expert):
+    """The crowd's expert, whose calls take some turns of the event loop."""
+
+    def __init__(self, name, abstains=False):
+        self.name, self.abstains, self.rng = name, abstains, random.Random(name)
+
+    async def ask(self, inputs, options=None):
+        for _ in range(self.rng.randrange(8)):
+            await asyncio.sleep(0)
+        said = ({"text": ""} if self.abstains else crowd.say(self.name, item) for item in inputs)
+        return [Output(**fields) for fields in said]
+
+
+def served(bundle, config, jobs, in_flight, steer=True, mute=""):
+    specs = {n: s.model_copy(update={"concurrency": 1024}) for n, s in config.experts.items()}
+    runtime = Runtime(bundle, replace(config, experts=specs), lambda _, n: [Slow(n, n == mute)])
+    engine, done, left = Engine(runtime, steer), {}, iter(jobs)
+
+    async def caller():
+        for item, budget in left:
+            result = await engine.predict(item, Policy(budget=budget), item)
+            done[item, budget] = result.prediction().to_json()
+
+    async def callers():
+        await asyncio.gather(*(caller() for _ in range(in_flight)))
+
+    asyncio.run(callers())
+    return done
+
+
+@pytest.mark.parametrize("in_flight", [1, 64, 1000])
+@pytest.mark.slow
+def test_each_budget_holds_at_the_quality_of_replay_under_load(bundle, config, in_flight):
+    budgets, items = (0.3, 1, 3), [f"ticket {n}" for n in range(10_000, 14_000)]
+    jobs = [(item, budget) for item in items for budget in budgets]
+    steered, replayed = (
+        served(bundle, config, jobs, in_flight),
+        served(bundle, config, jobs, 999, False),
+    )
+    for budget in budgets:
+        ours, theirs = ([done[item, budget] for item in items] for done in (steered, replayed))
+        assert mean_cost(ours) == pytest.approx(budget, rel=0.05)
+        assert accuracy(ours) > accuracy(theirs) - 0.01
+
+
+def test_a_budget_holds_by_avoiding_a_cheap_expert_that_has_stopped_answering(bundle, config):
+    jobs = [(item, 0.22) for item in ITEMS[:1500]]
+    for steer, cost in (True, 0.22), (False, 0.3):
+        answers = list(served(bundle, config, jobs, 16, steer, mute="cheap").values())
+        assert all(answer["output"] for answer in answers)
+        assert mean_cost(answers[500:]) <= 1.05 * cost if steer else mean_cost(answers) >= cost
+
+
+def test_a_budget_that_no_plan_can_meet_says_so(bundle, config):
+    *_, last = served(
+        bundle, config, [(item, 0.1) for item in ITEMS[:300]], 1, mute="cheap"
+    ).values()
+    assert (bool(last["output"]), "over budget" in last["note"]) == (True, True)
+
+
+@pytest.mark.parametrize("price", [5, 5.0001])
+def test_the_curve_starts_at_the_cheapest_expert_even_if_an_old_one_did_not(bundle, config, price):
+    points = bundle.operating_points
+    lower = tuple(replace(point, cost=point.cost - 0.05) for point in points.curve.points)
+    old = replace(
+        bundle, operating_points=replace(points, curve=replace(points.curve, points=lower))
+    )
+    curve = Runtime(old, repriced(config, dear=price)).resolver.curve
+    assert min(point.cost for point in curve.points) == pytest.approx(0.1)

@@ -264,7 +264,7 @@ def test_a_failure_to_draw_keeps_the_bundle_and_no_stale_report(
 
 
 def test_eval_reports_the_policy_that_it_was_given(project, foe, tmp_path):
-    records = crowd.write_lines(tmp_path / "fresh.jsonl", crowd.records(200, start=5000))
+    records = crowd.write_lines(tmp_path / "fresh.jsonl", crowd.records(1000, start=5000))
     path = tmp_path / "report.html"
     ran = foe("eval", project.bundle, records, "--budget", 0.1, "--json", "--report", path)
     quality = json.loads(ran.stdout)["policy"]["quality"]

@@ -8,7 +8,7 @@ from foe_service.engine.runtime import Runtime
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
 from tests.support import llms
-from tests.support.provider import chunk, completion, refused, used
+from tests.support.provider import chunk, completion, used
 from tests.support.servers import PATIENCE_S, serving
 
 CHAT = [
@@ -109,7 +109,7 @@ def test_a_stream_that_breaks_off_ends_in_an_error_with_the_bill(client, provide
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_no_answer_is_not_retried_by_the_client(client, provider, stream):
-    provider.says(refused(400))
+    provider.says(completion(""))
     with pytest.raises(openai.InternalServerError) as caught:
         chat(client, stream=stream)
     assert len(provider.bodies) == len(caught.value.body["foe"]["queried"]) == 3

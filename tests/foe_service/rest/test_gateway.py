@@ -8,15 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experts.core.types import BusyError, Expert, ExpertError, OutageError, Output
+from experts.core.errors import BusyError, ExpertError, LateError, OutageError
+from experts.core.types import Expert, Output
 from foe_service.bundle.store import save_bundle
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
-from foe_service.pool import pool
-from foe_service.pool.breaker import Breaker
+from foe_service.pool import monitor, pool
+from foe_service.pool.health import Health
 from foe_service.rest.gateway import Gateway
 from tests.support import crowd
 
@@ -55,8 +56,26 @@ def build(project, bundle, config):
     return build
 
 
+async def probed(gateway, item, policy=ALL):
+    """A request's prediction, once the probes that it set off have ended."""
+    result = await gateway.engine.predict(item, policy)
+    checks = asyncio.all_tasks() - {asyncio.current_task()}
+    await asyncio.gather(*checks, return_exceptions=True)
+    return result.prediction().to_json()
+
+
 def ask(gateway, policy=ALL, item="ticket 1"):
-    return asyncio.run(gateway.engine.predict(item, policy)).prediction().to_json()
+    return asyncio.run(probed(gateway, item, policy))
+
+
+@pytest.fixture(autouse=True)
+def _no_gap_between_probes(monkeypatch):
+    monkeypatch.setattr(monitor, "PROBE_GAP_S", 0)
+
+
+async def look_over(gateway):
+    gateway.monitor.look_over(gateway.engine.runtime.pool)
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
 
 
 def metric(gateway, name, **labels):
@@ -67,17 +86,17 @@ def metric(gateway, name, **labels):
 def end_waits(gateway):
     for replica_set in gateway.engine.runtime.pool.values():
         for replica in replica_set.replicas:
-            replica.breaker.next_trial = 0
+            replica.health.next_trial = 0
 
 
 @given(st.lists(st.booleans()), st.integers(1, 4))
-def test_a_breaker_is_open_just_when_the_last_calls_all_failed(outcomes, most):
-    breaker = Breaker(most, first_wait_s=3600)
+def test_a_replica_is_down_just_when_the_last_calls_were_all_refused(outcomes, most):
+    health = Health("it", most, first_wait_s=3600)
     for succeeded in outcomes:
-        breaker.note_call()
-        breaker.note_success() if succeeded else breaker.note_failure()
+        health.note_call()
+        health.note_answer(0) if succeeded else health.note_failure(BusyError("no", unread=True))
     expected = len(outcomes) >= most and not any(outcomes[-most:])
-    assert (breaker.is_open, breaker.admits) == (expected, not expected)
+    assert (health.is_down, health.admits) == (expected, not expected)
 
 
 @pytest.mark.parametrize("fault", [OutageError("down"), ExpertError("a bug of its own")])
@@ -88,7 +107,10 @@ def test_a_breaker_takes_an_expert_out_and_brings_it_back(build, fault):
     assert [ask(gateway)["failed"] for _ in range(4)] == [["dear"]] * 3 + [[]]
     without = ask(gateway)
     assert (without["cost"], without["note"]) == (1.3, "out of service: dear")
-    assert (dear.calls, metric(gateway, "breakers_open", expert="dear")) == (3, 1)
+    assert (dear.calls, metric(gateway, "breakers_open", expert="dear")) == (
+        3 + 1,
+        1,
+    )  # with a probe
 
     end_waits(gateway)
     assert [ask(gateway)["failed"] for _ in range(2)] == [["dear"], []]
@@ -154,6 +176,8 @@ def test_a_stall_opens_the_breaker_though_every_caller_hangs_up_first(build, mon
 
     for _ in range(2):
         asyncio.run(impatient())
+    experts["dear"][0].gate, experts["dear"][0].fault = None, LateError("the probe hangs too")
+    asyncio.run(look_over(gateway))
     assert ask(gateway)["note"] == "out of service: dear"
 
 
@@ -301,3 +325,40 @@ def test_a_broken_bundle_is_refused_and_a_new_one_taken_up(build, project, bundl
     assert gateway.engine.runtime.pool["dear"] is old.runtime.pool["dear"]
     reloads = [metric(gateway, "bundle_reloads_total", outcome=o) for o in ("refused", "loaded")]
     assert reloads == [4, 1]
+
+
+def test_inputs_that_only_one_expert_fails_on_leave_it_in_service(project, bundle, config):
+    gateway = Gateway(Runtime(bundle, config), project.bundle)
+    assert all(ask(gateway, item=f"break dear {n}")["failed"] == ["dear"] for n in range(12))
+    assert (ask(gateway)["cost"], metric(gateway, "expert_probes_total", expert="dear")) == (6.3, 2)
+    assert metric(gateway, "spend_total", expert="dear") == 5 * (13 + 2)
+
+
+def test_an_expert_returns_without_traffic_and_failed_probes_are_bounded(build, monkeypatch):
+    monkeypatch.setattr(monitor, "PROMPT_PROBES", 99)
+    gateway, experts = build(breaker_failures=1, breaker_wait_s=1e-9)
+    ask(gateway)
+    (dear,), (reds,) = experts["dear"], experts["reds"]
+    dear.fault = reds.fault = OutageError("down")
+    ask(gateway)
+    reds.fault = None
+    for _ in range(40):
+        asyncio.run(look_over(gateway))
+    assert [metric(gateway, "breakers_open", expert=name) for name in ("dear", "reds")] == [1, 0]
+    assert (dear.calls, reds.calls) == (2 + monitor.MAX_PAID_PROBES, 2 + 2)
+
+
+def test_a_call_that_gets_no_slot_is_free_and_is_listed_as_failed(build):
+    gateway, experts = build(concurrency=1)
+
+    async def behind_another():
+        experts["dear"][0].gate = asyncio.Event()
+        first = asyncio.create_task(gateway.engine.predict("x", ALL))
+        while not experts["dear"][0].at_once:
+            await asyncio.sleep(0)
+        second = await gateway.engine.predict("x", Policy(all=True, deadline_ms=1000))
+        first.cancel()
+        return second.prediction()
+
+    answer = asyncio.run(behind_another())
+    assert (answer.cost, answer.failed, "dear" in answer.queried) == (1.3, ["dear"], False)

@@ -224,16 +224,16 @@ def test_logs_are_json_with_ids_and_hold_no_key_or_input(server, client):
         client.post("/v1/chat/completions", json={"messages": SECRET}),
         client.get(f"/{SECRET}", params={"key": KEY}, headers={"X-Request-ID": 'a "b"'}),
     ]
-    assert [reply.status_code for reply in replies] == [503, 422, 422, 422, 400, 400, 404]
+    assert [reply.status_code for reply in replies] == [422, 422, 422, 422, 400, 400, 404]
     last = replies[-1].headers["X-Request-ID"]
     eventually(lambda: last in server.log[-1])
     events = [json.loads(line) for line in server.log]
     mine = [event for event in events if event.get("request_id") == "mine-1"]
-    assert mine[0]["message"].endswith("failed: ValueError")
-    assert (mine[-1]["route"], mine[-1]["status"]) == ("/v1/predict", 503)
+    assert mine[0]["message"].endswith("failed (input): ValueError")
+    assert (mine[-1]["route"], mine[-1]["status"]) == ("/v1/predict", 422)
     everything = "".join([*server.log, *(r.text for r in replies), client.get("/metrics").text])
     assert not any(word in everything for word in (KEY, OTHER_KEY, "diagnosis"))
-    assert sample(client, "foe_requests_total", route="/v1/predict", status="503") == 1
+    assert sample(client, "foe_requests_total", route="/v1/predict", status="422") >= 3
 
 
 def test_sigterm_lets_requests_finish(server, client, folder):

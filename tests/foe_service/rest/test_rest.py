@@ -65,9 +65,9 @@ def test_a_failing_expert_is_charged_and_planned_around(client):
     assert experts(client)[first]["status"] == "ok"
 
 
-def test_all_failing_is_503_with_the_bill(client):
+def test_an_input_that_fails_everywhere_is_422_with_the_bill(client):
     reply = post(client, "/v1/predict", {"input": BREAK_ALL})
-    assert "no expert" in problem(reply, 503)
+    assert "no expert can answer this input" in problem(reply, 422)
     assert sorted(reply.json()["failed"]) == sorted(crowd.PRICES)
     assert reply.json()["cost"] == price(crowd.PRICES)
 
@@ -91,7 +91,7 @@ def test_a_caller_who_follows_the_plan_gets_the_servers_answer(client):
 def test_the_server_describes_itself(client):
     bundle = client.get("/v1/bundle").json()
     assert (bundle["labels"], bundle["experts"]) == (crowd.LABELS, list(crowd.PRICES))
-    assert bundle["default"] in bundle["curve"]
+    assert bundle["curve"][0]["cost"] <= bundle["default"]["cost"] <= bundle["curve"][-1]["cost"]
     assert {name: e["cost"]["per_call"] for name, e in experts(client).items()} == crowd.PRICES
     assert [client.get(route).status_code for route in ("/healthz", "/readyz", "/docs")] == [
         200

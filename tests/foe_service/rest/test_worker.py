@@ -14,23 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from experts.core.calls import Ticket
+from experts.core.errors import BusyError, ExpertError, LateError, OutageError, SetupError
 from experts.core.threads import Threads
-from experts.core.types import (
-    REQUEST_ID,
-    BusyError,
-    ExpertError,
-    Options,
-    OutageError,
-    Output,
-    SetupError,
-)
+from experts.core.types import REQUEST_ID, Options, Output
 from experts.factory import start_replicas
 from experts.host import Host
 from experts.remote.wire import read_reply, write_reply
 from experts.specs.registry import PythonSpec
 from foe_service.collection.judge import judge_config
-from foe_service.config.loader import load_config
+from foe_service.config.loader import config_of, load_config
 from foe_service.core.errors import InputError
+from foe_service.pool.payment import Account, Call, paid_attempts
+from foe_service.pool.pool import start_pool
 from foe_service.rest.worker import hosts_for
 from tests.support.provider import Said, completion, refused
 from tests.support.servers import PATIENCE_S, Server, eventually
@@ -201,7 +197,7 @@ def test_a_full_queue_refuses_and_a_cancelled_call_leaves_it(worker, connect):
     assert asyncio.run(overfill()) == [Output(label="good")]
     assert metric(worker, "refusals_total", "slow") == refusals + 1
     assert metric(worker, "failures_total", "slow") == 0  # it left by no timeout
-    assert type(failure(slow, ["loaded"] * 3)) is ExpertError
+    assert type(failure(slow, ["loaded"] * 3)) is SetupError
 
 
 @pytest.mark.parametrize(
@@ -213,9 +209,9 @@ def test_a_full_queue_refuses_and_a_cancelled_call_leaves_it(worker, connect):
         ({"called": "other"}, "this worker hosts rules, slow, llm"),
     ],
 )
-def test_a_worker_that_does_not_fit_is_an_outage(worker, connect, settings, message):
+def test_a_worker_that_does_not_fit_is_a_fault_of_the_setup(worker, connect, settings, message):
     error = failure(connect(worker.url, "rules", **settings))
-    assert (type(error), message in str(error)) == (OutageError, True)
+    assert (type(error), message in str(error)) == (SetupError, True)
 
 
 @pytest.mark.parametrize(
@@ -242,7 +238,7 @@ def test_a_malformed_call_is_refused(worker, body):
         (Said({}, 503), BusyError, False),
         (b"<html>", OutageError, False),
         (b"[" * 100_000, OutageError, False),
-        ({"error": "no"}, OutageError, False),
+        ({"error": "no"}, BusyError, False),
         ([], OutageError, False),
         ([{"output": {"label": "good"}}] * 2, OutageError, False),
         ([{"output": {"probs": {"good": 7}}}], OutageError, False),
@@ -271,7 +267,9 @@ ERRORS = st.one_of(
     st.builds(kind, st.text(), unread=st.booleans(), detail=st.none() | st.text(), **more)
     for kind, more in [
         (ExpertError, {}),
-        (OutageError, {}),
+        (OutageError, {"certain": st.booleans()}),
+        (SetupError, {"certain": st.booleans()}),
+        (LateError, {}),
         (BusyError, {"wait_s": st.none() | st.floats(0, 99)}),
     ]
 )
@@ -334,7 +332,7 @@ def test_the_judge_is_hosted_by_name_as_collect_expects_it(tmp_path):
     assert hosts_for(config, ["judge"])["judge"].spec == judge_config(config).experts["judge"]
 
 
-def test_a_host_is_ready_only_when_warm_and_alive(folder):
+def test_a_host_is_ready_only_when_warm_and_alive(folder, monkeypatch):
     parser = load_config(folder / "foe.yaml").plain_parser
 
     def host_of(call, **settings):
@@ -348,7 +346,7 @@ def test_a_host_is_ready_only_when_warm_and_alive(folder):
     asyncio.run(host.load())
     assert (str(failure(host, ["never"])), host.waiting) == ("no answer within 0.01 s", 0)
     assert host.ready
-    host._expert.alive = False
+    monkeypatch.setattr(type(host._expert), "alive", False)
     assert (host.ready, failure(host).unread) == (False, True)
 
 
@@ -379,3 +377,50 @@ def test_sigterm_ends_a_worker_that_is_still_loading(tmp_path, provider):
         assert server.http.get("/readyz").status_code == 503
         server.process.terminate()
         assert server.process.wait(PATIENCE_S) == 0
+
+
+BUSY = """
+import time
+from pathlib import Path
+
+def predict(texts):
+    with Path(__file__).with_name("ran").open("a") as ran:
+        print(*texts, file=ran)
+    time.sleep(600 if "hang" in texts else 0.3)
+    return ["good"] * len(texts)
+"""
+
+
+@contextmanager
+def lone_worker(folder, code="", **settings):
+    (folder / "busy.py").write_text(BUSY + code)
+    expert = {"kind": "python", "call": "busy:predict", "concurrency": 1, "timeout_s": 1} | settings
+    config = {"task": "classify", "labels": ["bad", "good"], "experts": {"it": expert}}
+    (folder / "foe.yaml").write_text(json.dumps(config))
+    with Server("worker", "-c", folder / "foe.yaml") as server:
+        eventually(lambda: httpx.get(f"{server.url}/readyz", trust_env=False).is_success)
+        expert |= {"worker": server.url, "concurrency": 64}
+        yield server, start_pool(config_of(config), ["it"])["it"]
+
+
+def test_of_a_burst_only_the_calls_that_ran_are_charged(tmp_path):
+    async def pay(expert, account, text):
+        async for _ in paid_attempts(expert, [Call(text, 0, expert.spec.meter)], account, Ticket()):
+            pass
+
+    async def burst(expert, account):
+        await asyncio.gather(*(pay(expert, account, str(n)) for n in range(12)))
+
+    with lone_worker(tmp_path, timeout_s=2) as (_, expert):
+        asyncio.run(burst(expert, account := Account(100)))
+    assert account.spent == len((tmp_path / "ran").read_text().split()) < 12
+    assert not expert.replicas[0].health.is_open
+
+
+def test_a_worker_whose_expert_has_died_exits(tmp_path):
+    no_spare_threads = "import experts.core.threads as threads; threads.MAX_REPLACED = 0"
+    with lone_worker(tmp_path, no_spare_threads) as (server, expert):
+        with pytest.raises(LateError):
+            asyncio.run(expert.ask(["hang"]))
+        assert server.process.wait(PATIENCE_S) == 1
+    assert "it can no longer answer" in server.log[-1]

@@ -1,0 +1,68 @@
+"""A call's time limit, and whether the call ever ran."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from experts.core.errors import ExpertError, LateError, NotRunError
+from experts.core.types import Expert, Input, Options, Output
+
+# The share of its time that a call may wait in a worker. The rest is for saying that it never ran.
+QUEUE_SHARE = 0.8
+
+
+@dataclass(slots=True)
+class Ticket:
+    """The terms on which a call may start. Its owner can cancel it, and see whether it has."""
+
+    start_by: float = math.inf  # on the monotonic clock
+    heeds_breakers: bool = False
+    started: float | None = None  # when it was handed to the expert, while it is in flight
+    queued: bool = False  # the expert holds it in a queue, and has run none of it
+    timeout_s: float = math.inf
+
+    def cancel(self) -> None:
+        self.start_by = -math.inf
+
+    @property
+    def patience_s(self) -> float:
+        """How long a queue in another process may hold the call."""
+        return QUEUE_SHARE * max(min(self.timeout_s, self.start_by - time.monotonic()), 0)
+
+
+_TICKET: ContextVar[Ticket] = ContextVar("ticket")
+
+
+def current_ticket() -> Ticket:
+    """For an expert that has a queue: the ticket of the call that it is taking."""
+    return _TICKET.get(None) or Ticket()
+
+
+async def ask_within(
+    expert: Expert,
+    inputs: Sequence[Input],
+    options: Options | None,
+    ticket: Ticket,
+    patience_s: float = math.inf,
+) -> Sequence[Output | ExpertError]:
+    """Give up after the ticket's `timeout_s`, or after `patience_s` if it is still queued."""
+    token, watch = _TICKET.set(ticket), None
+    ticket.queued = False
+    try:
+        async with asyncio.timeout(ticket.timeout_s) as limit:
+            if patience_s < ticket.timeout_s:
+                watch = asyncio.get_running_loop().call_later(
+                    patience_s, lambda: limit.reschedule(0) if ticket.queued else None
+                )
+            return await expert.ask(inputs, options)
+    except TimeoutError:
+        if ticket.queued:
+            raise NotRunError("it waited too long in the expert's queue") from None
+        raise LateError(f"no answer within {ticket.timeout_s:g} s") from None
+    finally:
+        _TICKET.reset(token)
+        if watch:
+            watch.cancel()

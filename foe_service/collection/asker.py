@@ -1,0 +1,160 @@
+"""Asking one expert about many examples, and storing only what is true of them."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from experts.core.calls import Ticket
+from experts.core.errors import ExpertError, LateError, MisfitError, NotRunError
+from experts.core.meter import size_of
+from experts.core.types import Output
+from foe_service.collection.triage import Triage
+from foe_service.core.errors import InputError, shorten
+from foe_service.data.records import Record
+from foe_service.pool.payment import Account, Call, Receipt, paid_attempts
+from foe_service.pool.pool import ReplicaSet
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 40  # failures in a row before the expert is probed, or abstentions without one answer
+MAX_LOGGED = 3
+WASTE = 0.1  # of its calls, the share that may go to batches that one input fails
+
+Store = Callable[[str, Mapping[str, Output | None]], None]  # an expert's name, and its answers
+
+
+@dataclass
+class Asker:
+    """One expert's part of a run."""
+
+    expert: ReplicaSet
+    questions: Mapping[str, Record]
+    account: Account
+    store: Store
+    has_answered: bool  # in an earlier run
+    answers: int = 0
+    abstentions: int = 0
+    left: set[str] = field(default_factory=set)  # failed, and not stored
+    stopped: str | None = None  # why it is asked no more in this run
+    misfit: InputError | None = None
+
+    def __post_init__(self) -> None:
+        self._meter, self._triage = self.expert.spec.meter, Triage()
+        self._queue: deque[str] = deque()
+        self._alone: deque[str] = deque()
+        self._sizes: dict[str, int] = {}
+        self._failed_batches = self._logged = 0
+        self._probing = asyncio.Lock()
+        self._last_error: ExpertError | None = None
+
+    def worst(self, key: str) -> float:
+        return self._meter.worst(self._size(key)) + self.expert.overrun
+
+    async def ask(self, keys: Sequence[str] = ()) -> None:
+        self._queue.extend(keys)
+        await asyncio.gather(*(self._work() for _ in range(self.expert.spec.max_concurrency)))
+
+    async def finish(self) -> None:
+        """No row is left to show whether the last failures were their inputs' fault: probes do."""
+        for _ in range(2):
+            if self._triage.suspects and not self.stopped:
+                if (error := await self._probe()) and (self.answers or self.has_answered):
+                    self._alone += self._triage.probe_failed(error)
+                await self.ask()
+        self.abstentions += len(guilty := self._triage.guilty)
+        self.left -= guilty.keys()
+        self.store(self.expert.name, dict.fromkeys(guilty))
+
+    async def _work(self) -> None:
+        while (self._alone or self._queue) and not self.stopped:
+            size = self.expert.spec.batch_size
+            if self._failed_batches:
+                size = min(size, int(WASTE * self.answers / self._failed_batches) + 1)
+            source, size = (self._alone, 1) if self._alone else (self._queue, size)
+            await self._ask_batch([source.popleft() for _ in range(min(size, len(source)))])
+            async with self._probing:
+                await self._stop_if_broken()
+
+    async def _ask_batch(self, keys: list[str]) -> None:
+        inputs = {key: self.questions[key].load_input() or "" for key in keys}
+        calls = {Call(inputs[key], self._size(key), self._meter): key for key in keys}
+        ticket = Ticket()
+        async for receipts in paid_attempts(self.expert, list(calls), self.account, ticket):
+            final = {calls[r.call]: r for r in receipts if not r.retried}
+            if receipts[0].in_failed_batch and _may_be_one_input(receipts[0]):
+                self._failed_batches += 1
+                self._alone += final
+            else:
+                self._enter(final, len(receipts))
+            if self.stopped:
+                ticket.cancel()
+
+    def _enter(self, receipts: Mapping[str, Receipt], batch_size: int) -> None:
+        outputs = {}
+        # Failures first, so that the answers of the same call count as evidence about them.
+        for key, receipt in sorted(
+            receipts.items(), key=lambda e: isinstance(e[1].outcome, Output)
+        ):
+            if isinstance(outcome := receipt.outcome, ExpertError):
+                self._note_failure(key, outcome, receipt.started)
+                continue
+            self._alone += self._triage.answered(key, receipt.started)
+            self.left.discard(key)
+            self.answers += outcome.usable
+            self.abstentions += not outcome.usable
+            if not outcome.usable:
+                self._log(key, f"no answer can be read from {shorten(outcome.text)}")
+            # A share of the batch's time is too little for a lone call, but a server soon learns
+            # that. Too much it would never learn, because a deadline would keep it from asking.
+            latency_ms = round(receipt.took_s * 1000 / batch_size, 2)
+            timed = outcome.latency_ms is not None
+            outputs[key] = outcome if timed else replace(outcome, latency_ms=latency_ms)
+        self.store(self.expert.name, outputs)
+
+    def _note_failure(self, key: str, error: ExpertError, started: float) -> None:
+        if isinstance(error, MisfitError):
+            message = f"expert {self.expert.name}: {error.detail}"
+            self.misfit, self.stopped = self.misfit or self.questions[key].error(message), message
+            return
+        if key not in self.left:
+            self._log(key, str(error))
+        self.left.add(key)
+        self._last_error = error
+        self._triage.failed(key, error, started)
+
+    async def _stop_if_broken(self) -> None:
+        error, streak = self._last_error, self._triage.streak
+        if self.stopped:
+            return
+        if self.abstentions >= PATIENCE and not self.answers:
+            self.stopped = f"no answer can be read from its first {self.abstentions} replies"
+        elif error and streak >= (1 if error.fault == "set-up" else PATIENCE):
+            is_certain = error.fault == "set-up" and error.certain
+            self.stopped = str(error) if is_certain or await self._probe() else self.stopped
+
+    async def _probe(self) -> ExpertError | None:
+        """Ask about a text that is in no row, so that no stored answer is paid for again."""
+        item = self.expert.spec.warm_up or self.expert.parser.task.sample
+        call = Call(item, size_of(item), self._meter)
+        outcome: Output | ExpertError = NotRunError("the cap affords no probe")
+        async for (receipt,) in paid_attempts(self.expert, [call], self.account, Ticket()):
+            if isinstance(outcome := receipt.outcome, Output | MisfitError):
+                self._alone += self._triage.answered(None, receipt.started)
+        return None if isinstance(outcome, Output | MisfitError) else outcome
+
+    def _log(self, key: str, cause: str) -> None:
+        if (logged := self._logged) < MAX_LOGGED:
+            row, self._logged = self.questions[key], logged + 1
+            log.warning("%s:%d: expert %s failed: %s", row.path, row.line, self.expert.name, cause)
+
+    def _size(self, key: str) -> int:
+        if key not in self._sizes:
+            self._sizes[key] = size_of(self.questions[key].input or "")
+        return self._sizes[key]
+
+
+def _may_be_one_input(receipt: Receipt) -> bool:
+    error = receipt.outcome
+    return isinstance(error, LateError) or (isinstance(error, ExpertError) and error.may_be_input)

@@ -1,0 +1,157 @@
+"""Keeping a gateway's view of its experts current, whatever the traffic.
+
+A *ping* is free, and tells whether an idle replica can be reached. A *probe* is a paid call with an
+input that should succeed. It tells a bad input from a broken expert, and finds out when a broken
+one is back. Probes are PROBE_GAP_S or more apart, and stop after MAX_PAID_PROBES failures in a row.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from contextvars import Context
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from experts.core.calls import Ticket
+from experts.core.errors import ExpertError, MisfitError
+from experts.core.meter import size_of
+from foe_service.pool.health import counts
+from foe_service.pool.pool import Pool, ReplicaSet
+from foe_service.pool.replica import Replica
+
+PING_WITHIN_S = 3
+PROBE_WITHIN_S = 5  # or as long as a stall takes, if that is longer
+PROBE_GAP_S = 1
+PROMPT_PROBES, MAX_PAID_PROBES = 5, 12  # after the prompt ones, the wait doubles each time
+
+
+class Failure(NamedTuple):
+    """One failed attempt of a request."""
+
+    expert: ReplicaSet
+    error: ExpertError
+    started: float
+
+
+class _Check(NamedTuple):
+    """A replica's latest ping or probe."""
+
+    due: float
+    task: asyncio.Task[None] | None
+
+
+_NEVER = _Check(-math.inf, None)
+
+
+class Monitor:
+    """Pings and probes replicas, and judges whose fault a request's failures were."""
+
+    def __init__(self, on_probe: Callable[[str, float], None]) -> None:
+        self._on_probe = on_probe  # takes the expert's name and the probe's cost
+        self._pings: WeakKeyDictionary[Replica, _Check] = WeakKeyDictionary()
+        self._probes: WeakKeyDictionary[Replica, _Check] = WeakKeyDictionary()
+
+    def look_over(self, pool: Pool) -> None:
+        """Start the checks that are due."""
+        now = time.monotonic()
+        for expert in pool.values():
+            for replica in expert.replicas:
+                health, ping_s = replica.health, expert.spec.ping_s
+                last = self._pings.get(replica, _NEVER)
+                if ping_s and now >= max(last.due, health.answered_at) + ping_s and _over(last):
+                    self._pings[replica] = _Check(now, _start(self._ping(replica)))
+                wait_s = health.first_wait_s * 2 ** max(health.paid_probes - PROMPT_PROBES, 0)
+                has_waited = now >= self._probes.get(replica, _NEVER).due + wait_s
+                is_due = health.doubtful or (has_waited and now >= health.opened_at + wait_s)
+                if health.is_open and is_due and not health.unreachable:
+                    self._probe_soon(expert, replica)
+
+    async def blames_input(self, failures: Sequence[Failure], may_wait: bool) -> bool:
+        """For a request that nobody answered. If so, its failures count against no expert."""
+        errors = [failure.error for failure in failures]
+        if not errors or any(not e.may_be_input or isinstance(e, MisfitError) for e in errors):
+            return False
+        if not any(map(_names_the_input, failures)):
+            # One failure that looks like the expert's may well be, though other inputs succeed.
+            if len(errors) == 1 and errors[0].fault != "input":
+                return False
+            if may_wait and not any(map(_has_worked_since, failures)):
+                expert = min(failures, key=lambda f: f.expert.spec.meter.worst(0)).expert
+                replica = min(expert.replicas, key=lambda replica: replica.health.failures)
+                await self._probe_after(expert, replica, max(f.started for f in failures))
+            if not any(map(_has_worked_since, failures)):
+                return False
+        for expert, error, _ in failures:
+            if counts(error):
+                expert.failures -= 1
+                max(expert.replicas, key=lambda replica: replica.health.doubtful).health.excuse()
+        return True
+
+    async def _probe_after(self, expert: ReplicaSet, replica: Replica, since: float) -> None:
+        """Requests that fail together share one probe."""
+        for _ in range(2):  # one that is under way may have begun too early
+            check = self._probes.get(replica, _NEVER)
+            if check.due < since:
+                check = self._probe_soon(expert, replica)
+            if check.task and not check.task.done():
+                await asyncio.wait([check.task])
+
+    def _probe_soon(self, expert: ReplicaSet, replica: Replica) -> _Check:
+        last = self._probes.get(replica, _NEVER)
+        if _over(last) and replica.health.paid_probes < MAX_PAID_PROBES:
+            due = max(time.monotonic(), last.due + PROBE_GAP_S)
+            last = self._probes[replica] = _Check(due, _start(self._probe(expert, replica, due)))
+        return last
+
+    async def _probe(self, expert: ReplicaSet, replica: Replica, due: float) -> None:
+        await asyncio.sleep(due - time.monotonic())
+        item, health = expert.probe_input, replica.health
+        ticket = Ticket(timeout_s=min(expert.spec.timeout_s, max(PROBE_WITHIN_S, expert.stall_s)))
+        if not await replica.acquire(ticket.timeout_s):
+            return
+        try:
+            started = time.monotonic()
+            said = await replica.ask([item], None, ticket, math.inf)
+        finally:
+            replica.release()
+        outcome = said if isinstance(said, ExpertError) else expert.aligned(said[0])
+        self._on_probe(expert.name, expert.spec.meter.charge(outcome, size_of(item)))
+        if not isinstance(outcome, ExpertError):
+            health.note_answer(started)
+            return
+        health.paid_probes += not outcome.unread
+        is_fair = expert.control is not None or expert.spec.warm_up is not None or expert.outdone
+        if is_fair or not outcome.may_be_input:
+            health.note_failure(outcome, on_probe=True)
+        elif health.is_open:  # nothing is known that it should answer, so it keeps the benefit
+            health.close()
+
+    async def _ping(self, replica: Replica) -> None:
+        started = time.monotonic()
+        try:
+            is_up = await asyncio.wait_for(replica.expert.is_up(), PING_WITHIN_S)
+        except TimeoutError:
+            if replica.busy:  # its calls may hold it up, and their own time limits judge it
+                return
+            is_up = False
+        if replica.health.answered_at < started:
+            replica.health.note_ping(is_up)
+
+
+def _start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    return asyncio.create_task(work, context=Context())  # not that of the request that caused it
+
+
+def _over(check: _Check) -> bool:
+    return check.task is None or check.task.done()
+
+
+def _names_the_input(failure: Failure) -> bool:
+    """A server says "too long" of every input if its token cap is set too high."""
+    is_our_check = failure.error.detail is None
+    return failure.error.certain and (is_our_check or failure.expert.control is not None)
+
+
+def _has_worked_since(failure: Failure) -> bool:
+    return any(replica.health.worked_at > failure.started for replica in failure.expert.replicas)
