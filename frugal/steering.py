@@ -21,6 +21,7 @@ from fuser.arrays import Floats
 MIN_HORIZON = 60  # requests over which a debt is repaid
 MEMORY = 300  # requests, after which an observation counts e times less
 MAX_DEBT = 3  # horizons' worth of budget: more would starve requests long after traffic has eased
+MAX_LAG = 4  # unsettled requests for each running one, beyond which the oldest is not waited for
 SLACK = 1.05
 
 
@@ -31,6 +32,7 @@ class Entry:
     planned: float  # what the curve says that its point costs
     expected: float
     cost: float | None = None
+    overtaken: bool = False  # it ran so long that later requests were settled first
 
 
 @dataclass
@@ -66,6 +68,7 @@ class Steering:
     answer_rates: AnswerRates
     debt: float = 0.0  # spent or expected so far, less what the budget allowed
     _unsettled: deque[Entry] = field(default_factory=deque)
+    _running: int = 0
     # Fading sums over settled requests, which begin as if some had gone to plan.
     _spent: float = 0.0
     _planned: float = 0.0
@@ -95,15 +98,29 @@ class Steering:
     def begin(self, planned: float) -> Entry:
         self._unsettled.append(entry := Entry(planned, planned * self.drift))
         self.debt += entry.expected - self.budget
+        self._running += 1
         return entry
 
     def settle(self, entry: Entry, cost: float) -> None:
         entry.cost, limit = cost, MAX_DEBT * self._horizon * self.budget
         # Credit that no plan could spend would only be spent later, in a burst.
         headroom = max(self.curve.everyone.cost * self.drift - self.budget, 0) * self._horizon
-        while self._unsettled and (cost_ := self._unsettled[0].cost) is not None:
-            oldest, kept = self._unsettled.popleft(), 1 - 1 / (MEMORY + self._horizon)
-            self.debt += cost_ - oldest.expected
-            self._spent = self._spent * kept + cost_
-            self._planned = self._planned * kept + oldest.planned
+        self._running -= 1
+        if entry.overtaken:
+            self._book(entry, cost)
+        while self._unsettled:
+            oldest = self._unsettled[0]
+            if oldest.cost is not None:
+                self._book(oldest, oldest.cost)
+            elif len(self._unsettled) > MIN_HORIZON + MAX_LAG * self._running:
+                oldest.overtaken = True
+            else:
+                break
+            self._unsettled.popleft()
         self.debt = min(max(self.debt, -min(headroom, limit)), limit)
+
+    def _book(self, entry: Entry, cost: float) -> None:
+        kept = 1 - 1 / (MEMORY + self._horizon)
+        self.debt += cost - entry.expected
+        self._spent = self._spent * kept + cost
+        self._planned = self._planned * kept + entry.planned

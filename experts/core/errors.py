@@ -1,5 +1,6 @@
 """An expert's failures. The class says whose fault one seems to be; `faults.py` chooses it."""
 
+import re
 from typing import ClassVar, Literal
 
 Fault = Literal["input", "set-up", "outage", "not run"]
@@ -31,6 +32,21 @@ class ExpertError(Exception):
     @property
     def may_be_input(self) -> bool:
         return self.fault == "input" or not self.certain
+
+    @property
+    def can_blame_input(self) -> bool:
+        """A low balance may refuse only the long inputs, and is still not their fault."""
+        return self.may_be_input and self.fault != "set-up"
+
+    @property
+    def is_our_check(self) -> bool:
+        """Our own client refused the input, and sent nothing."""
+        return self.fault == "input" and self.certain and self.detail is None
+
+    @property
+    def signature(self) -> str:
+        """Its words, without the ids and numbers that differ between one error and its like."""
+        return self.summary + re.sub(r"\S*\d\S*", "", self.detail or "")
 
 
 class SetupError(ExpertError):

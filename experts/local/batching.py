@@ -90,7 +90,8 @@ class BatchedExpert(Expert):
             if isinstance(answers, OutageError):
                 self._stopped = True
                 log.error("A model has stopped for good (%s); restart it", answers.summary)
-                answers = dict.fromkeys(self._waiting, answers)
+                unrun = OutageError("its model has stopped", unread=True)
+                answers = {e: unrun if e.ticket.queued else answers for e in self._waiting}
             for entry, result in answers.items():
                 if not entry.future.done():
                     entry.future.set_result(result)

@@ -26,14 +26,16 @@ class BatchClient(Expert, Generic[Row]):
     ) -> list[Output | ExpertError]:
         rows = [self.row(item) for item in inputs]
         sound = [row for row in rows if not isinstance(row, ExpertError)]
-        results = iter(await self._answer(sound) if sound else [])
+        results = iter(await self._answer(sound, is_whole=True) if sound else [])
         return [row if isinstance(row, ExpertError) else next(results) for row in rows]
 
-    async def _answer(self, rows: Sequence[Row]) -> Sequence[Output | ExpertError]:
+    async def _answer(
+        self, rows: Sequence[Row], is_whole: bool = False
+    ) -> Sequence[Output | ExpertError]:
         try:
             return await self.send(rows)
         except ExpertError as error:
-            if error.fault != "input" and error.may_be_input and len(rows) > 1:
+            if error.fault != "input" and error.may_be_input and is_whole and len(rows) > 1:
                 raise  # asking again may cost money, so that is for the caller to decide
             if len(rows) == 1 or error.fault != "input":
                 return [error] * len(rows)

@@ -36,6 +36,7 @@ class Endpoint:
         parts = urlsplit(url)
         self._url = url
         self.key = key
+        self._has_answered = False
         self._proxy = _proxy_for(parts)
         self._headers = {"Content-Type": "application/json"}
         if key and "@" not in parts.netloc:  # a password in the address takes the same header
@@ -45,15 +46,21 @@ class Endpoint:
         async with self.open(body, headers) as response:
             return await whole(response)
 
-    async def answers(self, method: str = "GET") -> bool:
-        """Whether a server is there. One that lacks the route, or wants another key, is."""
+    async def answers(self, is_health_route: bool = True) -> bool:
+        """Whether a server is there. One that lacks the route, or wants another key, is.
+
+        A proxy may give 502 for ever on a route that is not meant for this, so there it counts only
+        once the route has answered.
+        """
         try:
-            async with self.open(method=method) as response:
+            async with self.open(method="GET" if is_health_route else "HEAD") as response:
                 await whole(response)
         except Refusal as refusal:
-            return refusal.status not in (502, 503, 504)
+            if refusal.status in (502, 503, 504):
+                return not (is_health_route or self._has_answered)
         except OutageError as error:
             return not error.unread
+        self._has_answered = True
         return True
 
     @asynccontextmanager

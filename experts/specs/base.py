@@ -23,6 +23,7 @@ class Spec(BaseModel):
     # The settings that change what the expert answers.
     identity: ClassVar[set[str]] = {"kind", "label_map", "version"}
     heeds_options: ClassVar[bool] = False
+    takes_any_text: ClassVar[bool] = False
 
     kind: str | None = None
     cost: Price = Price()

@@ -32,6 +32,8 @@ Datatype = Literal[
 class TeiSpec(RemoteSpec):
     """A classifier behind text-embeddings-inference."""
 
+    takes_any_text = True
+
     kind: Literal["tei"]
 
 
@@ -70,7 +72,7 @@ class OpenAISpec(RemoteSpec):
 
     identity = Spec.identity | {"model", "prompt", "max_output_tokens", "temperature", "logprobs"}
 
-    heeds_options = True
+    heeds_options = takes_any_text = True
 
     kind: Literal["openai"]
     model: str

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from experts.core.calls import Ticket
 from experts.core.errors import ExpertError, LateError, MisfitError, NotRunError
+from experts.core.inputs import is_chat
 from experts.core.meter import size_of
-from experts.core.types import Output
+from experts.core.types import Input, Output
 from foe_service.collection.triage import Triage
 from foe_service.core.errors import InputError, shorten
 from foe_service.data.records import Record
@@ -126,17 +127,28 @@ class Asker:
 
     async def _stop_if_broken(self) -> None:
         error, streak = self._last_error, self._triage.streak
-        if self.stopped:
-            return
         if self.abstentions >= PATIENCE and not self.answers:
             self.stopped = f"no answer can be read from its first {self.abstentions} replies"
-        elif error and streak >= (1 if error.fault == "set-up" else PATIENCE):
-            is_certain = error.fault == "set-up" and error.certain
-            self.stopped = str(error) if is_certain or await self._probe() else self.stopped
+        if self.stopped or not error or streak < (1 if error.fault == "set-up" else PATIENCE):
+            return
+        if (error.fault == "set-up" and error.certain) or not await self._works():
+            self.stopped = str(error)
+
+    async def _works(self) -> bool:
+        """Bad rows often stand together, so rows from far ahead are tried before a probe."""
+        for share in (1, 0.5):
+            if self._queue and self._triage.streak:
+                key = self._queue[place := int(share * (len(self._queue) - 1))]
+                del self._queue[place]
+                await self._ask_batch([key])
+        return not self._triage.streak or not await self._probe()
 
     async def _probe(self) -> ExpertError | None:
-        """Ask about a text that is in no row, so that no stored answer is paid for again."""
-        item = self.expert.spec.warm_up or self.expert.parser.task.sample
+        """Ask about an input that is in no row, so that no stored answer is paid for again."""
+        item: Input = self.expert.spec.warm_up or self.expert.parser.task.sample
+        usual = self.expert.control or next(iter(self.questions.values())).input
+        if isinstance(usual, list) and not is_chat(usual):
+            item = [1.0] * len(usual)
         call = Call(item, size_of(item), self._meter)
         outcome: Output | ExpertError = NotRunError("the cap affords no probe")
         async for (receipt,) in paid_attempts(self.expert, [call], self.account, Ticket()):

@@ -5,7 +5,6 @@ alone, and the expert then answered another. Unless the error itself names the i
 happen twice with the same error, and that error must never have passed by itself.
 """
 
-import re
 from dataclasses import dataclass, field
 
 from experts.core.errors import ExpertError
@@ -36,16 +35,16 @@ class Triage:
     def failed(self, key: str, error: ExpertError, started: float) -> None:
         self.streak += 1
         before = self.suspects.pop(key, None)
-        is_repeat = before is not None and _signature(before.error) == _signature(error)
+        is_repeat = before is not None and before.error.signature == error.signature
         tries = before.tries + 1 if before else 1
-        if error.may_be_input and (is_repeat or tries < MAX_TRIES):
+        if error.can_blame_input and (is_repeat or tries < MAX_TRIES):
             self.suspects[key] = Suspect(error, started, is_repeat, tries)
 
     def answered(self, key: str | None, started: float) -> list[str]:
         """Gives the inputs to ask about again."""
         self.streak = 0
         if key in self.suspects:
-            self._passing.add(_signature(self.suspects.pop(key).error))
+            self._passing.add(self.suspects.pop(key).error.signature)
         return self._advance(
             [k for k, s in self.suspects.items() if s.started is not None and s.started <= started]
         )
@@ -53,20 +52,20 @@ class Triage:
     def probe_failed(self, error: ExpertError) -> list[str]:
         """An expert may not take the probe's sort of input. Failing it in another way than it
         failed the last few rows still shows that its errors depend on the input."""
-        if not error.may_be_input or len(self.suspects) > MAX_UNPROVEN:
+        if not error.can_blame_input or error.is_our_check or len(self.suspects) > MAX_UNPROVEN:
             return []
         return self._advance(
             [
                 key
                 for key, suspect in self.suspects.items()
                 if (suspect.is_repeat or suspect.error.fault == "input")
-                and _signature(suspect.error) != _signature(error)
+                and suspect.error.signature != error.signature
             ]
         )
 
     @property
     def guilty(self) -> dict[str, ExpertError]:
-        return {k: e for k, e in self._guilty.items() if _signature(e) not in self._passing}
+        return {k: e for k, e in self._guilty.items() if e.signature not in self._passing}
 
     def _advance(self, keys: list[str]) -> list[str]:
         for key in keys:
@@ -75,8 +74,3 @@ class Triage:
                 self._guilty[key] = self.suspects.pop(key).error
             suspect.started = None
         return [key for key in keys if key in self.suspects]
-
-
-def _signature(error: ExpertError) -> str:
-    """Without the ids and numbers that differ between one error and its like."""
-    return re.sub(r"\S*\d\S*", "", error.detail or "") + error.summary

@@ -44,7 +44,7 @@ class Engine:
             )
         resolver, steering = self.runtime.live_resolver, None
         if self.steer and policy.budget:
-            steering = resolver.steering(policy.budget, policy.max_cost, bool(policy.deadline_ms))
+            steering = resolver.steering(policy.budget, policy)
         executor = LiveExecutor(self.bundle, self.runtime.pool, item, self.monitor is not None)
         request = self._start(resolver, item, id, policy, steering, options, executor.overruns())
         self._cap(request)

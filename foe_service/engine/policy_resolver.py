@@ -1,6 +1,7 @@
 """What a bundle offers with today's experts and prices, and the point that meets each policy."""
 
 import logging
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -43,7 +44,7 @@ class PolicyResolver:
         self.curve = self.operating_points.curve
         # Callers choose these keys, so only the latest are remembered.
         self.certify = lru_cache(256)(self._certify)
-        self.steering = lru_cache(4096)(self._steering)
+        self._accounts = lru_cache(4096)(self._new_steering)
 
     def check(self, policy: Policy, estimate: CostEstimate, available: Bools) -> None:
         """Refuse a policy that affords no expert, naming the least that would do."""
@@ -92,8 +93,16 @@ class PolicyResolver:
             return self.curve.everyone, None
         return self.curve.default, None
 
-    def _steering(self, budget: float, max_cost: float | None, has_deadline: bool) -> Steering:
-        """Limits make requests cheaper, which must not be credit for callers who have none."""
+    def steering(self, budget: float, policy: Policy) -> Steering:
+        """Limits make requests cheaper, which must not be credit for callers who have none.
+
+        Caps within a factor of two share an account, since a caller may vary its cap.
+        """
+        binds = policy.max_cost is not None and policy.max_cost < self.curve.everyone.cost
+        cap = math.frexp(policy.max_cost or 0)[1] if binds else None
+        return self._accounts(budget, cap, policy.deadline_ms is not None)
+
+    def _new_steering(self, budget: float, *limits: object) -> Steering:
         examples = self.bundle.trained.examples
         rates = examples.evidence.seen.sum(0) / np.maximum(examples.asked.sum(0), 1)
         return Steering(budget, self.curve, AnswerRates(rates))

@@ -32,6 +32,7 @@ class Health:
     answered_at: float = -math.inf  # when its last answer came
     worked_at: float = -math.inf  # when the latest call that it answered began
     unreachable: bool = False  # it went down on a ping, and a ping can bring it back
+    heeds_pings: bool = False
     paid_probes: int = 0  # that failed, since its last answer
 
     @property
@@ -82,9 +83,11 @@ class Health:
             self.failures, self.doubtful = self.failures - 1, self.doubtful - 1
 
     def note_ping(self, is_up: bool) -> None:
+        """A replica that answers calls, and has never answered a ping, is not judged by pings."""
+        self.heeds_pings |= is_up
         if is_up and self.unreachable:
             self.close()
-        elif not is_up:
+        elif not is_up and (self.heeds_pings or self.answered_at == -math.inf):
             if not self.is_down:
                 log.warning("a replica of %s is down: it fails its health check", self.name)
             self.failures, self.doubtful = max(self.failures, self.max_failures), 0

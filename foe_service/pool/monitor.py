@@ -14,15 +14,16 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from experts.core.calls import Ticket
-from experts.core.errors import ExpertError, MisfitError
+from experts.core.errors import ExpertError
 from experts.core.meter import size_of
 from foe_service.pool.health import counts
-from foe_service.pool.pool import Pool, ReplicaSet
+from foe_service.pool.pool import STALL_TIMES, Pool, ReplicaSet
 from foe_service.pool.replica import Replica
 
 PING_WITHIN_S = 3
 PROBE_WITHIN_S = 5  # or as long as a stall takes, if that is longer
 PROBE_GAP_S = 1
+PROOF_S, MAX_PROVEN = 60, 100
 PROMPT_PROBES, MAX_PAID_PROBES = 5, 12  # after the prompt ones, the wait doubles each time
 
 
@@ -49,6 +50,8 @@ class Monitor:
 
     def __init__(self, on_probe: Callable[[str, float], None]) -> None:
         self._on_probe = on_probe  # takes the expert's name and the probe's cost
+        # Refusals are free, so one that has been shown to be an input's earns no further probes.
+        self._proven: dict[str, float] = {}
         self._pings: WeakKeyDictionary[Replica, _Check] = WeakKeyDictionary()
         self._probes: WeakKeyDictionary[Replica, _Check] = WeakKeyDictionary()
 
@@ -70,9 +73,11 @@ class Monitor:
     async def blames_input(self, failures: Sequence[Failure], may_wait: bool) -> bool:
         """For a request that nobody answered. If so, its failures count against no expert."""
         errors = [failure.error for failure in failures]
-        if not errors or any(not e.may_be_input or isinstance(e, MisfitError) for e in errors):
+        if not errors or not all(error.can_blame_input for error in errors):
             return False
-        if not any(map(_names_the_input, failures)):
+        now, refusals = time.monotonic(), {e.signature for e in errors if e.unread}
+        self._proven = {words: when for words, when in self._proven.items() if when > now - PROOF_S}
+        if not (any(map(_names_the_input, failures)) or refusals & self._proven.keys()):
             # One failure that looks like the expert's may well be, though other inputs succeed.
             if len(errors) == 1 and errors[0].fault != "input":
                 return False
@@ -82,6 +87,8 @@ class Monitor:
                 await self._probe_after(expert, replica, max(f.started for f in failures))
             if not any(map(_has_worked_since, failures)):
                 return False
+            if len(self._proven) < MAX_PROVEN:
+                self._proven |= dict.fromkeys(refusals, now)
         for expert, error, _ in failures:
             if counts(error):
                 expert.failures -= 1
@@ -107,7 +114,8 @@ class Monitor:
     async def _probe(self, expert: ReplicaSet, replica: Replica, due: float) -> None:
         await asyncio.sleep(due - time.monotonic())
         item, health = expert.probe_input, replica.health
-        ticket = Ticket(timeout_s=min(expert.spec.timeout_s, max(PROBE_WITHIN_S, expert.stall_s)))
+        usual_s = max(expert.stall_s, STALL_TIMES * expert.control_s)
+        ticket = Ticket(timeout_s=min(expert.spec.timeout_s, max(PROBE_WITHIN_S, usual_s)))
         if not await replica.acquire(ticket.timeout_s):
             return
         try:
@@ -149,8 +157,8 @@ def _over(check: _Check) -> bool:
 
 def _names_the_input(failure: Failure) -> bool:
     """A server says "too long" of every input if its token cap is set too high."""
-    is_our_check = failure.error.detail is None
-    return failure.error.certain and (is_our_check or failure.expert.control is not None)
+    error = failure.error
+    return error.is_our_check or (error.certain and failure.expert.control is not None)
 
 
 def _has_worked_since(failure: Failure) -> bool:

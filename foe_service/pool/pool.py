@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from experts import factory
 from experts.core.calls import Ticket
 from experts.core.errors import BusyError, ExpertError, MisfitError, SetupError
-from experts.core.inputs import text_of
 from experts.core.meter import size_of
 from experts.core.parser import OutputParser
 from experts.core.types import Expert, Input, Options, Output
@@ -42,7 +41,8 @@ class ReplicaSet:
     failures: int = 0
     warned: bool = False  # it has reported more tokens than are reserved for a call
     overrun: float = 0.0  # the most that a call has cost beyond its meter's worst case
-    control: Input | None = None  # an input that it has answered, to probe it with
+    control: Input | None = None  # an input that it is known to answer, to probe it with
+    control_s: float = 0.0  # how long that took
     outdone: bool = False  # it has failed on an input that another expert answered
     usual_s: float = math.inf  # how long its last answer took
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
@@ -142,10 +142,10 @@ class ReplicaSet:
             return MisfitError(str(error))
 
     def _note_answer(self, item: Input, options: Options | None, output: Output) -> None:
-        # The shortest text makes the cheapest probe. A chat may not stand without its tools.
-        is_shorter = isinstance(item, str) and len(item) < len(text_of(self.control) or "")
-        if (self.control is None or is_shorter) and not (options and options.features):
-            self.control = self.spec.warm_up or item
+        # The quickest makes the cheapest probe.
+        if self.control is None or self.usual_s < self.control_s / 2:
+            sample = self.parser.task.sample if self.spec.takes_any_text else None
+            self.control, self.control_s = self.spec.warm_up or sample or item, self.usual_s
         if self.warned or not self.spec.cost.by_token:
             return
         if excess := self.spec.meter.under(options).exceeded_by(output, size_of(item, options)):

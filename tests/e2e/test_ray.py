@@ -33,6 +33,7 @@ def striped(inputs):
         os._exit(1)
     with open("asked-in", "w") as file:
         file.write(serve.get_replica_context().deployment)
+        file.write(f" sees {os.environ.get('CUDA_VISIBLE_DEVICES')!r}")
     return unwatched(inputs)
 """
 
@@ -129,10 +130,10 @@ def test_answers_are_those_of_a_single_process(client, folder, foe):
         assert (answer["output"], answer["queried"]) == (alone["output"], alone["queried"])
         assert answer["probs"] == pytest.approx(alone["probs"])
     client.post("/v1/predict", json={"input": json.loads(rows[0])["input"], "all": True})
-    assert (folder / "asked-in").read_text() == "striped"
+    assert (folder / "asked-in").read_text() == "striped sees ''"  # it reserved no GPU
 
 
-def test_the_guard_and_the_ceiling_hold(client, image):
+def test_the_limits_and_the_ceiling_hold(client, image):
     body = {"input": image, "max_cost": 100}
     assert client.post("/v1/predict", json=body, headers={"Authorization": ""}).status_code == 401
     assert client.post("/v1/predict", content="[" * 100).status_code == 400

@@ -214,3 +214,14 @@ def test_a_server_that_goes_and_returns_shows_so_without_a_call(lone_bundle, tmp
         with providing(first.server_port) as second:
             eventually(lambda: standing(client)["status"] == "ok")
         assert (first.bodies, second.bodies, standing(client)["spend"]) == ([], [], 0)
+
+
+def test_a_refusal_shown_to_be_the_inputs_earns_one_probe(lone_bundle, tmp_path, trouble):
+    trouble.fault, trouble.word = OF_THE_INPUT["refused"], "odd"
+    with providing() as provider:
+        provider.does(trouble.respond)
+        path = write_config(tmp_path, {"kind": "openai", "url": provider.url, "model": "m"})
+        with serving(lone_bundle, path) as client:
+            assert statuses(client, "private", *["odd"] * 9) == [200] + [422] * 9
+            assert standing(client)["spend"] == 2
+    assert json.dumps(provider.bodies).count("private") == 1

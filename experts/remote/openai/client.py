@@ -37,10 +37,11 @@ class OpenAIClient(Expert):
         self._key = key
         self._lettering = Lettering(parser, spec.label_map) if parser.labels.names else None
         self._endpoint = Endpoint(below(url, "/chat/completions"), key)
+        # Without the key, a ping counts toward no limit.
         self._models = Endpoint(below(url.removesuffix("/chat/completions"), "/models"), None)
 
     async def is_up(self) -> bool:
-        return await self._models.answers("HEAD")  # without the key, it counts toward no limit
+        return await self._models.answers(is_health_route=False)
 
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None

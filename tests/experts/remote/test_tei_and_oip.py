@@ -313,3 +313,14 @@ def test_fp16_travels_as_bytes_and_never_in_json(ask, provider, output, datatype
     ((sent,),) = (body["inputs"] for body in provider.bodies)
     assert ("data" in sent, sent["parameters"]) == (False, {"binary_data_size": 4})
     assert struct.unpack("<2e", provider.raw) == (0.5, -2.0)
+
+
+def test_halving_a_batch_keeps_the_answers_of_one_half_when_the_other_fails(ask):
+    def reply(body):
+        texts = [text for (text,) in body["inputs"]]
+        if "refused" in texts or "crash" in texts:
+            return Said({"error": "no"}, 400 if "refused" in texts else 500)
+        return scores(*[{"bad": 0.5, "good": 0.5}] * len(texts))
+
+    results = ask(TEI, reply, ["a", "refused", "crash", "b"])
+    assert [isinstance(result, Output) for result in results] == [True, False, False, False]

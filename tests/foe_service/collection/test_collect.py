@@ -375,3 +375,19 @@ def test_a_bad_last_row_is_null_though_the_expert_cannot_take_a_probe(foe):
     mood("outputs = ['yes' if int(item[4:]) < 23 else None for item in inputs]")
     assert foe(*COLLECT).status == 0
     assert labels("a") == ["yes"] * 23 + [None]
+
+
+def test_a_balance_too_low_for_some_rows_is_not_their_fault(foe):
+    configure(a="")
+    mood("if 'row 3' in inputs: raise RuntimeError('this needs more credits')")
+    assert foe(*COLLECT).status == 1
+    assert labels("a") == ["yes"] * 3 + ["absent"] + ["yes"] * (ROWS - 4)
+
+
+@pytest.mark.parametrize("bad", [range(30, 130), range(150, 160)])
+def test_a_run_of_bad_numbers_keeps_no_good_row_from_being_filled(foe, bad):
+    write_lines(Path("examples.jsonl"), [{"input": [n + 2]} for n in range(160)])
+    configure(a="")
+    mood(f"if any(n - 2 in {bad} for (n,) in inputs): raise ValueError")
+    assert foe(*COLLECT).status == 0
+    assert labels("a") == [None if n in bad else "yes" for n in range(160)]

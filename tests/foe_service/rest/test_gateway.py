@@ -362,3 +362,13 @@ def test_a_call_that_gets_no_slot_is_free_and_is_listed_as_failed(build):
 
     answer = asyncio.run(behind_another())
     assert (answer.cost, answer.failed, "dear" in answer.queried) == (1.3, ["dear"], False)
+
+
+def test_pings_that_never_succeed_do_not_overrule_answers():
+    health = Health("it", 5, first_wait_s=3600)
+    health.note_answer(0)
+    states = []
+    for is_up in (False, True, False, True):
+        health.note_ping(is_up)
+        states.append(health.is_down)
+    assert states == [False, False, True, False]
