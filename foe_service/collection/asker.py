@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+
+from tqdm import tqdm
 
 from experts.core.calls import Ticket
 from experts.core.errors import ExpertError, LateError, MisfitError, NotRunError
@@ -159,7 +162,10 @@ class Asker:
     def _log(self, key: str, cause: str) -> None:
         if (logged := self._logged) < MAX_LOGGED:
             row, self._logged = self.questions[key], logged + 1
-            log.warning("%s:%d: expert %s failed: %s", row.path, row.line, self.expert.name, cause)
+            with tqdm.external_write_mode(sys.stderr):
+                log.warning(
+                    "%s:%d: expert %s failed: %s", row.path, row.line, self.expert.name, cause
+                )
 
     def _size(self, key: str) -> int:
         if key not in self._sizes:

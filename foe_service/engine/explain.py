@@ -40,9 +40,12 @@ def explain_step(request: Request, steps: Steps, row: int, stop: str | None) -> 
     shortest_set = candidates[0]["experts"] if ask else []
     # A fixed first expert is asked whatever the shortest path is.
     later = [name for name in shortest_set if name not in ask and ask[0] in shortest_set]
+    alone = (graph.loss[row, 0] - graph.loss[row, 1 : 1 + graph.nodes.shape[1]]).tolist()
+    gains = {names[member]: gain for member, gain in zip(graph.members[row], alone, strict=True)}
     step = {
         "rate": max(request.point.cost_weight, 0.0),
         "candidates": candidates,
+        "gains": {name: round(gains[name], 6) for name in shortest_set},
         "path": ask + later,
         "asked": ask,
     }

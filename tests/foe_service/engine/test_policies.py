@@ -202,6 +202,8 @@ def test_explain_shows_the_candidates_the_path_and_why_it_stopped(engine):
             assert best["length"] == min(candidate["length"] for candidate in step["candidates"])
             length = best["expected_loss"] + step["rate"] * best["cost"]
             assert best["length"] == pytest.approx(length, abs=1e-5)
+            worth = {name: gain / crowd.PRICES[name] for name, gain in step["gains"].items()}
+            assert (set(worth), worth[step["asked"][0]]) == (set(step["path"]), max(worth.values()))
         assert (last["stop"], last["path"], last["candidates"][0]["experts"]) == (
             prediction["stop"],
             [],
