@@ -36,7 +36,8 @@ class Metrics:
         )
         self._probes = counter("expert_probes", "Calls made to test an expert.", "expert")
         self._call_s = seconds("expert_seconds", "Time that a charged call took.", "expert")
-        self._spend = counter("spend", "What was charged.", "expert")
+        self._spend = counter("spend", "What requests were charged.", "expert")
+        self._probe_spend = counter("probe_spend", "What probes cost.", "expert")
         self._savings = counter("savings", "What asking everyone would have cost on top.")
         self._replicas = gauge("expert_replicas", "Configured replicas.")
         self._open = gauge("breakers_open", "Replicas that their breaker keeps out of service.")
@@ -62,7 +63,7 @@ class Metrics:
 
     def probed(self, name: str, cost: float) -> None:
         self._probes.labels(name).inc()
-        self._spend.labels(name).inc(cost)
+        self._probe_spend.labels(name).inc(cost)
 
     def look_at(self, pool: Pool) -> None:
         self._replicas.clear()
@@ -76,6 +77,7 @@ class Metrics:
 
     def totals(self) -> dict[str, float]:
         counters = {"predictions": self._predictions, "spend": self._spend, "saved": self._savings}
+        counters["probe_spend"] = self._probe_spend
         return {name: sum(s.value for s in _totals(counter)) for name, counter in counters.items()}
 
 

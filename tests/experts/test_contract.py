@@ -223,5 +223,5 @@ def test_a_refusal_shown_to_be_the_inputs_earns_one_probe(lone_bundle, tmp_path,
         path = write_config(tmp_path, {"kind": "openai", "url": provider.url, "model": "m"})
         with serving(lone_bundle, path) as client:
             assert statuses(client, "private", *["odd"] * 9) == [200] + [422] * 9
-            assert standing(client)["spend"] == 2
+            assert client.get("/v1/experts").json()["probe_spend"] == 1
     assert json.dumps(provider.bodies).count("private") == 1

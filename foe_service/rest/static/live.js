@@ -7,7 +7,7 @@ const HEALTH = { ok: "Healthy", failing: "Failing", down: "Down", recorded: "Rec
 
 let shown;
 
-export function showLive({ experts, predictions, spend, saved }, bundle) {
+export function showLive({ experts, predictions, spend, probe_spend, saved }, bundle) {
   // Drawing the same again would lose a selection, or a screen reader's place.
   const news = JSON.stringify([experts, predictions, bundle.training]);
   if (news === shown) return;
@@ -16,6 +16,7 @@ export function showLive({ experts, predictions, spend, saved }, bundle) {
   const totals = {
     Requests: amount(predictions),
     Spent: amount(spend),
+    ...(probe_spend > 0 && { "Spent on health probes": amount(probe_spend) }),
     "Saved against asking everyone": amount(saved),
     "Experts healthy": `${live.filter(({ status }) => status === "ok").length} of ${live.length}`,
   };

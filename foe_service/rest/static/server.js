@@ -48,5 +48,6 @@ async function call(route, options) {
     throw new Problem("The reply cannot be read", `It came with status ${status}.`, status);
   }
   const detail = status === 401 ? "Enter a valid key, and ask again." : sentence(body.detail);
-  throw new Problem(TITLES[status] ?? `The server replied ${status}`, detail, status, body);
+  const title = TITLES[body.queried ? 503 : status]; // experts were asked, whoever was at fault
+  throw new Problem(title ?? `The server replied ${status}`, detail, status, body);
 }

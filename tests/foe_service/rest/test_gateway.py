@@ -331,7 +331,8 @@ def test_inputs_that_only_one_expert_fails_on_leave_it_in_service(project, bundl
     gateway = Gateway(Runtime(bundle, config), project.bundle)
     assert all(ask(gateway, item=f"break dear {n}")["failed"] == ["dear"] for n in range(12))
     assert (ask(gateway)["cost"], metric(gateway, "expert_probes_total", expert="dear")) == (6.3, 2)
-    assert metric(gateway, "spend_total", expert="dear") == 5 * (13 + 2)
+    spent = [metric(gateway, f"{name}_total", expert="dear") for name in ("spend", "probe_spend")]
+    assert spent == [5 * 13, 5 * 2]
 
 
 def test_an_expert_returns_without_traffic_and_failed_probes_are_bounded(build, monkeypatch):
