@@ -296,7 +296,7 @@ def test_the_metrics_add_up_to_the_replies(build):
     gateway, _ = build()
     answers = [ask(gateway, Policy(), f"ticket {i}") for i in range(30)]
     spent = sum(answer["cost"] for answer in answers)
-    totals = {"predictions": 30, "spend": spent, "saved": 30 * 6.3 - spent}
+    totals = {"predictions": 30, "spend": spent, "saved": 30 * 6.3 - spent, "probe_spend": 0}
     assert gateway.metrics.totals() == pytest.approx(totals)
     calls = sum("twin" in answer["queried"] for answer in answers)
     assert metric(gateway, "expert_calls_total", expert="twin", outcome="ok") == calls
