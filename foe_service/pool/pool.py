@@ -105,12 +105,9 @@ class ReplicaSet:
         ticket: Ticket,
     ) -> list[Outcome] | ExpertError:
         """The least busy replica answers, or the next if it turns the call away unread."""
-        self.replicas.rotate()
-        admitting = [replica for replica in self.replicas if replica.health.is_due]
-        admitting = admitting or [replica for replica in self.replicas if replica.health.admits]
         ticket.timeout_s = self.spec.timeout_s * len(inputs)
         outcome: list[Outcome] | ExpertError = []
-        for replica in sorted(admitting or self.replicas, key=lambda replica: replica.busy):
+        for replica in self._in_order() if len(self.replicas) > 1 else self.replicas:
             wait_s = min(self.spec.timeout_s, max(ticket.start_by - time.monotonic(), 0))
             if not await replica.acquire(wait_s):
                 break
@@ -129,11 +126,19 @@ class ReplicaSet:
             results = [outcome] if isinstance(outcome, ExpertError) else outcome
             if any(isinstance(result, Output) for result in results):
                 replica.health.note_answer(started)
-            elif isinstance(results[0], ExpertError):
+                break
+            if isinstance(results[0], ExpertError):
                 replica.health.note_failure(results[0])
             if not all(isinstance(result, BusyError) and result.unread for result in results):
                 break
         return outcome
+
+    def _in_order(self) -> list[Replica]:
+        """The least busy first, of those in order or else of those that may still be."""
+        self.replicas.rotate()
+        chosen = [replica for replica in self.replicas if replica.health.is_due]
+        chosen = chosen or [replica for replica in self.replicas if replica.health.admits]
+        return sorted(chosen or self.replicas, key=lambda replica: replica.busy)
 
     def aligned(self, result: Output | ExpertError) -> Outcome:
         try:

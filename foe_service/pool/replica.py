@@ -33,7 +33,9 @@ class Replica:
         slots = self._semaphore()
         self.busy += 1
         try:
-            async with asyncio.timeout(within_s if slots.locked() else None):
+            if not slots.locked():
+                return await slots.acquire()
+            async with asyncio.timeout(within_s):
                 return await slots.acquire()
         except TimeoutError:
             self.busy -= 1

@@ -1,6 +1,8 @@
 """What a gateway has done since it started, as Prometheus metrics."""
 
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.samples import Sample
@@ -48,15 +50,15 @@ class Metrics:
         self._request_s.labels(route).observe(took_s)
 
     def predicted(self, request: Request, stop: str) -> None:
-        self._predictions.labels(stop).inc()
+        _child(self._predictions, stop).inc()
         for attempt in request.attempts:
             name = request.resolver.bundle.names[attempt.expert]
             if not attempt.ran:
                 self._unrun.labels(name).inc()
                 continue
-            self._calls.labels(name, "failed" if attempt.failed else "ok").inc()
-            self._call_s.labels(name).observe(attempt.took_s)
-            self._spend.labels(name).inc(attempt.cost)
+            _child(self._calls, name, "failed" if attempt.failed else "ok").inc()
+            _child(self._call_s, name).observe(attempt.took_s)
+            _child(self._spend, name).inc(attempt.cost)
         if request.outputs:
             everyone = float(request.estimate.expected @ request.resolver.cost_model.available)
             self._savings.inc(max(everyone - request.spent, 0))
@@ -79,6 +81,12 @@ class Metrics:
         counters = {"predictions": self._predictions, "spend": self._spend, "saved": self._savings}
         counters["probe_spend"] = self._probe_spend
         return {name: sum(s.value for s in _totals(counter)) for name, counter in counters.items()}
+
+
+@lru_cache(4096)
+def _child(metric: Counter | Histogram, *labels: str) -> Any:
+    """Looking labels up takes longer than counting."""
+    return metric.labels(*labels)
 
 
 def _totals(counter: Counter) -> Iterator[Sample]:
