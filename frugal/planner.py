@@ -6,25 +6,24 @@ and limits over the forecast and takes the first step of the shortest path.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol, Self
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from frugal.graph import Graph
 from frugal.limits import CapPrices, Limits, cannot_wait
 from fuser.arrays import Bools, Floats, Ints
+from fuser.compiled import compiled
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
 from fuser.roster import PLAIN, Roster
 
 EVERYONE = -1.0  # the cost weight of the policy that asks all experts without planning
 PLANNED = -1  # in place of a first expert
-BARRED = 1e200  # the edge to an expert who cannot be asked; infinity times zero would be NaN
 
 
-@dataclass(frozen=True)
-class Steps:
+class Steps(NamedTuple):
     """Whom each row asks now, and the graph that says why."""
 
     ask: Bools  # [rows, experts]; nobody means stop
@@ -86,8 +85,7 @@ class Forecaster(Protocol):
     def forecast(self, fuser: Fuser, evidence: Evidence, belief: Floats) -> Forecast: ...
 
 
-@dataclass(frozen=True)
-class StateEstimate:
+class StateEstimate(NamedTuple):
     """What the fuser believes and the forecaster expects, before any price is known."""
 
     belief: Floats  # [rows, width]
@@ -121,46 +119,57 @@ def decide(state: StateEstimate, limits: Limits) -> Steps:
         )
     affordable = limits.affordable
     candidates = limits.in_time(affordable, state.answerable)
-    weighted_costs = np.maximum(limits.cost_weight, 0)[:, None] * limits.price + 1e-12
+    weighted_costs = _weigh(limits.cost_weight, np.ascontiguousarray(limits.price))
     if state.roster.samples:  # of samples that are alike, the earliest wins
         weighted_costs += 1e-12 * state.roster.places(candidates)
 
     graph = forecast.graph(candidates, weighted_costs)
-    rows = np.arange(len(weighted_costs))[:, None]
-    members = rows, graph.members
-    weighted_costs = np.where(candidates, weighted_costs, BARRED)[members]
-    lengths = graph.lengths(weighted_costs)
-    closed = lengths > BARRED / 2
-    if limits.money_left is not None:
-        closed |= limits.reserve[members] @ graph.nodes.T > limits.money_left[:, None]
-    closed[:, 0] = ~state.answerable
-    lengths[closed] = np.inf
-    path = graph.nodes[lengths.argmin(1)] > 0
-
-    # Of the path's experts, first ask the one with the most gain for its price.
-    gains = graph.loss[:, :1] - graph.loss[:, 1 : 1 + path.shape[1]]
-    first = np.where(path, (gains + 1e-9) / weighted_costs, -np.inf).argmax(1)
-    now = path & (np.arange(path.shape[1]) == first[:, None])
+    money_left = limits.money_left
+    if money_left is None:
+        money_left = np.array([np.inf] * len(levels))
+    bounds = candidates, np.ascontiguousarray(limits.reserve), money_left
+    lengths, path, ask = graph.search(weighted_costs, state.answerable, *bounds)
     if limits.latency_ms is not None and limits.time_left_ms is not None:
-        now |= path & cannot_wait(limits.latency_ms[members], first, limits.time_left_ms)
-    ask = np.zeros(candidates.shape, bool)
-    ask[members] = now
-
+        ask |= path & cannot_wait(limits.latency_ms, ask.argmax(1), limits.time_left_ms)
     if limits.first_expert is not None:
-        opens = candidates & (np.arange(candidates.shape[1]) == limits.first_expert[:, None])
-        ask = np.where(opens.any(1, keepdims=True) & ~state.answerable[:, None], opens, ask)
-
-    everyone = limits.cost_weight == EVERYONE
-    if np.count_nonzero(everyone):
-        # Under a cap that not everyone fits, the path above spends it best.
-        if limits.money_left is not None:
-            everyone &= (limits.reserve * candidates).sum(1) <= limits.money_left
-        ask[everyone] = candidates[everyone]
+        _ask_first_expert(ask, limits.first_expert, candidates, state.answerable)
+    _ask_everyone(ask, limits.cost_weight, *bounds)
     if state.roster.samples:
         earliest = ask.nonzero()[0], state.roster.earliest(ask, candidates)
         levels[earliest], ask = levels[ask], np.zeros_like(ask)
         ask[earliest] = True
     return Steps(ask, levels, limits.price, graph, lengths, affordable, candidates)
+
+
+@compiled
+def _weigh(cost_weight: Floats, price: Floats) -> Floats:
+    """[rows, experts]: never quite free, so that an expert who gains nothing is not asked."""
+    weighted_costs = np.empty(price.shape)
+    for row, expert in np.ndindex(price.shape):
+        weighted_costs[row, expert] = max(cost_weight[row], 0) * price[row, expert] + 1e-12
+    return weighted_costs
+
+
+@compiled
+def _ask_first_expert(ask: Bools, first_expert: Ints, candidates: Bools, answerable: Bools) -> None:
+    for row, expert in enumerate(first_expert):
+        if expert != PLANNED and candidates[row, expert] and not answerable[row]:
+            ask[row] = False
+            ask[row, expert] = True
+
+
+@compiled
+def _ask_everyone(
+    ask: Bools, cost_weight: Floats, candidates: Bools, reserve: Floats, money_left: Floats
+) -> None:
+    """Under a cap that not everyone fits, the shortest path spends it best."""
+    for row, weight in enumerate(cost_weight):
+        if weight == EVERYONE:
+            reserved = 0.0
+            for expert, is_candidate in enumerate(candidates[row]):
+                reserved += reserve[row, expert] if is_candidate else 0
+            for expert in range(ask.shape[1] if reserved <= money_left[row] else 0):
+                ask[row, expert] = candidates[row, expert]
 
 
 def _settle_caps(
@@ -171,6 +180,6 @@ def _settle_caps(
     weighted_costs = limits.cost_weight.clip(min=0)[:, None, None] * np.where(
         offered, caps.price, 0
     )
-    forecast, levels = state.forecast.under_best_caps(np.where(offered, weighted_costs, BARRED))
+    forecast, levels = state.forecast.under_best_caps(np.where(offered, weighted_costs, np.inf))
     chosen = *np.indices(levels.shape), levels
-    return forecast, levels, replace(limits, price=caps.price[chosen], reserve=reserve[chosen])
+    return forecast, levels, limits._replace(price=caps.price[chosen], reserve=reserve[chosen])

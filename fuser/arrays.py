@@ -17,13 +17,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def softmax(scores: Floats) -> Floats:
-    # Here and on the rest of a request's path, ufuncs are called directly: `.sum` and `.max` spend
-    # longer in Python than a single row takes to add up.
-    weights = np.exp(scores - np.maximum.reduce(scores, 1, keepdims=True))
-    return weights / np.add.reduce(weights, 1, keepdims=True)
-
-
 def pick(table: Array, columns: Ints) -> Array:
     """One entry from each row."""
     return table[np.arange(len(table)), columns]

@@ -11,8 +11,9 @@ from typing import Self
 
 import numpy as np
 
-from fuser.arrays import Array, Bools, Floats, Ints
+from fuser.arrays import Bools, Floats, Ints
 from fuser.roster import PLAIN, Roster
+from fuser.tally import NO_CAPS, Tally, any_in_row, count_votes
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Evidence:
     @property
     def answerable(self) -> Bools:
         """[rows]: there is an output to answer from."""
-        return np.logical_or.reduce(self.seen, axis=1)
+        return any_in_row(self.seen)
 
     @property
     def count(self) -> Floats:
@@ -86,56 +87,32 @@ class Evidence:
         return replace(self, input_features=self.input_features[:, :0])
 
     @cached_property
+    def tally(self) -> Tally:
+        roster, cut = self.roster, NO_CAPS
+        if roster.token_caps:
+            cut = np.zeros_like(self.seen) if self.cut is None else self.cut
+        said = self.seen, self.answers, self.weights, self.signals, cut
+        return count_votes(*said, roster.owners, self.input_features, self.width)
+
+    @property
     def support(self) -> Floats:
         """[rows, experts, width]: how much each expert backs each answer."""
-        slots = self.seen.size
-        support = np.zeros((slots, self.width), self.weights.dtype)
-        answers = self.answers.reshape(slots, -1)
-        support[np.arange(slots)[:, None], answers] = self.weights.reshape(slots, -1)
-        return support.reshape(*self.seen.shape, self.width)
+        return self.tally[0]
 
-    @cached_property
+    @property
     def votes(self) -> Floats:
         """[rows, width]: the support for each answer, a confident expert counting for more."""
-        return ((1 + 0.3 * self.signals[:, None, :, 0]) @ self.support)[:, 0]
+        return self.tally[1]
 
-    @cached_property
-    def _total(self) -> Floats:
-        return np.add.reduce(self.votes, 1, keepdims=True) + 1e-6
-
-    @cached_property
+    @property
     def shares(self) -> Floats:
         """[rows, width]: each answer's share of the votes."""
-        return self.votes / self._total
+        return self.tally[2]
 
-    @cached_property
+    @property
     def features(self) -> Floats:
         """Who spoke, how surely and in agreement with whom. It names no particular answer."""
-        votes, support, rank = self.votes, self.support, self.signals[:, :, 0]
-        rows, leader = np.arange(len(votes)), votes.argmax(1)
-        lead, backs_leader = votes[rows, leader, None], support[rows, :, leader]
-        agreement = (support @ self.shares[:, :, None])[:, :, 0]
-        own: list[Array] = [self.seen, self.signals, agreement, backs_leader, backs_leader * rank]
-        if self.roster.token_caps:
-            own.append(np.zeros_like(self.seen) if self.cut is None else self.cut)
-        return np.concatenate(
-            [
-                *map(self._by_expert, own),
-                np.log1p(lead),
-                np.log1p(self._total - lead),
-                lead / self._total,
-                self.input_features,
-            ],
-            axis=1,
-        )
-
-    def _by_expert(self, values: Array) -> Array:
-        """[rows, numbers]: summed over each expert's samples, and divided by the root of those."""
-        if self.roster.samples:
-            values = values.reshape(*self.seen.shape, -1).astype(self.weights.dtype)
-            count = self.roster.summed(self.seen.astype(values.dtype)).clip(min=1)
-            values = self.roster.summed(values) / np.sqrt(count)[:, :, None]
-        return values.reshape(len(self), -1)
+        return self.tally[3]
 
 
 def random_subsets(seen: Bools, rng: np.random.Generator, whole: float = 0.0) -> Bools:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from fuser.arrays import Floats
+from fuser.compiled import unchecked
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,19 +54,11 @@ class Network:
     output_bias: Floats
 
     def __call__(self, inputs: Floats) -> Floats:
-        net = self._in_double if inputs.dtype == np.float64 else self
-        weights = net.hidden_weights
-        if len(inputs) == 1:  # with few experts seen, most of one request's inputs are zero
-            used = inputs[0].nonzero()[0]
-            inputs, weights = inputs.take(used, 1), weights.take(used, 0)
-        return (
-            np.maximum(inputs @ weights + net.hidden_bias, 0) @ net.output_weights + net.output_bias
-        )
-
-    @cached_property
-    def _in_double(self) -> Self:
-        layers = (self.hidden_weights, self.hidden_bias, self.output_weights, self.output_bias)
-        return type(self)(*(layer.astype(np.float64) for layer in layers))
+        """Training's large batches come in single precision, and requests in double."""
+        w1, b1 = self.hidden_weights, self.hidden_bias
+        if inputs.itemsize == 4:
+            return np.maximum(inputs @ w1 + b1, 0) @ self.output_weights + self.output_bias
+        return _sparse_forward(inputs, w1, b1, self.output_weights, self.output_bias)
 
     @classmethod
     def averaged(cls, networks: Sequence[Self]) -> Self:
@@ -112,3 +104,45 @@ class Network:
             optimiser.step()
             optimiser.zero_grad()
         return cls(*(layer.detach().numpy() for layer in (w1, b1, w2, b2)))
+
+
+@unchecked
+def _sparse_forward(inputs: Floats, w1: Floats, b1: Floats, w2: Floats, b2: Floats) -> Floats:
+    """With few experts seen, most inputs are zero, and so are about half of the hidden units.
+
+    A row is rounded the same in any batch, so the weights' own precision is enough.
+    """
+    if w1.shape != (inputs.shape[1], len(b1)) or w2.shape != (len(b1), len(b2)):
+        raise ValueError("the network's weights do not fit its inputs")
+    outputs = np.empty((len(inputs), len(b2)))
+    given, hidden, sums = np.empty(len(w1), w1.dtype), np.empty_like(b1), np.empty_like(b2)
+    for row in range(len(inputs)):
+        for place in range(len(given)):
+            given[place] = inputs[row, place]
+        _affine(given, w1, b1, hidden)
+        for unit in range(len(hidden)):
+            hidden[unit] = max(hidden[unit], 0)
+        _affine(hidden, w2, b2, sums)
+        for unit in range(len(sums)):
+            outputs[row, unit] = sums[unit]
+    return outputs
+
+
+@unchecked
+def _affine(values: Floats, weights: Floats, bias: Floats, sums: Floats) -> None:
+    used, count = np.empty(len(values), np.uint32), 0
+    for place, value in enumerate(values):  # with no branch, which a processor could not foresee
+        used[count] = place
+        count += value != 0
+    for unit in range(len(sums)):
+        sums[unit] = bias[unit]
+    for start in range(0, count - 3, 4):  # four at a time, so that `sums` is read less often
+        i, j, k, m = used[start], used[start + 1], used[start + 2], used[start + 3]
+        a, b, c, d = values[i], values[j], values[k], values[m]
+        for unit in range(len(sums)):
+            first = a * weights[i, unit] + b * weights[j, unit]
+            sums[unit] += first + c * weights[k, unit] + d * weights[m, unit]
+    for i in used[count - count % 4 : count]:
+        a = values[i]
+        for unit in range(len(sums)):
+            sums[unit] += a * weights[i, unit]

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.sets import bundle_of, priced, records, table
+from frugal.gains import GainModel
+from frugal.graph import Graph
 from frugal.limits import Limits
-from frugal.lookahead import GainModel, Lookahead
+from frugal.lookahead import Lookahead
 from frugal.planner import Planner, decide
 from frugal.replay import Outcomes, Priced, replay
-from fuser.arrays import Bools, Floats, Ints, chunks
+from fuser.arrays import Bools, Floats, chunks
 
 SETS = ("simpleqa", "gsm8k", "winogrande", "mmlu-pro", "factuality", "cifar100")
 MAX_EXPERTS = 12  # a larger pool is cut to its first so many
@@ -22,9 +24,8 @@ HEADER = ["Set", "Experts", "States", "Shortest path found", "Mean excess", "Lar
 class WholeGraph(GainModel):
     """The same forecast, with nobody pruned."""
 
-    def shortlist(self, candidates: Bools, weighted_costs: Floats) -> Ints:
-        members = np.flatnonzero(candidates.any(0)) if candidates.any() else np.array([0])
-        return members[None].repeat(len(candidates), 0)
+    def graph(self, candidates: Bools, weighted_costs: Floats, size: int = 0) -> Graph:
+        return super().graph(candidates, weighted_costs, max(int(candidates.sum(1).max()), 1))
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Unpruned(Lookahead):
     """The same network, searched over every subset."""
 
     def forecast(self, *given) -> WholeGraph:
-        return WholeGraph(**vars(super().forecast(*given)))
+        return WholeGraph(*super().forecast(*given))
 
 
 def run(data: Path) -> str:
@@ -80,7 +81,7 @@ def excesses(planner: Planner, row: Priced, cost_weight: float) -> list[float]:
         state = planner.look(row.examples.evidence.take(slice(None), asked))
         steps = decide(state, Limits(np.array([cost_weight]), unasked, row.price, row.price))
         edges = cost_weight * row.price
-        graph = WholeGraph(**vars(state.forecast)).graph(unasked, edges)
+        graph = WholeGraph(*state.forecast).graph(unasked, edges)
         graph.loss[~state.answerable, 0] = np.inf  # with no output yet, it cannot stop
         shortest, _ = graph.solve_exactly(0, edges[:, graph.members[0]])
         assert steps.lengths.min() >= shortest - 1e-9

@@ -111,6 +111,8 @@ class Meter:
             return self.worst(size)
         if result.cost is not None:
             return result.cost
+        if not self.price.by_token:
+            return self.price.per_call
         read, written = result.input_tokens, result.output_tokens
         return self.price.of(
             self.max_input_tokens(size) if read is None else read,

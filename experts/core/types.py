@@ -30,6 +30,8 @@ READ_FROM_TEXT = (
     "fields",
 )  # the keys of an output that a parser may fill
 
+_NOTHING = (None,) * 5
+
 # Text, chat messages, a list of numbers, {"image": "data:…"}, or several texts by name.
 Input = str | list[dict[str, Any]] | list[float] | dict[str, str]
 
@@ -109,8 +111,7 @@ class Output:
     @property
     def usable(self) -> bool:
         """Whether, once it has been parsed, it holds an answer and not only a text."""
-        said = self.label, self.probs, self.value, self.labels, self.fields
-        return said != (None,) * len(said)
+        return (self.label, self.probs, self.value, self.labels, self.fields) != _NOTHING
 
     @property
     def answer(self) -> Any:

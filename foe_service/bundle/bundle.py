@@ -119,11 +119,11 @@ class Bundle:
         """For each column."""
         return [expert for expert in self.experts for _ in range(expert.samples)]
 
-    @property
+    @cached_property
     def roster(self) -> Roster:
         return self.trained.examples.evidence.roster
 
-    @property
+    @cached_property
     def task(self) -> Task:
         return self.folds.task
 

@@ -19,6 +19,7 @@ MAX_PIXELS = 25_000_000
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
+_SORTED = json.JSONEncoder(sort_keys=True)
 _FORMS = (
     "text, chat messages, a list of numbers, a pair of texts, several texts by name "
     'or {"image": "data:…"}'
@@ -156,4 +157,4 @@ def embed_image(path: Path) -> Input:
 
 
 def digest(*values: Any) -> bytes:
-    return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=12).digest()
+    return hashlib.blake2b(_SORTED.encode(values).encode(), digest_size=12).digest()

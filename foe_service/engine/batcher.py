@@ -1,6 +1,7 @@
 """Between requests and the planner, which works on arrays and is cheaper by the batch."""
 
 import asyncio
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -11,68 +12,75 @@ from foe_service.engine.request import Decision, Request
 from frugal.abstention import prospects
 from frugal.limits import CapPrices, Limits
 from frugal.planner import EVERYONE, PLANNED, Planner, StateEstimate, Steps, decide
-from fuser.roster import PLAIN
+from fuser.arrays import Array
 
 MAX_CACHED = 1024
 
 
 def plan(planner: Planner, requests: Sequence[Request]) -> list[Decision]:
-    input_features = np.array([request.input_features for request in requests])
     outputs, inputs = [r.outputs for r in requests], [r.input for r in requests]
-    evidence, limits = planner.fuser.task.encode(outputs, input_features, inputs), _limits(requests)
-    if (roster := requests[0].resolver.bundle.roster) != PLAIN:
+    input_features = _stacked([r.input_features for r in requests])
+    evidence = planner.fuser.task.encode(outputs, input_features, inputs)
+    limits, roster = _limits(requests), requests[0].resolver.bundle.roster
+    if roster.samples or roster.token_caps:
         evidence = replace(evidence, roster=roster, cut=limits.cut)
-    state_estimate = planner.look(evidence)
-    steps = decide(state_estimate, limits)
-    steps.ask[[bool(request.streamed or request.refusal) for request in requests]] = False
-    abstains = _abstains(requests, state_estimate, steps)
+    state = planner.look(evidence)
+    steps, may_abstain = decide(state, limits), False
+    for row, request in enumerate(requests):
+        may_abstain |= request.threshold > -math.inf
+        if request.streamed or request.refusal:
+            steps.ask[row] = False
+    abstains = _abstains(requests, state, steps) if may_abstain else [False] * len(requests)
     decisions = []
     for row, request in enumerate(requests):
         if abstains[row]:
             steps.ask[row] = False
-        ask = {k: int(steps.levels[row, k]) for k in steps.ask[row].nonzero()[0].tolist()}
+        ask = {k: steps.levels.item(row, k) for k in steps.ask[row].nonzero()[0].tolist()}
         stop = "abstain" if abstains[row] else None if ask else _reason(request, steps, row)
         explanation = explain_step(request, steps, row, stop) if request.policy.explain else None
         # A text that our cap may cut off must not be streamed.
         may_stream = request.options is not None and list(ask.values()) == [0]
         final = may_stream and _is_final(request, steps, row)
-        decisions.append(Decision(ask, state_estimate.belief[row], stop, explanation, final))
+        decisions.append(Decision(ask, state.belief[row], stop, explanation, final))
     return decisions
 
 
 def _abstains(requests: Sequence[Request], state: StateEstimate, steps: Steps) -> Sequence[bool]:
     """With no output to be unsure of, a request has failed, unless it was never to be answered."""
-    if all(request.policy.min_accuracy is None for request in requests):
-        return [False] * len(requests)
     thresholds = np.array([request.threshold for request in requests])
     is_unsure = state.answerable & (prospects(state, steps) < thresholds)
     return (is_unsure | (thresholds == np.inf)).tolist()
 
 
 def _limits(requests: Sequence[Request]) -> Limits:
-    money_left = latency_ms = time_left_ms = None
-    if any(r.policy.max_cost is not None for r in requests):
-        money_left = np.array([r.money_left for r in requests])
+    terms = [
+        (r.point.cost_weight, r.point.first_expert, r.unasked, r.prices, r.estimate.reserves)
+        for r in requests
+    ]
+    weights, firsts, unasked, prices, reserves = zip(*terms, strict=True)
+    money = [r.money_left for r in requests]
+    price, reserve, latency_ms, time_left_ms = _stacked(prices), _stacked(reserves), None, None
     if any(r.latency_ms is not None for r in requests):
         instant = np.zeros(len(requests[0].unasked))
         latency_ms = np.array([instant if r.latency_ms is None else r.latency_ms for r in requests])
         time_left_ms = np.array([r.time_left_ms for r in requests])
-    first_experts = [r.point.first_expert for r in requests]
-    prices = np.array([r.prices for r in requests])
-    reserves = np.array([r.estimate.reserves for r in requests])
-    has_caps = prices.shape[2] > 1
+    has_caps = price.shape[2] > 1
     return Limits(
-        cost_weight=np.array([r.point.cost_weight for r in requests]),
-        unasked=np.array([r.unasked for r in requests]),
-        price=prices[:, :, 0],
-        reserve=reserves[:, :, 0],
-        money_left=money_left,
+        cost_weight=np.array(weights, float),
+        unasked=_stacked(unasked),
+        price=price[:, :, 0],
+        reserve=reserve[:, :, 0],
+        money_left=np.array(money) if min(money) < math.inf else None,
         latency_ms=latency_ms,
         time_left_ms=time_left_ms,
-        first_expert=np.array(first_experts) if max(first_experts) > PLANNED else None,
-        caps=CapPrices(prices, reserves) if has_caps else None,
+        first_expert=np.array(firsts) if max(firsts) > PLANNED else None,
+        caps=CapPrices(price, reserve) if has_caps else None,
         cut=np.array([r.cut for r in requests]) if has_caps else None,
     )
+
+
+def _stacked(rows: Sequence[Array]) -> Array:
+    return rows[0][None] if len(rows) == 1 else np.array(rows)
 
 
 def _is_final(request: Request, steps: Steps, row: int) -> bool:
@@ -98,7 +106,7 @@ def _reason(request: Request, steps: Steps, row: int) -> str:
 def _first_decision_key(request: Request) -> Hashable:
     """All that a first decision depends on, where that is little enough to be worth remembering."""
     policy = request.policy
-    if request.attempts or request.input_features.size or policy.deadline_ms or policy.explain:
+    if request.input_features.size or policy.deadline_ms or policy.explain:
         return None
     if request.options or request.markup is not None or not request.resolver.cost_model.flat:
         return None
@@ -111,17 +119,29 @@ class PlanBatcher:
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
+        self._running = 0
         self._waiting: list[tuple[Request, asyncio.Future[Decision]]] = []
         self._first_decisions: dict[Hashable, Decision] = {}
 
+    def __enter__(self) -> None:
+        """Around a request's steps. One that runs alone has nobody to wait for."""
+        self._running += 1
+
+    def __exit__(self, *raised: object) -> None:
+        self._running -= 1
+
     async def decide(self, request: Request) -> Decision:
-        if (key := _first_decision_key(request)) in self._first_decisions:
-            return self._first_decisions[key]
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._flush)
-        self._waiting.append((request, future := loop.create_future()))
-        decision = await future
+        key = None if request.attempts else _first_decision_key(request)
+        if known := self._first_decisions.get(key):
+            return known
+        if self._running == 1:
+            (decision,) = plan(self.planner, [request])
+        else:
+            loop = asyncio.get_running_loop()
+            if not self._waiting:
+                loop.call_soon(self._flush)
+            self._waiting.append((request, future := loop.create_future()))
+            decision = await future
         if key:
             if len(self._first_decisions) >= MAX_CACHED:
                 self._first_decisions.clear()

@@ -1,5 +1,6 @@
 """The one request loop, `Engine._answer`, which REST, files and `eval` share."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -155,15 +156,19 @@ class Engine:
         return Result(request, decision)
 
     async def _answer(self, request: Request, executor: Executor) -> Result:
-        request.unasked &= executor.available()
-        if request.policy.deadline_ms is not None:
-            request.latency_ms, request.elapsed_ms = executor.latency_ms(), executor.elapsed_ms()
-        while (decision := await self._batcher.decide(request)).ask:
-            attempts = await executor.ask(request, decision)
-            request.absorb(attempts)
-            request.unasked[list(decision.ask)] = False  # also those whose call never started
-            request.elapsed_ms = executor.elapsed_ms()
-            if decision.explanation:
-                request.steps.append(decision.explanation | explain_outputs(request, attempts))
+        with self._batcher:
+            await asyncio.sleep(0)  # so that requests which came together are planned together
+            request.unasked &= executor.available()
+            if request.policy.deadline_ms is not None:
+                request.latency_ms = executor.latency_ms()
+                request.elapsed_ms = executor.elapsed_ms()
+            while (decision := await self._batcher.decide(request)).ask:
+                attempts = await executor.ask(request, decision)
+                request.absorb(attempts)
+                for expert in decision.ask:  # also those whose call never started
+                    request.unasked[expert] = False
+                request.elapsed_ms = executor.elapsed_ms()
+                if decision.explanation:
+                    request.steps.append(decision.explanation | explain_outputs(request, attempts))
         request.steps += filter(None, [decision.explanation])
         return Result(request, decision)

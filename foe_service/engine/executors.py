@@ -104,7 +104,7 @@ class ReplayExecutor:
     clock_ms: float = 0.0
 
     def available(self) -> Bools:
-        return np.array([name in self.outputs for name in self.bundle.columns])
+        return np.array([name in self.outputs for name in self.bundle.columns], bool)
 
     def latency_ms(self) -> Floats:
         return np.array([expert.latency_ms or 0.0 for expert in self.bundle.profiles])
@@ -113,18 +113,20 @@ class ReplayExecutor:
         return self.clock_ms
 
     async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
-        attempts, longest_ms, time_left_ms = [], 0.0, request.time_left_ms
+        attempts, longest_ms = [], 0.0
+        estimate, time_left_ms = request.estimate, request.time_left_ms
         for expert, level in decision.ask.items():
-            output, estimate = self.outputs[self.bundle.columns[expert]], request.estimate
-            cap = estimate.token_cap(expert, level)
-            # Only the count tells: a record's own `truncated` was no doing of this cap.
-            is_cut = bool(output and cap and (output.output_tokens or 0) > cap)
-            if output and cap:
-                output = estimate.meters[expert].cut_at(output, cap, estimate.size)
-            took_ms = output.latency_ms if output else None
-            took_ms = (
-                (self.bundle.profiles[expert].latency_ms or 0.0) if took_ms is None else took_ms
+            output, cap = (
+                self.outputs[self.bundle.columns[expert]],
+                estimate.token_cap(expert, level),
             )
+            # Only the count tells: a record's own `truncated` was no doing of this cap.
+            is_cut = False
+            if output and cap:
+                is_cut = (output.output_tokens or 0) > cap
+                output = estimate.meters[expert].cut_at(output, cap, estimate.size)
+            if (took_ms := output.latency_ms if output else None) is None:
+                took_ms = self.bundle.profiles[expert].latency_ms or 0.0
             cost, in_time = estimate.charge(expert, output, cap), took_ms <= time_left_ms
             attempt = Attempt(expert, output if in_time else None, cost, token_cap=cap)
             attempts.append(attempt.as_capped() if is_cut else attempt)

@@ -88,7 +88,9 @@ class PolicyResolver:
             ("max_cost", policy.max_cost, estimate.reserve),
             ("budget", policy.budget if self.bundle.is_trained else None, expected),
         ):
-            if given is not None and given * ROUNDING < (cheapest := least[available].min()):
+            if given is not None and given * ROUNDING < (
+                cheapest := min(least[available].tolist())
+            ):
                 raise InputError(
                     f"`{name}` is {given:.12g}, which affords no expert; "
                     f"the least that would do is {cheapest:.12g}",

@@ -1,9 +1,9 @@
 """One request on its way through the loop, and where it ends."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ from fuser.arrays import Bools, Floats
 USAGE = ("input_tokens", "output_tokens", "cached_input_tokens", "cost", "latency_ms")
 
 
-@dataclass(frozen=True, slots=True)
-class Attempt:
+class Attempt(NamedTuple):
     """One try at asking an expert."""
 
     expert: int  # its position in the bundle
@@ -42,15 +41,14 @@ class Attempt:
         ):
             return self
         usage = {name: getattr(output, name) for name in USAGE}
-        return replace(self, output=Output(text="", truncated=True, **usage), cut=True)
+        return self._replace(output=Output(text="", truncated=True, **usage), cut=True)
 
     @property
     def failed(self) -> bool:
         return self.output is None or not self.output.usable
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(NamedTuple):
     """What the planner said at one step."""
 
     ask: dict[int, int]  # each expert, and the level of its token cap
@@ -60,8 +58,7 @@ class Decision:
     final: bool  # the one expert to be asked gives the answer, whatever it says
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(NamedTuple):
     """Who has sent a request to a gateway, and when."""
 
     request_id: str

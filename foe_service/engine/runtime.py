@@ -41,6 +41,8 @@ class Runtime:
 
     async def read(self, item: Input | None, options: Options | None) -> Floats:
         """A request's input features. A sentence encoder runs off the event loop."""
+        if not self.bundle.input_encoder.centre.size:
+            return self.bundle.input_encoder.centre
         encode = partial(self.bundle.input_encoder, [(item, options)], self.encoder)
         if self.encoder is None:
             return encode()[0]

@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from experts.core.calls import Ticket
 from experts.core.errors import ExpertError
@@ -55,8 +55,7 @@ class Call:
     reserved: float = 0.0  # the least to reserve, and then what was
 
 
-@dataclass(frozen=True, slots=True)
-class Receipt:
+class Receipt(NamedTuple):
     """One settled attempt at a call."""
 
     call: Call

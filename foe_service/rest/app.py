@@ -18,6 +18,7 @@ from foe_service.core.inputs import check_input
 from foe_service.core.prediction import Prediction
 from foe_service.data.records import parse_outputs
 from foe_service.rest.chat.routes import add_chat_routes
+from foe_service.rest.direct import DirectRoute
 from foe_service.rest.examples import example_bodies
 from foe_service.rest.gateway import Gateway
 from foe_service.rest.middleware import Access, Middleware
@@ -59,7 +60,8 @@ def serve(gateway: Gateway, listener: socket.socket, access: Access) -> None:
 
 def guarded_app(gateway: Gateway, access: Access) -> Middleware:
     access = replace(access, named=lambda: gateway.keys)
-    return Middleware(create_app(gateway), access, gateway.metrics.served)
+    app = DirectRoute(create_app(gateway), "/v1/predict")
+    return Middleware(app, access, gateway.metrics.served)
 
 
 def create_app(gateway: Gateway) -> FastAPI:

@@ -25,6 +25,7 @@ from foe_service.core.errors import InputError
 from foe_service.core.logs import ACCESS_LOG
 from foe_service.rest import page
 from foe_service.rest.callers import KEY_NAME, UNUSED_IDS, new_id
+from foe_service.rest.direct import BODY
 from foe_service.rest.problems import error_reply
 
 access_log = logging.getLogger(ACCESS_LOG)
@@ -115,7 +116,8 @@ class Middleware:
             return await self.app(scope, receive, reply)
         self.in_flight += 1
         try:
-            await self._run(scope, await self._read(receive), receive, reply)
+            scope[BODY] = await self._read(receive)
+            await self._run(scope, receive, reply)
         finally:
             self.in_flight -= 1
 
@@ -135,8 +137,8 @@ class Middleware:
             raise HTTPException(400, f"the JSON is nested deeper than the limit of {MAX_DEPTH}")
         return whole
 
-    async def _run(self, scope: Scope, body: bytes, receive: Receive, reply: "_Reply") -> None:
-        unread: list[Message] = [{"type": "http.request", "body": body}]
+    async def _run(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
+        unread: list[Message] = [{"type": "http.request", "body": scope[BODY]}]
         hang_up = asyncio.ensure_future(receive())  # all that can follow the body
 
         async def replay() -> Message:

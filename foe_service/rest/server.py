@@ -1,5 +1,6 @@
 """Running an app: the gateway's or a worker's."""
 
+import gc
 import logging
 import signal
 import socket
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 DRAIN_S = 30
 # Longer than clients and load balancers keep an idle connection, so that it is they who close it.
 KEEP_ALIVE_S = 75
+# Before garbage is looked for. At Python's 700, requests in flight are searched again and again.
+NEW_OBJECTS = 50_000
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -70,6 +73,7 @@ def run_app(
         timeout_graceful_shutdown=DRAIN_S,
     )
     server = uvicorn.Server(config)
+    gc.set_threshold(NEW_OBJECTS)
     # Having drained, uvicorn raises the signal again, and a clean stop would look like a kill.
     signal.signal(signal.SIGTERM, server.handle_exit)
     log.info("Serving on %s, with %s", url_of(listener), offering)

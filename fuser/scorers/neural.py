@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fuser.arrays import Floats
+from fuser.arrays import Bools, Floats, Ints
+from fuser.compiled import compiled
 from fuser.evidence import Evidence, random_subsets
 from fuser.network import BATCH, Batch, Network, Schedule
 from fuser.roster import Roster
@@ -94,7 +95,9 @@ class Agreement(NeuralScorer):
 
     @classmethod
     def combine(cls, outputs: Any, basis: Any, roster: Roster) -> Any:
-        return (roster.spread(outputs)[:, None, :] @ basis)[:, 0]
+        if isinstance(basis, np.ndarray):
+            return _blend(outputs, roster.owners, np.ascontiguousarray(basis), 0)
+        return (roster.spread(outputs)[:, None] @ basis)[:, 0]
 
 
 @dataclass(frozen=True)
@@ -108,10 +111,8 @@ class Gate(NeuralScorer):
 
     @classmethod
     def read(cls, task: Task, evidence: Evidence) -> Floats:
-        support, shares, rows = evidence.support, evidence.shares, len(evidence)
-        surely = support * evidence.signals[:, :, :1]
-        parts = [evidence.features, support.reshape(rows, -1), surely.reshape(rows, -1), shares]
-        return np.concatenate(parts, axis=1)
+        support, _, shares, features = evidence.tally
+        return _gate_inputs(features, evidence.seen, support, evidence.signals, shares)
 
     @classmethod
     def start(cls, evidence: Evidence) -> Floats:
@@ -119,8 +120,45 @@ class Gate(NeuralScorer):
 
     @classmethod
     def combine(cls, outputs: Any, basis: Any, roster: Roster) -> Any:
+        if isinstance(basis, np.ndarray):
+            return _blend(outputs, roster.owners, np.ascontiguousarray(basis), basis.shape[2])
         experts = roster.distinct(basis.shape[1])
         return Agreement.combine(outputs[:, :experts], basis, roster) + outputs[:, experts:]
+
+
+@compiled
+def _blend(outputs: Floats, owners: Ints, basis: Floats, offsets: int) -> Floats:
+    """`combine` for arrays. The last `offsets` outputs are added to the answers' scores."""
+    rows, columns, width = basis.shape
+    scores = np.zeros((rows, width), outputs.dtype)
+    for row in range(rows):
+        for column in range(columns):
+            weight = outputs[row, owners[column] if len(owners) else column]
+            for answer in range(width):
+                scores[row, answer] += weight * basis[row, column, answer]
+        for answer in range(offsets):
+            scores[row, answer] += outputs[row, answer - offsets]
+    return scores
+
+
+@compiled
+def _gate_inputs(
+    features: Floats, seen: Bools, support: Floats, signals: Floats, shares: Floats
+) -> Floats:
+    """Side by side: the features, the support, that times its expert's sureness, and the shares."""
+    (rows, experts, width), start = support.shape, features.shape[1]
+    inputs = np.zeros((rows, start + (2 * experts + 1) * width), support.dtype)
+    for row, own in enumerate(inputs):
+        for place in range(start):
+            own[place] = features[row, place]
+        for expert in range(experts):
+            plain, surely = start + expert * width, start + (experts + expert) * width
+            for answer in range(width if seen[row, expert] else 0):
+                own[plain + answer] = backing = support[row, expert, answer]
+                own[surely + answer] = backing * signals[row, expert, 0]
+        for answer in range(width):
+            own[start + 2 * experts * width + answer] = shares[row, answer]
+    return inputs
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The task of answering with one of a fixed list of labels."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from heapq import nlargest
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from experts.core.types import Input, Output
-from fuser.arrays import Array, Floats, minimise, pick, softmax
+from fuser.arrays import Array, Floats, minimise, pick
 from fuser.evidence import Evidence
+from fuser.tasks import probabilities
 from fuser.tasks.base import Outputs
 from fuser.tasks.cues import NO_CUES, Cues
 from fuser.tasks.signals import SIGNALS, Scales
@@ -23,12 +25,6 @@ MAX_LABELS_KEPT = 16  # of one output's probabilities, so that memory doesn't gr
 
 def _confidence(output: Output) -> float | None:
     return max(output.probs.values()) if output.probs else output.confidence
-
-
-def sureness(belief: Floats) -> Floats:
-    """[rows, 4]: how far the two likeliest answers are from certain, on two scales."""
-    short = 1.001 - np.sort(belief, axis=1)[:, -2:]
-    return np.concatenate([np.log(short) / 2 + 1, 4 * short - 2], axis=1)
 
 
 @dataclass(frozen=True)
@@ -62,26 +58,31 @@ class ClassificationTask:
     def encode(
         self, rows: Sequence[Outputs], input_features: Floats, inputs: Sequence[Input | None] = ()
     ) -> Evidence:
-        shape = (len(rows), len(self.scales.quantiles))
-        seen = np.zeros(shape, bool)
-        answers = np.zeros((*shape, self.top), int)
-        weights = np.zeros((*shape, self.top))
-        signals = np.zeros((*shape, SIGNALS + self.cues.width))
+        count, experts, cues = len(rows), len(self.scales.quantiles), self.cues
+        seen = np.zeros((count, experts), bool)
+        answers = np.zeros((count, experts, self.top), int)
+        weights = np.zeros((count, experts, self.top))
+        signals = np.zeros((count, experts, SIGNALS + cues.width))
+        confidences = np.zeros((count, experts))
         for row, outputs in enumerate(rows):
             for expert, output in outputs.items():
+                confidence = _confidence(output)
                 seen[row, expert] = True
-                stated = self.scales.signals(expert, _confidence(output))
-                signals[row, expert] = *stated, *self.cues.signals(expert, output)
-                weights[row, expert], answers[row, expert] = self._backed(output)
+                confidences[row, expert] = math.nan if confidence is None else confidence
+                for place, (weight, answer) in enumerate(self._backed(output)):
+                    weights[row, expert, place], answers[row, expert, place] = weight, answer
+                if cues.names:
+                    signals[row, expert, SIGNALS:] = cues.signals(expert, output)
+        self.scales.fill(signals, confidences, seen)
         return Evidence(seen, answers, weights, signals, input_features, len(self.labels))
 
-    def _backed(self, output: Output) -> Iterable[Any]:
+    def _backed(self, output: Output) -> list[tuple[float, int]]:
         """Weights and answers, the favourite first."""
         if not output.probs:
-            return 1.0, self._positions[output.label]
+            return [(1.0, self._positions[output.label])] * self.top
         backed = ((p, self._positions[label]) for label, p in output.probs.items())
         best = nlargest(self.top, backed, key=lambda pair: (pair[0], -pair[1]))
-        return zip(*best, *best[:1] * (self.top - len(best)), strict=True)
+        return best + best[:1] * (self.top - len(best))
 
     def truth(self, targets: Sequence[Any], rows: Sequence[Outputs] = ()) -> Array:
         return np.array([self._positions[target] for target in targets])
@@ -124,8 +125,9 @@ class ClassificationTask:
         return minimise(surprise, 2)
 
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
-        log_sharpness, power = calibration.tolist() or (0, 0)
-        return softmax(scores * (2.0**log_sharpness * evidence.count**power))
+        log_sharpness, power = calibration.tolist() or (0.0, 0.0)
+        scores, sharpness = np.ascontiguousarray(scores), 2.0**log_sharpness
+        return probabilities.softmax(scores, evidence.seen, sharpness, power)
 
     def alone(self, evidence: Evidence, expert: int) -> Floats:
         return evidence.support[:, expert]
@@ -139,14 +141,14 @@ class ClassificationTask:
         return (brier + (belief.argmax(1) != truth)) / 2
 
     def expected_loss(self, belief: Floats) -> Floats:
-        return 1 - (np.vecdot(belief, belief) + np.maximum.reduce(belief, 1)) / 2
+        return probabilities.expected_loss(belief)
 
     def regret(self, belief: Floats, informed: Floats) -> Floats:
         missed = informed.max(1) - pick(informed, belief.argmax(1))
         return (((belief - informed) ** 2).sum(1) + missed) / 2
 
     def summary(self, belief: Floats, evidence: Evidence) -> Floats:
-        return np.concatenate([2 * belief, 2 * np.sqrt(belief), sureness(belief)], axis=1)
+        return probabilities.summary(belief)
 
     def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
         probs = dict(zip(self.labels, belief.round(6).tolist(), strict=True))

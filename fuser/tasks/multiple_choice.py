@@ -10,7 +10,8 @@ from scipy.special import expit
 from fuser.arrays import Floats
 from fuser.evidence import Evidence
 from fuser.tasks.base import Outputs
-from fuser.tasks.classification import ClassificationTask, sureness
+from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.probabilities import sureness
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from frugal.gains import GainModel
 from frugal.knn import OneEdge
 from frugal.limits import Limits
-from frugal.lookahead import GainModel
 from frugal.planner import StateEstimate, decide
 
 

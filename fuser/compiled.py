@@ -1,0 +1,35 @@
+"""Loops that Numba compiles, for the arithmetic that every step of a request does.
+
+On one row, a NumPy call takes far longer to set up than to run, and a step would make well over a
+hundred. A compiled loop costs the same for each row of a batch of any size, so one request and a
+replay of thousands run the same code.
+
+A function is compiled when it first meets arrays of a new type or memory layout, which takes about
+a second. So on a request's path, pass only contiguous arrays, and no argument that may be None.
+A cached function is not compiled again when one that it calls changes in another file, so it
+should call only those of its own.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from numba import njit
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(function: Function) -> Function:
+    """Division by zero gives what it does in NumPy, and an index out of range raises."""
+    return _compile(function, boundscheck=True)
+
+
+def unchecked(function: Function) -> Function:
+    """For an inner loop, whose caller has made sure of its arrays' shapes."""
+    return _compile(function, fastmath={"contract"})
+
+
+def _compile(function: Function, **options: Any) -> Function:
+    try:
+        return cast(Function, njit(cache=True, error_model="numpy", **options)(function))
+    except RuntimeError:  # no folder for the cache can be written to
+        return cast(Function, njit(error_model="numpy", **options)(function))
