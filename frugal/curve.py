@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class Curve:
     def around(self, budget: float) -> tuple[Point, Point, float]:
         """The neighbours on the frontier, and the costlier one's share in a mix at this cost."""
         frontier = self.frontier
-        place = bisect_left(frontier, budget, key=lambda point: point.cost)
+        place = bisect_left(frontier, budget, key=attrgetter("cost"))
         if place in (0, len(frontier)):
             end = frontier[min(place, len(frontier) - 1)]
             return end, end, 0.0

@@ -39,24 +39,26 @@ class Entry:
 class AnswerRates:
     """How often each expert's calls have lately been usable, against how often in training."""
 
-    trained: Floats  # [experts]
+    trained: list[float]  # for each expert
 
     def __post_init__(self) -> None:
-        self._calls, self._answers = np.zeros((2, len(self.trained)))
+        self._due, self._answers = [0.0] * len(self.trained), [0.0] * len(self.trained)
 
     def note(self, called: Sequence[int], answered: Collection[int]) -> None:
         # Counts fade with every request, so that an expert that is avoided is tried again.
-        self._calls *= 1 - 1 / MEMORY
-        self._answers *= 1 - 1 / MEMORY
+        kept = 1 - 1 / MEMORY
+        self._due = [count * kept for count in self._due]
+        self._answers = [count * kept for count in self._answers]
         for expert in called:
-            self._calls[expert] += 1
+            self._due[expert] += self.trained[expert]
         for expert in answered:
             self._answers[expert] += 1
 
     def markup(self) -> Floats | None:
         """[experts]: how many times more an answer costs now. None if that is nobody's case."""
-        markup = (self._calls * self.trained + 3) / (self._answers + 3)
-        return np.where(markup > 1.3, markup, 1) if markup.max() > 1.3 else None
+        counts = zip(self._due, self._answers, strict=True)
+        markups = [(due + 3) / (answers + 3) for due, answers in counts]
+        return np.array([m if m > 1.3 else 1.0 for m in markups]) if max(markups) > 1.3 else None
 
 
 @dataclass
@@ -102,9 +104,10 @@ class Steering:
         return entry
 
     def settle(self, entry: Entry, cost: float) -> None:
-        entry.cost, limit = cost, MAX_DEBT * self._horizon * self.budget
+        entry.cost, horizon = cost, self._horizon
+        limit = MAX_DEBT * horizon * self.budget
         # Credit that no plan could spend would only be spent later, in a burst.
-        headroom = max(self.curve.frontier[-1].cost * self.drift - self.budget, 0) * self._horizon
+        headroom = max(self.curve.frontier[-1].cost * self.drift - self.budget, 0) * horizon
         self._running -= 1
         if entry.overtaken:
             self._book(entry, cost)

@@ -58,6 +58,7 @@ class Network:
         w1, b1 = self.hidden_weights, self.hidden_bias
         if inputs.itemsize == 4:
             return np.maximum(inputs @ w1 + b1, 0) @ self.output_weights + self.output_bias
+        inputs = np.ascontiguousarray(inputs)
         return _sparse_forward(inputs, w1, b1, self.output_weights, self.output_bias)
 
     @classmethod
@@ -108,23 +109,15 @@ class Network:
 
 @unchecked
 def _sparse_forward(inputs: Floats, w1: Floats, b1: Floats, w2: Floats, b2: Floats) -> Floats:
-    """With few experts seen, most inputs are zero, and so are about half of the hidden units.
-
-    A row is rounded the same in any batch, so the weights' own precision is enough.
-    """
+    """With few experts seen, most inputs are zero, and so are about half of the hidden units."""
     if w1.shape != (inputs.shape[1], len(b1)) or w2.shape != (len(b1), len(b2)):
         raise ValueError("the network's weights do not fit its inputs")
-    outputs = np.empty((len(inputs), len(b2)))
-    given, hidden, sums = np.empty(len(w1), w1.dtype), np.empty_like(b1), np.empty_like(b2)
+    hidden, outputs = np.empty(len(b1)), np.empty((len(inputs), len(b2)))
     for row in range(len(inputs)):
-        for place in range(len(given)):
-            given[place] = inputs[row, place]
-        _affine(given, w1, b1, hidden)
+        _affine(inputs[row], w1, b1, hidden)
         for unit in range(len(hidden)):
-            hidden[unit] = max(hidden[unit], 0)
-        _affine(hidden, w2, b2, sums)
-        for unit in range(len(sums)):
-            outputs[row, unit] = sums[unit]
+            hidden[unit] = max(hidden[unit], 0.0)
+        _affine(hidden, w2, b2, outputs[row])
     return outputs
 
 

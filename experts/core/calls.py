@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from experts.core.errors import ExpertError, LateError, NotRunError
+from experts.core.time_limit import TimeLimit
 from experts.core.types import Expert, Input, Options, Output
 
 # The share of its time that a call may wait in a worker. The rest is for saying that it never ran.
@@ -52,10 +53,10 @@ async def ask_within(
     token, watch = _TICKET.set(ticket), None
     ticket.queued = False
     try:
-        async with asyncio.timeout(ticket.timeout_s) as limit:
+        with TimeLimit(ticket.timeout_s) as limit:
             if patience_s < ticket.timeout_s:
                 watch = asyncio.get_running_loop().call_later(
-                    patience_s, lambda: limit.reschedule(0) if ticket.queued else None
+                    patience_s, lambda: limit.expire() if ticket.queued else None
                 )
             return await expert.ask(inputs, options)
     except TimeoutError:

@@ -56,12 +56,13 @@ class OutputParser:
             unread: dict[str, Any] = dict.fromkeys(READ_FROM_TEXT)
             return replace(output, text=output.text or "", probs=None, **unread)
         for key in ("labels", "fields"):
-            if key != self.task.field and getattr(output, key) is not None:
+            if getattr(output, key) is not None and key != self.task.field:
                 raise SetupError(f"the task is `{self.task.name}`, so no output can have `{key}`")
         if self.parts:
             return self._as_parts(output, self.parts)
-        read = {"label": self._as_label, "number": self._as_number, "text": self._as_text}
-        return read[self.task.answer](output)
+        if self.task.answer == "label":
+            return self._as_label(output)
+        return self._as_number(output) if self.task.answer == "number" else self._as_text(output)
 
     def answer_start(self, text: str) -> int | None:
         if self.answer_pattern is None:

@@ -16,6 +16,8 @@ class Thinking(str):
 
 def split_thinking(text: str, opened: bool = False) -> tuple[str | None, str]:
     """The thinking, and the answer, which is the text's end. It is empty if thinking never ends."""
+    if not (opened or "<" in text or "[" in text):
+        return None, text
     rest = text.lstrip()
     opening = next((tag for tag in TAGS if rest.startswith(tag)), None)
     if opening or opened:

@@ -12,18 +12,38 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
-from experts.core.calls import current_ticket
+from experts.core.calls import Ticket, current_ticket
 
 T = TypeVar("T")
-Jobs = SimpleQueue[dict[Future[Any], Callable[[], Any]] | None]  # an entry holds one job at most
 
 GRACE_S = 1  # native code, such as torch, can abort if Python exits in the middle of a call
 MAX_REPLACED = 64  # hung threads that keep their memory until the process ends
-_ONE_TOO_MANY: dict[Future[Any], Callable[[], Any]] = {}
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    """Whoever pops its `work` has it: a thread, to run it, or its caller, to call it off."""
+
+    work: list[Callable[[], Any]]
+    ticket: Ticket
+    future: asyncio.Future[Any]
+    started: float = math.inf
+    done: bool = False
+    replaced: bool = False  # it hung, and another thread has taken the place of its own
+
+    def claim(self) -> Callable[[], Any] | None:
+        try:
+            return self.work.pop()
+        except IndexError:
+            return None
+
+
+Jobs = SimpleQueue[_Job | None]
 
 
 class Threads:
@@ -33,7 +53,7 @@ class Threads:
         self._count = count
         self._jobs: Jobs = SimpleQueue()
         self._threads: list[Thread] = []
-        self._hung: set[Future[Any]] = set()
+        self._hung: list[_Job] = []
         for _ in range(count):
             self._add_thread()
         weakref.finalize(self, self._jobs.put, None)
@@ -41,39 +61,28 @@ class Threads:
 
     @property
     def all_hung(self) -> bool:
-        return len(self._hung) >= self._count + MAX_REPLACED
+        return sum(not job.done for job in self._hung) >= self._count + MAX_REPLACED
 
-    async def run(self, job: Callable[[], T], hung_after_s: float = math.inf) -> T:
-        """A job that is cancelled while it waits for a thread never runs."""
-        future: Future[T] = Future()
-        ticket, loop, started = current_ticket(), asyncio.get_running_loop(), time.monotonic()
-
-        def start() -> T:
-            nonlocal started
-            ticket.queued, started = False, time.monotonic()
-            return job()
-
+    async def run(self, work: Callable[[], T], hung_after_s: float = math.inf) -> T:
+        """Work that is cancelled while it waits for a thread never runs."""
+        loop, ticket = asyncio.get_running_loop(), current_ticket()
         ticket.queued = True
-        self._jobs.put(entry := {future: start})
+        self._jobs.put(job := _Job([work], ticket, loop.create_future()))
         try:
-            return await asyncio.wrap_future(future)
+            return await job.future
         except asyncio.CancelledError:
-            ticket.queued = future.cancel()
-            if future.running() and hung_after_s < math.inf:
-                loop.call_later(started + hung_after_s - time.monotonic(), self._replace, future)
+            # Claiming also frees its inputs, which would pile up behind a hung call.
+            ticket.queued = job.claim() is not None
+            if not ticket.queued and not job.done and hung_after_s < math.inf:
+                ran_s = max(time.monotonic() - job.started, 0)
+                loop.call_later(hung_after_s - ran_s, self._replace, job)
             raise
-        finally:
-            entry.clear()  # or the inputs of every call would pile up behind a hung one
 
-    def _replace(self, future: Future[Any]) -> None:
-        if future.done():
-            return
-        self._hung.add(future)
-        future.add_done_callback(self._hung.discard)
-        if len(self._hung) <= MAX_REPLACED:
+    def _replace(self, job: _Job) -> None:
+        self._hung = [each for each in (*self._hung, job) if not each.done]
+        if len(self._hung) <= MAX_REPLACED and not job.done:
+            job.replaced = True
             self._add_thread()
-            # If it returns after all, there is a thread too many.
-            future.add_done_callback(lambda _: self._jobs.put(_ONE_TOO_MANY))
 
     def _add_thread(self) -> None:
         self._threads[:] = [thread for thread in self._threads if thread.is_alive()]
@@ -81,10 +90,10 @@ class Threads:
         self._threads[-1].start()
 
 
-def on_a_passing_thread(job: Callable[[], T]) -> T:
+def on_a_passing_thread(work: Callable[[], T]) -> T:
     """For work whose thread should not outlive it."""
     future: Future[T] = Future()
-    thread = Thread(target=_settle, args=[future, job], daemon=True)
+    thread = Thread(target=lambda: _settle(future, *_outcome(work)), daemon=True)
     thread.start()
     thread.join()
     return future.result()
@@ -98,19 +107,37 @@ def _finish(jobs: Jobs, threads: list[Thread]) -> None:
 
 
 def _work(jobs: Jobs) -> None:
-    while (entry := jobs.get()) is not None:
-        if entry is _ONE_TOO_MANY:
+    while (job := jobs.get()) is not None:
+        _run(job)
+        if job.replaced:  # it has returned after all, so this is a thread too many
             return
-        with suppress(KeyError):
-            _settle(*entry.popitem())
+        del job
     jobs.put(None)  # for the next thread
 
 
-def _settle(future: Future[T], job: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except StopIteration:  # asyncio cannot carry this one, and would never wake the caller
-            future.set_exception(RuntimeError("StopIteration"))
-        except BaseException as error:
-            future.set_exception(error)
+def _run(job: _Job) -> None:
+    if work := job.claim():
+        job.ticket.queued, job.started = False, time.monotonic()
+        outcome, job.done = _outcome(work), True
+        with suppress(RuntimeError):  # its loop has closed
+            job.future.get_loop().call_soon_threadsafe(_settle, job.future, *outcome)
+
+
+def _outcome(work: Callable[[], T]) -> tuple[T | None, BaseException | None]:
+    try:
+        return work(), None
+    except StopIteration:  # asyncio cannot carry this one, and would never wake the caller
+        return None, RuntimeError("StopIteration")
+    except BaseException as error:
+        return None, error
+
+
+def _settle(
+    future: Future[Any] | asyncio.Future[Any], result: Any, error: BaseException | None
+) -> None:
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from decimal import Decimal
 from typing import Annotated, Any, Protocol, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, model_validator
 from pydantic.dataclasses import dataclass
 
 from experts.core.errors import ExpertError
@@ -38,6 +38,8 @@ Input = str | list[dict[str, Any]] | list[float] | dict[str, str]
 
 def as_name(value: Any) -> Any:
     """Labels and ids are names, also where a file or a function gives a number or a boolean."""
+    if type(value) is str:
+        return value
     if hasattr(value, "tolist"):  # a NumPy or torch scalar
         value = value.tolist()
     if isinstance(value, bool):
@@ -143,12 +145,14 @@ class Output:
         return None
 
     def to_json(self) -> dict[str, Any]:
-        fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
-        said = {name: value for name, value in fields if value is not None}
+        said = _OUTPUT.to_python(self, exclude_none=True)
         if said.pop("derived", False) and self.text is not None:
             # Only what the expert said is kept, so that another pattern can read it afresh.
             return {name: value for name, value in said.items() if name not in READ_FROM_TEXT}
         return said
+
+
+_OUTPUT = TypeAdapter(Output).serializer
 
 
 @dataclass(frozen=True, config=STRICT)

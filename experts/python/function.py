@@ -13,7 +13,7 @@ from experts.core.faults import read_exception
 from experts.core.threads import Threads
 from experts.core.types import Expert, Input, Options, Output
 
-_OUTPUT = TypeAdapter(Output)
+_OUTPUT = TypeAdapter(Output).validator
 
 
 def _as_it_is(result: Any) -> Any:
@@ -45,12 +45,13 @@ class FunctionExpert(Expert):
         self, inputs: Sequence[Input], options: Options | None = None
     ) -> list[Output | ExpertError]:
         def call() -> Any:
-            return self._function([deepcopy(item) for item in inputs])  # others get the same inputs
+            """On copies, since other experts get the same inputs."""
+            return self._function([i if type(i) is str else deepcopy(i) for i in inputs])
 
-        limit_s = current_ticket().timeout_s
         try:
-            results = await self._threads.run(call, limit_s) if self._threads else call()
-            if inspect.isawaitable(results):
+            threads = self._threads
+            results = await threads.run(call, current_ticket().timeout_s) if threads else call()
+            if not isinstance(results, list) and inspect.isawaitable(results):
                 results = await results
         except (Exception, SystemExit) as error:
             raise read_exception(error) from error
@@ -75,7 +76,7 @@ def _to_output(result: Any, prepare: Callable[[Any], Any]) -> Output | ExpertErr
         result = {"probs": {each["label"]: each["score"] for each in result}}
     result = prepare(result)
     try:
-        is_bare = not isinstance(result, Mapping | Output)
+        is_bare = not isinstance(result, (dict, Output, Mapping))
         return _OUTPUT.validate_python({"label": result} if is_bare else result)
     except ValidationError as error:
         first = error.errors()[0]

@@ -1,5 +1,7 @@
 """What a caller asks of a request. The same names serve as JSON fields, flags and arguments."""
 
+from functools import lru_cache
+from operator import attrgetter
 from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -50,7 +52,7 @@ class PolicyFields(BaseModel):
         return self
 
     def policy(self) -> "Policy":
-        return Policy(**{name: getattr(self, name) for name in Policy.model_fields})
+        return _policy(*_VALUES(self))
 
 
 class Policy(PolicyFields):
@@ -62,3 +64,12 @@ class Policy(PolicyFields):
             return cls(**plain(values))
         except ValidationError as failure:
             raise InputError(describe(failure.errors()[0], cls.model_fields)) from None
+
+
+_VALUES = attrgetter(*Policy.model_fields)
+
+
+@lru_cache(256)
+def _policy(*values: Any) -> Policy:
+    """Most requests repeat a policy."""
+    return Policy(**dict(zip(Policy.model_fields, values, strict=True)))

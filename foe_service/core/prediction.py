@@ -49,8 +49,10 @@ class Prediction(BaseModel):
         return cls(id=id, cost=0, stop="error", error=error, **nothing)
 
     def to_json(self) -> dict[str, Any]:
-        given = self.model_fields_set
-        return {name: value for name, value in vars(self).items() if name in given}
+        fields = vars(self).copy()
+        for name in fields.keys() - self.model_fields_set:
+            del fields[name]
+        return fields
 
 
 class NoAnswerError(RuntimeError):

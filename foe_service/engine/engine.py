@@ -59,7 +59,7 @@ class Engine:
             )
         executor = LiveExecutor(self.bundle, self.runtime.pool, item, self.monitor is not None)
         request, steering = await self._admit(executor, policy, id, options)
-        request.caller, result = caller, None
+        request.caller, request.limit, result = caller, caller and caller.limit, None
         try:
             with steered(request, steering):
                 result = await self._answer(request, executor)
@@ -144,7 +144,7 @@ class Engine:
         resolver = self.runtime.uncapped_resolver if token_caps is None else self.runtime.resolver
         request = await admit(self.runtime, resolver, item, id, policy)
         await set_threshold(request)
-        request.replaced_cost = replaced_cost
+        request.spent = replaced_cost
         for name, output in outputs.items():
             expert, cap = self.bundle.columns.index(name), (token_caps or {}).get(name)
             cost = request.estimate.charge(expert, output, cap)

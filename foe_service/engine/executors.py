@@ -1,7 +1,6 @@
 """Where one request's outputs come from: the live experts, or a record of what they said."""
 
 import asyncio
-import math
 import time
 from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -52,16 +51,16 @@ class LiveExecutor:
     def available(self) -> Bools:
         if self.heeds_breakers:
             self.down = [name for name, replica_set in self.pool.items() if not replica_set.admits]
-        names = (profile.name for profile in self.bundle.profiles)
-        return np.array([name in self.pool and name not in self.down for name in names])
+        pool, down = self.pool, self.down
+        return np.array([e.name in pool and e.name not in down for e in self.bundle.profiles])
 
     def latency_ms(self) -> Floats:
         recent = {name: replica_set.latency_ms() for name, replica_set in self.pool.items()}
         return np.array([recent.get(e.name) or e.latency_ms or 0.0 for e in self.bundle.profiles])
 
     def overruns(self) -> list[float]:
-        names = (profile.name for profile in self.bundle.profiles)
-        return [self.pool[name].overrun if name in self.pool else 0.0 for name in names]
+        pool = self.pool
+        return [pool[e.name].overrun if e.name in pool else 0.0 for e in self.bundle.profiles]
 
     def elapsed_ms(self) -> float:
         return (time.monotonic() - self.started) * 1000 + FINISHING_MS
@@ -69,7 +68,7 @@ class LiveExecutor:
     async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
         call_round = CallRound(self.pool, self.input, request, decision, self.heeds_breakers)
         try:
-            if request.time_left_ms == math.inf and len(decision.ask) == 1:
+            if request.policy.deadline_ms is None and len(decision.ask) == 1:
                 await call_round.ask(*decision.ask)
             else:
                 await _side_by_side(map(call_round.ask, decision.ask), request.time_left_ms)

@@ -77,7 +77,7 @@ class PolicyResolver:
             return float(self._baseline_spec.cost.of(tokens, 0))
         if not self.cost_model.available[self.baseline]:
             estimate = self._prices.estimate(item, options)
-        return float(estimate.expected[self.baseline])
+        return estimate.prices.item(self.baseline, 0)
 
     def check(self, policy: Policy, estimate: CostEstimate, available: Bools) -> None:
         """Refuse a policy that affords no expert, naming the least that would do."""
@@ -147,7 +147,7 @@ class PolicyResolver:
     def _new_steering(self, budget: float, *limits: object) -> Steering:
         examples = self.bundle.trained.examples
         rates = examples.evidence.seen.sum(0) / np.maximum(examples.asked.sum(0), 1)
-        return Steering(budget, self.curve, AnswerRates(rates))
+        return Steering(budget, self.curve, AnswerRates(rates.tolist()))
 
     def _certify(self, tolerance: float) -> tuple[Point, str | None]:
         quality_gaps, loss_range = self.operating_points.quality_gaps, self._loss_range

@@ -84,17 +84,15 @@ class Request:
     latency_ms: Floats | None = None  # [experts], under a deadline
     elapsed_ms: float = 0.0
     attempts: list[Attempt] = field(default_factory=list)
+    failures: list[Attempt] = field(default_factory=list)  # of those
     outputs: dict[int, Output] = field(default_factory=dict)
     markup: Floats | None = None  # [experts]: on the prices of those who now rarely answer
     steps: list[dict[str, Any]] = field(default_factory=list)
     input: Input | None = None
-    replaced_cost: float = 0.0  # of calls that a caller of `plan` no longer lists
+    spent: float = 0.0  # on its attempts, and on any that a caller of `plan` no longer lists
     caller: Caller | None = None
+    limit: Limit | None = None  # the caller's
     threshold: float = -math.inf  # the least confidence to answer with
-
-    @property
-    def limit(self) -> Limit | None:
-        return self.caller.limit if self.caller else None
 
     @property
     def refusal(self) -> Exception | None:
@@ -105,14 +103,10 @@ class Request:
     def baseline_cost(self) -> float:
         """What the expert that savings are stated against did cost, or would have."""
         baseline = self.resolver.baseline
-        own = [a for a in self.attempts if a.expert == baseline and a.ran and not a.token_cap]
+        own = [a.cost for a in self.attempts if a.expert == baseline and a.ran and not a.token_cap]
         if own or not self.outputs:
-            return math.fsum(attempt.cost for attempt in own)
+            return math.fsum(own)
         return self.resolver.baseline_price(self.estimate, self.input, self.options)
-
-    @property
-    def spent(self) -> float:
-        return self.replaced_cost + math.fsum(attempt.cost for attempt in self.attempts)
 
     @property
     def prices(self) -> Floats:
@@ -144,9 +138,12 @@ class Request:
     def absorb(self, attempts: list[Attempt]) -> None:
         self.attempts += attempts
         for attempt in attempts:
+            self.spent += attempt.cost
             self.unasked[attempt.expert] = False
-            if attempt.output and not attempt.failed:
+            if attempt.output and attempt.output.usable:
                 self.outputs[attempt.expert] = attempt.output
+            else:
+                self.failures.append(attempt)
 
 
 @dataclass(frozen=True)
@@ -177,9 +174,7 @@ class Result:
     def lapses(self) -> list[str]:
         """Who gave no answer for a reason that the caller can act on, and that reason."""
         names = self.request.resolver.bundle.columns
-        said = (
-            (names[a.expert], a.output) for a in self.request.attempts if a.failed and not a.cut
-        )
+        said = [(names[a.expert], a.output) for a in self.request.failures if not a.cut]
         lapses = [f"{name} gave no answer: {o.lapse}" for name, o in said if o and o.lapse]
         outputs, parts = list(self.request.outputs.values()), self.request.resolver.parts
         shortfall = (
@@ -218,7 +213,7 @@ class Result:
             id=request.id,
             cost=self.cost,
             queried=[names[a.expert] for a in request.attempts if a.ran],
-            failed=[names[a.expert] for a in request.attempts if a.failed],
+            failed=[names[a.expert] for a in request.failures],
             stop=self.decision.stop,
             **fields,
         )

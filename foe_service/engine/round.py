@@ -26,8 +26,10 @@ class CallRound:
         self._request = request
         self._account = Account(request.money_left, request.limit)
         start_by = time.monotonic() + request.time_left_ms / 1000
-        self._tickets = {expert: Ticket(start_by, heeds_breakers) for expert in decision.ask}
-        self._attempts: dict[int, list[Attempt]] = {expert: [] for expert in decision.ask}
+        self._tickets: dict[int, Ticket] = {}
+        self._attempts: dict[int, list[Attempt]] = {}
+        for expert in decision.ask:
+            self._tickets[expert], self._attempts[expert] = Ticket(start_by, heeds_breakers), []
         self._levels = decision.ask
         self._options = request.options
         if request.options and request.options.on_text:
@@ -42,7 +44,7 @@ class CallRound:
         replica_set, cap = self._pool[sample.expert], self._token_cap(expert)
         if cap or (options and sample.number > 1):
             options = (options or Options()).for_call(sample.number, cap)
-        reserve = float(estimate.reserves[expert, self._levels[expert]])
+        reserve = estimate.reserves.item(expert, self._levels[expert])
         call = Call(self._input, estimate.size, estimate.meters[expert].capped(cap), reserve)
         async for (receipt,) in paid_attempts(replica_set, [call], self._account, ticket, options):
             outcome = receipt.outcome
@@ -52,7 +54,7 @@ class CallRound:
                 message = "%s cost %g, more than was reserved; that is reserved from now on"
                 log.warning(message, replica_set.name, receipt.cost)
             if isinstance(outcome, Output):
-                self._attempts[expert].append(attempt.as_capped())
+                self._attempts[expert].append(attempt.as_capped() if cap else attempt)
                 continue
             log.warning(
                 "expert %s failed (%s): %s", replica_set.name, outcome.fault, outcome.summary

@@ -1,25 +1,28 @@
 """What the store keeps of a request: its lines of the accounts, and its record."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from experts.core.types import Output
 from foe_service.collection.joining import judge_mark
 from foe_service.config.loader import JUDGE
+from foe_service.core.json_text import json_text
 from foe_service.core.prediction import Answer
 from foe_service.engine.request import Request
 from foe_service.store.totals import Amounts, Measure, Total
 
+_line = lru_cache(4096)(Total)  # the same few, for request after request
+
 
 def amounts_of(request: Request, key: str, day: str) -> Amounts:
     amounts: Amounts = defaultdict(float)
-    amounts[Total(key, day, Measure.REQUESTS)] = 1
-    amounts[Total(key, day, Measure.BASELINE)] = request.baseline_cost
+    amounts[_line(key, day, Measure.REQUESTS)] = 1
+    amounts[_line(key, day, Measure.BASELINE)] = request.baseline_cost
     for attempt in request.attempts:
         expert = request.resolver.bundle.samples[attempt.expert].expert
-        amounts[Total(key, day, Measure.SPEND, expert)] += attempt.cost
+        amounts[_line(key, day, Measure.SPEND, expert)] += attempt.cost
     return amounts
 
 
@@ -40,7 +43,7 @@ def record_of(
     fingerprints: Mapping[str, str],
     **more: Any,
 ) -> str:
-    """As a line of records has it, in ASCII, which any database can hold."""
+    """As a line of records has it."""
     record: dict[str, Any] = {"input": request.input}
     if options := request.options:
         record |= options.sampling | options.features
@@ -57,4 +60,4 @@ def record_of(
     record["answer"] = answer
     if request.id is not None:
         record["caller_id"] = request.id
-    return json.dumps(record | more)
+    return json_text(record | more)

@@ -22,14 +22,14 @@ from foe_service.store.alarms import Alarm, raised_alarms
 from foe_service.store.events import note_bundle
 from foe_service.store.limits import Reservation
 from foe_service.store.requests import DELETED_AT_ONCE, delete_some
-from foe_service.store.totals import PROBES, Measure, Total, day_of
+from foe_service.store.totals import DAY_S, PROBES, Measure, Total, day_of
 from foe_service.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-DAY_S, DELETE_EVERY_S = 86_400, 600
+DELETE_EVERY_S = 600
 
 in_background = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)  # the store may hang
 
@@ -66,12 +66,19 @@ class Recorder:
         if limit and limit.refusal and not any(attempt.ran for attempt in request.attempts):
             self.writer.add(released)
             return
-        row = {"id": caller.request_id, "time": caller.time, "key": caller.key}
-        row |= {"bundle": runtime.bundle.checksum, "cost": request.spent, "audited": False}
-        row["record"] = None
+        record = None
         if self.keeps_inputs:
             answer = result.answer["output"] if result else None
-            row["record"] = record_of(request, answer, outputs_of(request), runtime.fingerprints)
+            record = record_of(request, answer, outputs_of(request), runtime.fingerprints)
+        row = {
+            "id": caller.request_id,
+            "time": caller.time,
+            "key": caller.key,
+            "bundle": runtime.bundle.checksum,
+            "cost": request.spent,
+            "audited": False,
+            "record": record,
+        }
         self.writer.add(amounts_of(request, caller.key, day_of(caller.time)) | released, row)
         if result and request.outputs and random.random() < self.audit_share:
             self.auditor.submit(runtime, result, caller)

@@ -50,7 +50,7 @@ class Health:
 
     @property
     def admits(self) -> bool:
-        return self.is_due or not self.is_down
+        return not self.failures or self.is_due or not self.is_down
 
     def note_call(self) -> None:
         if self.is_open:

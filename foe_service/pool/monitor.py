@@ -116,7 +116,7 @@ class Monitor:
         item, health = expert.probe_input, replica.health
         usual_s = max(expert.stall_s, STALL_TIMES * expert.control_s)
         ticket = Ticket(timeout_s=min(expert.spec.timeout_s, max(PROBE_WITHIN_S, usual_s)))
-        if not await replica.acquire(ticket.timeout_s):
+        if not (replica.take_slot() or await replica.wait_for_slot(ticket.timeout_s)):
             return
         try:
             started = time.monotonic()

@@ -7,8 +7,8 @@ within the account's cap. A call that never starts costs nothing.
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
-from itertools import count, takewhile
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from experts.core.calls import Ticket
@@ -53,6 +53,10 @@ class Call:
     size: int
     meter: Meter
     reserved: float = 0.0  # the least to reserve, and then what was
+    worst: float = field(init=False)  # by its meter
+
+    def __post_init__(self) -> None:
+        self.worst = self.meter.worst(self.size)
 
 
 class Receipt(NamedTuple):
@@ -77,14 +81,12 @@ async def paid_attempts(
     """The receipts of each attempt. The calls that the account affords go as one batch."""
 
     def reserve(call: Call) -> bool:
-        call.reserved = max(call.reserved, call.meter.worst(call.size) + expert.overrun)
+        call.reserved = max(call.reserved, call.worst + expert.overrun)
         return account.reserve(call.reserved)
 
-    calls = list(takewhile(reserve, calls))
-    for attempt in count(1):
-        if not calls:
-            return
-        reserved = sum(call.reserved for call in calls)
+    calls, attempt = list(takewhile(reserve, calls)), 1
+    while calls:
+        reserved = sum([call.reserved for call in calls])
         if account.limit and not await account.limit.reserve(reserved):
             account.spent -= reserved
             return
@@ -100,15 +102,17 @@ async def paid_attempts(
         account.spent += sum(costs)
         if account.limit:
             account.limit.settle(reserved, sum(costs))
-        receipts, wait_s = [], 0.0
+        receipts, again, wait_s = [], [], 0.0
         for call, outcome, cost in zip(calls, outcomes, costs, strict=True):
-            expert.overrun = max(expert.overrun, cost - call.meter.worst(call.size))
+            expert.overrun, retried = max(expert.overrun, cost - call.worst), False
             # One input may have failed its whole batch, and would again.
-            is_suspect = whole and isinstance(outcome, ExpertError) and outcome.may_be_input
-            own_s = None if is_suspect else expert.spec.retry_in_s(outcome, attempt)
-            retried = own_s is not None and now + own_s < ticket.start_by and reserve(call)
-            wait_s = max(wait_s, own_s or 0) if retried else wait_s
+            if isinstance(outcome, ExpertError) and not (whole and outcome.may_be_input):
+                own_s = expert.spec.retry_in_s(outcome, attempt)
+                if own_s is not None and now + own_s < ticket.start_by and reserve(call):
+                    again.append(call)
+                    retried, wait_s = True, max(wait_s, own_s)
             receipts.append(Receipt(call, outcome, cost, started, now - started, whole, retried))
         yield receipts
-        if calls := [receipt.call for receipt in receipts if receipt.retried]:
+        calls, attempt = again, attempt + 1
+        if calls:
             await asyncio.sleep(wait_s)

@@ -62,7 +62,7 @@ class ReplicaSet:
 
     @property
     def admits(self) -> bool:
-        return any(replica.health.admits for replica in self.replicas)
+        return self.replicas[0].health.admits or any(r.health.admits for r in self.replicas)
 
     @property
     def has_spare_slot(self) -> bool:
@@ -128,23 +128,23 @@ class ReplicaSet:
         ticket.timeout_s = self.spec.timeout_s * len(inputs)
         outcome: list[Outcome] | ExpertError = []
         for replica in self._in_order() if len(self.replicas) > 1 else self.replicas:
-            wait_s = min(self.spec.timeout_s, max(ticket.start_by - time.monotonic(), 0))
-            if not await replica.acquire(wait_s):
-                break
+            if not replica.take_slot():
+                wait_s = min(self.spec.timeout_s, ticket.start_by - time.monotonic())
+                if not await replica.wait_for_slot(max(wait_s, 0)):
+                    break
             try:
                 is_out = ticket.heeds_breakers and not replica.health.admits
-                if is_out or time.monotonic() >= ticket.start_by:
+                if is_out or (started := time.monotonic()) >= ticket.start_by:
                     continue
-                ticket.started = ticket.started or time.monotonic()
+                ticket.started = ticket.started or started
                 self.calls += 0 if outcome else len(inputs)
                 replica.health.note_call()
-                started = time.monotonic()
                 said = await replica.ask(inputs, options, ticket, self.stall_s)
             finally:
                 replica.release()
             outcome = said if isinstance(said, ExpertError) else list(map(self.aligned, said))
             results = [outcome] if isinstance(outcome, ExpertError) else outcome
-            if any(isinstance(result, Output) for result in results):
+            if Output in map(type, results):
                 replica.health.note_answer(started)
                 break
             if isinstance(results[0], ExpertError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,9 +19,9 @@ class Replica:
     expert: Expert
     health: Health
     slots: int  # for calls in flight
-    busy: int = 0  # calls that have a slot or wait for one
+    _taken: int = 0
+    _waiting: OrderedDict[asyncio.Future[bool], None] = field(default_factory=OrderedDict)
     _in_flight: list[float] = field(default_factory=list)  # when each began, oldest first
-    _semaphore_of_loop: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     @property
     def silence_s(self) -> float:
@@ -29,24 +30,37 @@ class Replica:
             return 0.0
         return time.monotonic() - max(self._in_flight[0], self.health.answered_at)
 
-    async def acquire(self, within_s: float) -> bool:
-        slots = self._semaphore()
-        self.busy += 1
+    @property
+    def busy(self) -> int:
+        """The calls that have a slot or wait for one."""
+        return self._taken + len(self._waiting)
+
+    def take_slot(self) -> bool:
+        if is_free := self._taken < self.slots:
+            self._taken += 1
+        return is_free
+
+    async def wait_for_slot(self, within_s: float) -> bool:
+        """In the order of arrival. A slot passes straight from one call to the next."""
+        loop = asyncio.get_running_loop()
+        self._waiting[turn := loop.create_future()] = None
+        timer = loop.call_later(within_s, lambda: turn.done() or turn.set_result(False))
         try:
-            if not slots.locked():
-                return await slots.acquire()
-            async with asyncio.timeout(within_s):
-                return await slots.acquire()
-        except TimeoutError:
-            self.busy -= 1
-            return False
+            return await turn
         except asyncio.CancelledError:
-            self.busy -= 1
+            if not turn.cancelled() and turn.result():
+                self.release()
             raise
+        finally:
+            timer.cancel()
+            self._waiting.pop(turn, None)
 
     def release(self) -> None:
-        self.busy -= 1
-        self._semaphore().release()
+        while self._waiting:
+            if not (turn := self._waiting.popitem(last=False)[0]).done():
+                turn.set_result(True)
+                return
+        self._taken -= 1
 
     async def ask(
         self, inputs: Sequence[Input], options: Options | None, ticket: Ticket, stall_s: float
@@ -67,9 +81,3 @@ class Replica:
             raise
         finally:
             self._in_flight.remove(started)
-
-    def _semaphore(self) -> asyncio.Semaphore:
-        loop = asyncio.get_running_loop()
-        if self._semaphore_of_loop is None or self._semaphore_of_loop[0] is not loop:
-            self._semaphore_of_loop = loop, asyncio.Semaphore(self.slots)
-        return self._semaphore_of_loop[1]

@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import json
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,6 +14,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from foe_service.core.aio import in_order
 from foe_service.core.errors import InputError, LimitError, StoreError, suggestion
 from foe_service.core.inputs import check_input
+from foe_service.core.json_text import json_text
 from foe_service.core.prediction import Prediction
 from foe_service.data.records import parse_outputs
 from foe_service.rest.chat.routes import add_chat_routes
@@ -50,7 +50,7 @@ UNANSWERED = _problems(_503="No expert answered. `cost` and `queried` say what w
 
 
 def _reply(body: Any) -> Response:
-    return Response(json.dumps(body), media_type="application/json")
+    return Response(json_text(body), media_type="application/json")
 
 
 def serve(gateway: Gateway, listener: socket.socket, access: Access) -> None:

@@ -14,9 +14,14 @@ KEY_NAME = ContextVar("key_name", default=UNNAMED)
 # The id in the logs is also the first prediction's, unless the caller chose it and may reuse it.
 UNUSED_IDS: ContextVar[list[str]] = ContextVar("unused_ids")
 
+_drawn: list[str] = []
+
 
 def new_id() -> str:
-    return secrets.token_hex(10)
+    """Drawn a hundred at a time, since each draw is a system call."""
+    if not _drawn:
+        _drawn.extend(secrets.token_bytes(1000).hex(" ", 10).split())
+    return _drawn.pop()
 
 
 def next_request_id() -> str:

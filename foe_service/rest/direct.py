@@ -43,6 +43,6 @@ class DirectRoute:
         if not (is_ours and _JSON in scope["headers"]):
             return None
         try:
-            return self._model.model_validate(json.loads(scope[BODY]))
+            return self._model.model_validate(json.loads(scope[BODY].decode()))
         except ValueError:
             return None

@@ -5,6 +5,7 @@ bundle changes ends on the bundle that it began with.
 """
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -120,16 +121,17 @@ class Gateway:
             async with self._swapping:
                 self.engine, self.keys = await asyncio.to_thread(lambda: self._load(bundle()))
         except Exception as error:
-            self.metrics.reloads[what].labels("refused").inc()
+            self.metrics.reloaded(what, "refused")
             cause = error if isinstance(error, InputError) else repr(error)
             log.error("The new %s is refused, and the old one serves on: %s", what, cause)
             return False
-        self.metrics.reloads[what].labels("loaded").inc()
+        self.metrics.reloaded(what, "loaded")
         log.info("Took up the new %s", what)
         self._took_up()
         return True
 
     def _load(self, bundle: Bundle) -> tuple[Engine, dict[bytes, str]]:
+        gc.collect()  # a server seldom does, and the bundle before this one may still be held
         if (config := _config(self.options)) and not bundle.is_trained:
             bundle = untrained_bundle(config)
         runtime = self.engine.runtime.successor(bundle, config)

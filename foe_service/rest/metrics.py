@@ -1,25 +1,15 @@
 """What a gateway has done since it started, as Prometheus metrics."""
 
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Iterable
+from itertools import compress
 from types import SimpleNamespace
-from typing import Any
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
-from prometheus_client.samples import Sample
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
 
 from foe_service.engine.request import Request
 from foe_service.pool.pool import Pool
+from foe_service.rest.counters import Counter, Seconds
 from foe_service.store.writer import Writer
-
-SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics:
@@ -30,10 +20,12 @@ class Metrics:
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, "foe", registry=registry)
+            registry.register(made := Counter(f"foe_{name}", meaning, labels))
+            return made
 
-        def seconds(name: str, meaning: str, label: str) -> Histogram:
-            return Histogram(name, meaning, [label], "foe", registry=registry, buckets=SECONDS)
+        def seconds(name: str, meaning: str, label: str) -> Seconds:
+            registry.register(made := Seconds(f"foe_{name}", meaning, label))
+            return made
 
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             return Gauge(name, meaning, labels, "foe", registry=registry)
@@ -67,44 +59,49 @@ class Metrics:
         self._open = gauge(
             "breakers_open", "Replicas that their breaker keeps out of service.", "expert"
         )
-        self.reloads = {
+        self._reloads = {
             what: counter(f"{what}_reloads", f"Changes to the {what}.", "outcome")
             for what in ("bundle", "config")
         }
 
     def served(self, route: str, status: int, took_s: float) -> None:
-        self._requests.labels(route, status).inc()
-        self._request_s.labels(route).observe(took_s)
+        self._requests.by[route, status] += 1
+        self._request_s.observe(route, took_s)
 
     def predicted(self, request: Request, stop: str) -> None:
-        _child(self._predictions, stop).inc()
+        self._predictions.by[(stop,)] += 1
+        samples = request.resolver.bundle.samples
         for attempt in request.attempts:
-            name, sample = request.resolver.bundle.samples[attempt.expert]
+            name, sample = samples[attempt.expert]
             if not attempt.ran:
-                self._unrun.labels(name).inc()
+                self._unrun.by[(name,)] += 1
                 continue
             outcome = "cut_off" if attempt.cut else "failed" if attempt.failed else "ok"
-            _child(self._calls, name, outcome).inc()
+            self._calls.by[name, outcome] += 1
             if attempt.token_cap:
-                _child(self._capped, name, str(attempt.token_cap)).inc()
+                self._capped.by[name, attempt.token_cap] += 1
             if sample > 1:
-                _child(self._repeats, name).inc()
-            _child(self._call_s, name).observe(attempt.took_s)
-            _child(self._spend, name).inc(attempt.cost)
-        self._baseline.inc(request.baseline_cost)
+                self._repeats.by[(name,)] += 1
+            self._call_s.observe(name, attempt.took_s)
+            self._spend.by[(name,)] += attempt.cost
+        self._baseline.by[()] += request.baseline_cost
         if request.outputs:
-            everyone = float(request.estimate.expected @ request.resolver.cost_model.available)
-            self._savings.inc(max(everyone - request.spent, 0))
+            available = request.resolver.cost_model.available.tolist()
+            prices = compress(request.estimate.expected.tolist(), available)
+            self._savings.by[()] += max(sum(prices) - request.spent, 0)
+
+    def reloaded(self, what: str, outcome: str) -> None:
+        self._reloads[what].by[(outcome,)] += 1
 
     def probed(self, name: str, cost: float) -> None:
-        self._probes.labels(name).inc()
-        self._probe_spend.labels(name).inc(cost)
+        self._probes.by[(name,)] += 1
+        self._probe_spend.by[(name,)] += cost
 
     def audited(self, outcome: str) -> None:
-        self._audits.labels(outcome).inc()
+        self._audits.by[(outcome,)] += 1
 
     def spent_on_audit(self, name: str, cost: float) -> None:
-        _child(self._audit_spend, name).inc(cost)
+        self._audit_spend.by[(name,)] += cost
 
     def look_at_store(self, writer: Writer, alarms: Iterable[tuple[str, str]]) -> None:
         kind = writer.store.engine.dialect.name
@@ -129,26 +126,12 @@ class Metrics:
             self._replicas.labels(name).set(len(replica_set.replicas))
             self._open.labels(name).set(sum(r.health.is_down for r in replica_set.replicas))
 
-    def spend_by_expert(self) -> dict[str, float]:
-        return {sample.labels["expert"]: sample.value for sample in _totals(self._spend)}
+    def spend_by_expert(self) -> dict[object, float]:
+        return {name: total for (name,), total in self._spend.by.items()}
 
     def totals(self) -> dict[str, float]:
-        def total(counter: Counter) -> float:
-            return sum(sample.value for sample in _totals(counter))
-
         spent = {"spend": self._spend, "probe_spend": self._probe_spend}
         spent["audit_spend"] = self._audit_spend
-        totals = {name: total(counter) for name, counter in spent.items()}
-        saved = total(self._baseline) - sum(totals.values())
-        return {"predictions": total(self._predictions), **totals, "saved": saved}
-
-
-@lru_cache(4096)
-def _child(metric: Counter | Histogram, *labels: str) -> Any:
-    """Looking labels up takes longer than counting."""
-    return metric.labels(*labels)
-
-
-def _totals(counter: Counter) -> Iterator[Sample]:
-    for family in counter.collect():
-        yield from (sample for sample in family.samples if sample.name.endswith("_total"))
+        totals = {name: counter.total for name, counter in spent.items()}
+        saved = self._baseline.total - sum(totals.values())
+        return {"predictions": self._predictions.total, **totals, "saved": saved}

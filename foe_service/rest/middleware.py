@@ -6,7 +6,6 @@ body before that is parsed. The work for a client that hangs up is cancelled.
 
 import asyncio
 import hmac
-import logging
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -18,23 +17,23 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from experts.core.time_limit import TimeLimit
 from experts.core.types import REQUEST_ID
 from experts.remote.keys import keys_in
 from foe_service.config.keys import UNNAMED
 from foe_service.core.errors import InputError
-from foe_service.core.logs import ACCESS_LOG
+from foe_service.core.logs import log_request
 from foe_service.rest import page
 from foe_service.rest.callers import KEY_NAME, UNUSED_IDS, new_id
 from foe_service.rest.direct import BODY
 from foe_service.rest.problems import error_reply
-
-access_log = logging.getLogger(ACCESS_LOG)
 
 MB = 1_000_000
 MAX_DEPTH = 64
 BODY_WITHIN_S = 30
 HUNG_UP = 499  # as nginx logs it
 PROBES = ("/healthz", "/readyz")
+WATCHED = (*PROBES, "/metrics")
 OPEN = {"/docs", "/openapi.json", *PROBES, *page.FILES}
 
 _ID = re.compile(rb"[\w.:-]{1,128}")
@@ -59,8 +58,9 @@ class Access:
 
     def name_of(self, authorization: bytes) -> str | None:
         """The name of the caller's key, or None if it is not admitted."""
-        if not (known := dict.fromkeys(self.keys, UNNAMED) | dict(self.named())):
+        if not (named := self.named()) and not self.keys:
             return UNNAMED if self.is_public else None
+        known = {**dict.fromkeys(self.keys, UNNAMED), **named}
         scheme, _, given = authorization.partition(b" ")
         names = [name for key, name in known.items() if hmac.compare_digest(given.strip(), key)]
         return names[0] if names and scheme.lower() == b"bearer" else None
@@ -80,8 +80,8 @@ class Middleware:
             return await self.app(scope, receive, send)
         started, headers = time.monotonic(), dict(scope["headers"])
         given = headers.get(b"x-request-id", b"")
-        REQUEST_ID.set(given.decode() if _ID.fullmatch(given) else new_id())
-        UNUSED_IDS.set([] if REQUEST_ID.get().encode() == given else [REQUEST_ID.get()])
+        UNUSED_IDS.set(ours := [] if given and _ID.fullmatch(given) else [new_id()])
+        REQUEST_ID.set(ours[0] if ours else given.decode())
         reply = _Reply(send)
         try:
             self._check_headers(scope["path"], headers)
@@ -101,7 +101,7 @@ class Middleware:
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
         self._check_size(int(headers.get(b"content-length", 0)))
         # A busy server is not a dead one, and is most worth watching.
-        if self.in_flight >= self.access.max_requests and path not in (*PROBES, "/metrics"):
+        if self.in_flight >= self.access.max_requests and path not in WATCHED:
             detail = f"{self.access.max_requests} requests are in flight, which is the limit"
             raise HTTPException(429, detail, {"Retry-After": "1"})
 
@@ -116,61 +116,64 @@ class Middleware:
             return await self.app(scope, receive, reply)
         self.in_flight += 1
         try:
-            scope[BODY] = await self._read(receive)
-            await self._run(scope, receive, reply)
+            with TimeLimit(BODY_WITHIN_S) as patience:
+                scope[BODY] = await self._read(receive)
+                patience.stop_clock()
+                await self._run(scope, receive, reply, patience)
+        except TimeoutError:
+            if not patience.expired:
+                raise
+            if BODY in scope:
+                raise ClientDisconnect from None
+            raise HTTPException(408, f"the body took over {BODY_WITHIN_S} s to arrive") from None
         finally:
             self.in_flight -= 1
 
     async def _read(self, receive: Receive) -> bytes:
         body, more = bytearray(), True
-        try:
-            async with asyncio.timeout(BODY_WITHIN_S):
-                while more:
-                    if (message := await receive())["type"] == "http.disconnect":
-                        raise ClientDisconnect
-                    body += message.get("body", b"")
-                    more = message.get("more_body", False)
-                    self._check_size(len(body))
-        except TimeoutError:
-            raise HTTPException(408, f"the body took over {BODY_WITHIN_S} s to arrive") from None
+        while more:
+            if (message := await receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            self._check_size(len(body))
         if nests_deeper(whole := bytes(body), MAX_DEPTH):
             raise HTTPException(400, f"the JSON is nested deeper than the limit of {MAX_DEPTH}")
         return whole
 
-    async def _run(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
+    async def _run(
+        self, scope: Scope, receive: Receive, reply: "_Reply", patience: TimeLimit
+    ) -> None:
+        """The `patience` runs out when the client hangs up."""
         unread: list[Message] = [{"type": "http.request", "body": scope[BODY]}]
-        hang_up = asyncio.ensure_future(receive())  # all that can follow the body
+
+        async def watch() -> Message:
+            message = await receive()  # a hang-up is all that can follow the body
+            if not reply.over:
+                patience.expire()
+            return message
 
         async def replay() -> Message:
             return unread.pop() if unread else await asyncio.shield(hang_up)
 
-        def stop(_: object) -> None:
-            if not reply.over:
-                patience.reschedule(0)
-
+        hang_up = asyncio.Task(watch())
         try:
-            async with asyncio.timeout(None) as patience:
-                hang_up.add_done_callback(stop)
-                await self.app(scope, replay, reply)
-        except TimeoutError:
-            if patience.expired():
-                raise ClientDisconnect from None
-            raise
+            await self.app(scope, replay, reply)
         finally:
-            reply.over = True
-            hang_up.cancel()
+            if not reply.over:  # or else the server ends it
+                reply.over = True
+                hang_up.cancel()
 
     def _report(self, scope: Scope, status: int, took_s: float) -> None:
         # The route, not the path: a caller can put anything in a path.
         route = getattr(scope.get("route"), "path", "other")
         if self.observe:
             self.observe(route, status, took_s)
-        if route not in (*PROBES, "/metrics"):
-            fields = {"route": route, "status": status, "ms": round(took_s * 1000, 1)}
-            access_log.info("request", extra={"fields": fields})
+        if route not in WATCHED:
+            log_request(REQUEST_ID.get(), route, status, took_s)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Reply:
     """Sends a reply with its request id, and notes its status."""
 

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, disable_created_metrics
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from foe_service.engine.policy_resolver import PolicyResolver
 from foe_service.evaluation.ceiling import promised
@@ -16,7 +16,6 @@ from foe_service.rest.problems import problem_reply
 
 
 def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
-    disable_created_metrics()
 
     @app.get("/v1/bundle")
     async def bundle() -> dict[str, Any]:

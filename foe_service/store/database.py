@@ -140,6 +140,8 @@ def _engine(address: Address) -> sa.Engine:
             raise InputError(f"the store's URL should have the form {form}") from None
     url = sa.URL.create("sqlite", database=address.name)
     engine = sa.create_engine(url, connect_args={"timeout": WAIT_S, "isolation_level": None})
+    # Many rows in one statement. Row by row, the writer would contend for the GIL after each.
+    engine.dialect.use_insertmanyvalues_wo_returning = True
 
     @sa.event.listens_for(engine, "connect")
     def overwrite_what_is_deleted(connection: sqlite3.Connection, _: object) -> None:

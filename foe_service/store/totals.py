@@ -4,12 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from foe_service.store.database import upsert
 from foe_service.store.schema import totals
+
+DAY_S = 86_400
 
 # The gateway's own spending, under names that no key can have.
 AUDITS, PROBES = "(audits)", "(probes)"
@@ -48,7 +51,12 @@ _USED = sa.select(sa.func.sum(totals.c.amount)).where(
 
 
 def day_of(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).date().isoformat()
+    return _day(int(time // DAY_S))
+
+
+@lru_cache(16)
+def _day(number: int) -> str:
+    return datetime.fromtimestamp(number * DAY_S, UTC).date().isoformat()
 
 
 @dataclass

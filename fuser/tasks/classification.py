@@ -151,6 +151,6 @@ class ClassificationTask:
         return probabilities.summary(belief)
 
     def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
-        probs = dict(zip(self.labels, belief.round(6).tolist(), strict=True))
+        probs = dict(zip(self.labels, probabilities.rounded(belief).tolist(), strict=True))
         label = self.labels[belief.argmax()]
         return {"output": label, "confidence": probs[label], "probs": probs}
