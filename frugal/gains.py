@@ -37,6 +37,7 @@ class GainModel(NamedTuple):
     def of(cls, outputs: Floats, expected_loss: Floats, roster: Roster) -> Self:
         """From a network's [rows, 2 + experts × levels, terms]: scales, thresholds, and for each
         expert its effect and the shares that its caps keep."""
+        expected_loss = np.ascontiguousarray(expected_loss)
         scale, threshold, effect = _terms(outputs, expected_loss, roster.levels)
         effect, kept = effect.take(roster.owners, 1) if roster.samples else effect, None
         if roster.token_caps:

@@ -21,6 +21,7 @@ from fuser.roster import PLAIN, Roster
 
 EVERYONE = -1.0  # the cost weight of the policy that asks all experts without planning
 PLANNED = -1  # in place of a first expert
+_ALL_PLANNED = np.zeros(0, int)
 
 
 class Steps(NamedTuple):
@@ -131,9 +132,8 @@ def decide(state: StateEstimate, limits: Limits) -> Steps:
     lengths, path, ask = graph.search(weighted_costs, state.answerable, *bounds)
     if limits.latency_ms is not None and limits.time_left_ms is not None:
         ask |= path & cannot_wait(limits.latency_ms, ask.argmax(1), limits.time_left_ms)
-    if limits.first_expert is not None:
-        _ask_first_expert(ask, limits.first_expert, candidates, state.answerable)
-    _ask_everyone(ask, limits.cost_weight, *bounds)
+    first_expert = _ALL_PLANNED if limits.first_expert is None else limits.first_expert
+    _overrule(ask, first_expert, limits.cost_weight, state.answerable, *bounds)
     if state.roster.samples:
         earliest = ask.nonzero()[0], state.roster.earliest(ask, candidates)
         levels[earliest], ask = levels[ask], np.zeros_like(ask)
@@ -146,30 +146,33 @@ def _weigh(cost_weight: Floats, price: Floats) -> Floats:
     """[rows, experts]: never quite free, so that an expert who gains nothing is not asked."""
     weighted_costs = np.empty(price.shape)
     for row, expert in np.ndindex(price.shape):
-        weighted_costs[row, expert] = max(cost_weight[row], 0) * price[row, expert] + 1e-12
+        weight = cost_weight[row] if cost_weight[row] > 0 else 0.0
+        weighted_costs[row, expert] = weight * price[row, expert] + 1e-12
     return weighted_costs
 
 
 @compiled
-def _ask_first_expert(ask: Bools, first_expert: Ints, candidates: Bools, answerable: Bools) -> None:
+def _overrule(
+    ask: Bools,
+    first_expert: Ints,
+    cost_weight: Floats,
+    answerable: Bools,
+    candidates: Bools,
+    reserve: Floats,
+    money_left: Floats,
+) -> None:
+    """Where the policy fixes who is asked first, or asks everyone."""
     for row, expert in enumerate(first_expert):
         if expert != PLANNED and candidates[row, expert] and not answerable[row]:
             ask[row] = False
             ask[row, expert] = True
-
-
-@compiled
-def _ask_everyone(
-    ask: Bools, cost_weight: Floats, candidates: Bools, reserve: Floats, money_left: Floats
-) -> None:
-    """Under a cap that not everyone fits, the shortest path spends it best."""
     for row, weight in enumerate(cost_weight):
         if weight == EVERYONE:
-            reserved = 0.0
-            for expert, is_candidate in enumerate(candidates[row]):
-                reserved += reserve[row, expert] if is_candidate else 0
-            for expert in range(ask.shape[1] if reserved <= money_left[row] else 0):
-                ask[row, expert] = candidates[row, expert]
+            experts = np.flatnonzero(candidates[row])
+            # Under a cap that not everyone fits, the shortest path spends it best.
+            if reserve[row][experts].sum() <= money_left[row]:
+                for expert in experts:
+                    ask[row, expert] = True
 
 
 def _settle_caps(

@@ -35,7 +35,7 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.bundle, self.config = self.runtime.bundle, self.runtime.config
-        self._batcher = PlanBatcher(self.bundle.folds.pooled)
+        self._batcher, self._is_warm = PlanBatcher(self.bundle.folds.pooled), False
         self._sound = (
             [name for name in self.runtime.pool if name not in self.degraded]
             if self.degraded
@@ -57,6 +57,8 @@ class Engine:
                 f"`deadline_ms` leaves no time to ask anyone: replying takes {FINISHING_MS} of it",
                 param="deadline_ms",
             )
+        if policy.deadline_ms is not None and not self._is_warm:
+            await self._warm_up()
         executor = LiveExecutor(self.bundle, self.runtime.pool, item, self.monitor is not None)
         request, steering = await self._admit(executor, policy, id, options)
         request.caller, request.limit, result = caller, caller and caller.limit, None
@@ -75,6 +77,12 @@ class Engine:
         if self.monitor and executor.failures:
             return await self._judged(result, executor, self.monitor)
         return result
+
+    async def _warm_up(self) -> None:
+        """The first plan loads or compiles the planner's code, which no deadline should pay for."""
+        request = await admit(self.runtime, self.runtime.live_resolver, None, None, Policy.of())
+        plan(self._batcher.planner, [request])
+        self._is_warm = True
 
     async def _admit(
         self, executor: LiveExecutor, policy: Policy, id: str | None, options: Options | None

@@ -44,7 +44,7 @@ class Replica:
         """In the order of arrival. A slot passes straight from one call to the next."""
         loop = asyncio.get_running_loop()
         self._waiting[turn := loop.create_future()] = None
-        timer = loop.call_later(within_s, lambda: turn.done() or turn.set_result(False))
+        timer = loop.call_later(within_s, lambda: None if turn.done() else turn.set_result(False))
         try:
             return await turn
         except asyncio.CancelledError:

@@ -11,12 +11,12 @@ from experts.core.types import STRICT, Name
 from foe_service.config.keys import UNNAMED
 from foe_service.core.errors import StoreError
 from foe_service.monitoring.feedback import give_feedback
-from foe_service.monitoring.recorder import DAY_S, Recorder
+from foe_service.monitoring.recorder import Recorder
 from foe_service.rest.callers import KEY_NAME
 from foe_service.rest.gateway import Gateway
 from foe_service.store.events import read_events
 from foe_service.store.reports import by_day
-from foe_service.store.totals import day_of, read_totals
+from foe_service.store.totals import DAY_S, day_of, read_totals
 
 MAX_EVENTS = 200
 REFUSED: dict[int | str, dict[str, Any]] = {

@@ -151,6 +151,7 @@ class ClassificationTask:
         return probabilities.summary(belief)
 
     def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
-        probs = dict(zip(self.labels, probabilities.rounded(belief).tolist(), strict=True))
-        label = self.labels[belief.argmax()]
+        own = belief.tolist()
+        probs = {label: round(p * 1e6) / 1e6 for label, p in zip(self.labels, own, strict=True)}
+        label = self.labels[own.index(max(own))]
         return {"output": label, "confidence": probs[label], "probs": probs}

@@ -57,12 +57,3 @@ def summary(belief: Floats) -> Floats:
         for place, value in enumerate(sure):
             features[row, 2 * labels + place] = value
     return features
-
-
-@compiled
-def rounded(own: Floats) -> Floats:
-    """One row's, to the six places that a reply has."""
-    shown = np.empty(len(own))
-    for label, probability in enumerate(own):
-        shown[label] = np.rint(probability * 1e6) / 1e6
-    return shown

@@ -25,6 +25,9 @@ class Scales:
 
     quantiles: Floats  # [experts, QUANTILES]
 
+    def __post_init__(self) -> None:
+        self.signals(0, None)  # compiled now, so that no request waits for that
+
     @classmethod
     def fit(cls, reported: Sequence[Sequence[float]]) -> Self:
         levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
@@ -66,6 +69,6 @@ def _signals(
 def _fill(quantiles: Floats, moments: Floats, signals: Floats, values: Floats, seen: Bools) -> None:
     for row, expert in np.ndindex(seen.shape):
         if seen[row, expert]:
-            own = _signals(quantiles, moments, expert, values[row, expert])
+            own = _signals(quantiles, moments, expert, float(values[row, expert]))
             for place, signal in enumerate(own):
                 signals[row, expert, place] = signal
