@@ -6,7 +6,7 @@ from itertools import cycle
 from pathlib import Path
 
 from experts.core.errors import ExpertError, SetupError
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.types import Expert, Input, Options, Output
 from experts.specs.base import Spec
 from experts.specs.registry import PythonSpec

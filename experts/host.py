@@ -7,7 +7,7 @@ from pathlib import Path
 
 from experts.core.calls import Ticket, ask_within
 from experts.core.errors import BusyError, ExpertError, NotRunError, SetupError
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.threads import Threads
 from experts.core.types import Expert, Input, Options, Output
 from experts.factory import start_here

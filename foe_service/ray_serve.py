@@ -30,8 +30,8 @@ from foe_service.config.loader import Config, load_config
 from foe_service.core.errors import InputError
 from foe_service.core.logs import log_to_stderr
 from foe_service.pool.pool import start_replicas
-from foe_service.rest.callers import API_KEY
-from foe_service.rest.middleware import Access
+from foe_service.rest.asgi.callers import API_KEY
+from foe_service.rest.asgi.middleware import Access
 from foe_service.rest.options import GatewayOptions
 from foe_service.rest.worker import hosts_for, load_hosts
 

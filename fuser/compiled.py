@@ -29,7 +29,9 @@ def unchecked(function: Function) -> Function:
 
 
 def _compile(function: Function, **options: Any) -> Function:
+    """Without the GIL, so that folds train side by side, and a replay holds up no request."""
+    options |= {"error_model": "numpy", "nogil": True}
     try:
-        return cast(Function, njit(cache=True, error_model="numpy", **options)(function))
+        return cast(Function, njit(cache=True, **options)(function))
     except RuntimeError:  # no folder for the cache can be written to
-        return cast(Function, njit(error_model="numpy", **options)(function))
+        return cast(Function, njit(**options)(function))

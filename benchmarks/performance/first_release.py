@@ -11,7 +11,7 @@ from benchmarks.sets import BUNDLES, SCRATCH, bundle_folder, table
 
 RELEASE = "561ed5a"
 REPOSITORY = Path(__file__).parents[2]
-REQUESTS_A_ROUND, ROUNDS = 100, 30
+REQUESTS_A_ROUND, ROUNDS = 200, 60
 
 # How each version opens a bundle and answers a recorded row.
 THEN = """

@@ -12,18 +12,19 @@ import uvloop
 from fastapi import FastAPI
 from pydantic import BaseModel
 
+from benchmarks.performance import first_release
 from benchmarks.performance.servers import CONNECTIONS, Server, serving
 from benchmarks.performance.turns import Timed, in_turns
 from benchmarks.quality.catalogue import SETS
 from benchmarks.recorded import live_config
-from benchmarks.sets import FOE, PUBLISHED, records, table, train
+from benchmarks.sets import FOE, PUBLISHED, bundle_folder, records, table, train
 from foe_service.bundle.bundle import Bundle
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
 
-REQUESTS_A_ROUND = 3200
+REQUESTS_A_ROUND, TURNS = 3200, 15  # of the servers
 ROUNDS = 3
 
 echo = FastAPI()
@@ -57,7 +58,7 @@ def run(data: Path) -> str:
     ]
 
     uvicorn = [sys.executable, "-m", "uvicorn", "--no-access-log", "--log-level", "warning"]
-    serve = [FOE, "serve", train(faces).folder, "-c"]
+    serve = [FOE, "serve", bundle_folder(faces), "-c"]
     timed = _throughputs(
         {
             "Bare FastAPI echo route": [*uvicorn, "benchmarks.performance.speed:echo"],
@@ -72,6 +73,8 @@ def run(data: Path) -> str:
         [
             "`foe train` with default settings, and one request at a time through the loop:",
             table(["Set", "Training s", "Peak GB", "Budget", "Calls", "Request ms"], each),
+            "One request at a time on `cifar100` at `budget` 3, against the first release:",
+            first_release.compare(cifar, budget=3),
             "The planners side by side, on `cifar100` at `budget` 3:",
             table(["Planner", "Calls", "Mean ms", "Ratio"], planning),
             f"Instant experts on `faces` at `budget` 10, over {CONNECTIONS} connections:",
@@ -103,7 +106,7 @@ def time_requests(bundle: Bundle, rows: list[Record], budget: float) -> tuple[fl
 
 
 def _throughputs(commands: dict[str, list]) -> dict[str, Timed]:
-    bodies = [{"input": str(n % 4000), "budget": 10} for n in range(5 * REQUESTS_A_ROUND)]
+    bodies = [{"input": str(n % 4000), "budget": 10} for n in range(TURNS * REQUESTS_A_ROUND)]
     with ExitStack() as stack:
         servers = {name: stack.enter_context(serving(each)) for name, each in commands.items()}
         posts = {name: partial(_post, server) for name, server in servers.items()}

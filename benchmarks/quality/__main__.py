@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.quality import matching, tables, targets
+from benchmarks.quality import matching, targets
 from benchmarks.quality.catalogue import SETS
-from benchmarks.quality.contest import hold
+from benchmarks.quality.contest import tables
+from benchmarks.quality.contest.run import hold
 
 
 def main() -> None:

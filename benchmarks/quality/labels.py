@@ -9,10 +9,10 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from benchmarks.quality.catalogue import FEW_LABELS, SETS
-from benchmarks.quality.intervals import Bootstrap, Result
-from benchmarks.quality.plots import DOCS
+from benchmarks.quality.contest.intervals import Bootstrap, Result
+from benchmarks.quality.contest.plots import DOCS
+from benchmarks.quality.contest.units import UNITS
 from benchmarks.quality.targets import mean_cost, verdict
-from benchmarks.quality.units import UNITS
 from benchmarks.sets import records, table
 from foe_service.config.loader import load_config
 from foe_service.core.policy import Policy

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from benchmarks.quality.catalogue import LANGUAGE
-from benchmarks.quality.contest import contests
-from benchmarks.quality.plots import DOCS, plot
-from benchmarks.quality.tables import report
+from benchmarks.quality.contest.plots import DOCS, plot
+from benchmarks.quality.contest.run import contests
+from benchmarks.quality.contest.tables import report
 
 
 def run(data: Path) -> str:

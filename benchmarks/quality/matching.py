@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 
 from benchmarks.quality.catalogue import SETS
-from benchmarks.quality.contest import BASELINES, Contest, contests
-from benchmarks.quality.intervals import Result, interval
-from benchmarks.quality.methods import Method
+from benchmarks.quality.contest.intervals import Result, interval
+from benchmarks.quality.contest.methods import Method
+from benchmarks.quality.contest.run import BASELINES, Contest, contests
 from benchmarks.sets import table
 
 

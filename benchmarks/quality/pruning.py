@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.sets import bundle_of, priced, records, table
-from frugal.gains import GainModel
+from frugal.forecasters.gains import GainModel
+from frugal.forecasters.lookahead import Lookahead
 from frugal.graph import Graph
 from frugal.limits import Limits
-from frugal.lookahead import Lookahead
 from frugal.planner import Planner, decide
 from frugal.replay import Outcomes, Priced, replay
 from fuser.arrays import Bools, Floats, chunks

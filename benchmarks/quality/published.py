@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from benchmarks.quality.baselines.stackers import linear_stacker, published_mlp
 from benchmarks.quality.catalogue import CLASSIFICATION, SETS
-from benchmarks.quality.contest import read_splits
-from benchmarks.quality.methods import replayed
-from benchmarks.quality.units import unit_of
+from benchmarks.quality.contest.baselines.stackers import linear_stacker, published_mlp
+from benchmarks.quality.contest.methods import replayed
+from benchmarks.quality.contest.run import read_splits
+from benchmarks.quality.contest.units import unit_of
 from benchmarks.sets import PUBLISHED, bundle_of, table, train
 
 NAMES = (*CLASSIFICATION, "mmlu-pro", "gsm8k", "factuality", "translation")

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from benchmarks.quality.catalogue import ALL, SETS
-from benchmarks.quality.contest import Contest, contests
-from benchmarks.quality.intervals import Result, interval
+from benchmarks.quality.contest.intervals import Result, interval
+from benchmarks.quality.contest.run import Contest, contests
 from benchmarks.sets import table
 
 MET = "met"

@@ -6,9 +6,9 @@ from pathlib import Path
 import yaml
 
 from benchmarks.quality.catalogue import SETS, UNLABELLED, Unlabelled
-from benchmarks.quality.intervals import Bootstrap, Result
+from benchmarks.quality.contest.intervals import Bootstrap, Result
+from benchmarks.quality.contest.units import UNITS
 from benchmarks.quality.targets import MET, mean_cost, verdict
-from benchmarks.quality.units import UNITS
 from benchmarks.sets import SCRATCH, records, table, train
 from foe_service.bundle.bundle import Bundle
 from foe_service.core.files import read_json_lines, write_json_lines

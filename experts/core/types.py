@@ -144,6 +144,12 @@ class Output:
             return OUT_OF_TOKENS
         return None
 
+    def timed(self, took_s: float) -> Self:
+        """With this latency, unless it has reported its own."""
+        if self.latency_ms is not None:
+            return self
+        return dataclasses.replace(self, latency_ms=round(took_s * 1000, 2))
+
     def to_json(self) -> dict[str, Any]:
         said = _OUTPUT.to_python(self, exclude_none=True)
         if said.pop("derived", False) and self.text is not None:

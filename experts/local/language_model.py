@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from experts.core.inputs import text_of
+from experts.core.parsing.thinking import OPENING, TAGS
 from experts.core.prompts import media_in, messages_for
-from experts.core.thinking import OPENING, TAGS
 from experts.core.types import Input
 from experts.local.loading import load_model, load_tokenizer, loading, pad_token, positions
 

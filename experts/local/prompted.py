@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from experts.core.errors import SetupError
-from experts.core.thinking import CLOSING, AnswerFilter
+from experts.core.parsing.thinking import CLOSING, AnswerFilter
 from experts.core.types import HINTS, Input, Options, Output
 from experts.local.language_model import LanguageModel, Prompt, Tokens
 

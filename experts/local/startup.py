@@ -9,19 +9,19 @@ from pathlib import Path
 import torch
 
 from experts.core.errors import SetupError
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.threads import on_a_passing_thread
 from experts.core.types import Expert, Input, Options
 from experts.local.batching import BatchedExpert, Model
-from experts.local.classifier import Classifier, load_classifier
+from experts.local.classifiers.classifier import Classifier, load_classifier
+from experts.local.classifiers.heads import WithHead, head_of
+from experts.local.classifiers.int8 import require_onnx
+from experts.local.classifiers.zero_shot import ZeroShot
 from experts.local.devices import choose_device, cpu_thread, recover
 from experts.local.emr_files import experts_in, is_packed
-from experts.local.heads import WithHead, head_of
-from experts.local.int8 import require_onnx
 from experts.local.language_model import load_language_model
 from experts.local.loading import SAMPLE_TEXT, is_language_model, source_of
 from experts.local.prompted import LabelScorer, Writer, template_variables
-from experts.local.zero_shot import ZeroShot
 from experts.specs.transformers import TransformersSpec
 
 log = logging.getLogger(__name__)

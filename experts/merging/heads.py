@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from experts.core.errors import SetupError
-from experts.core.labels import Labels
+from experts.core.parsing.labels import Labels
 from experts.merging.files.checkpoint import Checkpoint, Stored
 
 log = logging.getLogger(__name__)

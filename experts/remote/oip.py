@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from experts.core.errors import BusyError, ExpertError, OutageError, SetupError
 from experts.core.inputs import text_of
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Output
 from experts.remote.batches import BatchClient
 from experts.remote.binary_tensors import MAX_FP16, pack, unpack

@@ -7,7 +7,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from experts.core.errors import ExpertError, OutageError, SetupError
 from experts.core.inputs import pair_of
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Output
 from experts.remote.batches import BatchClient
 from experts.remote.errors import Refusal, unexpected

@@ -2,7 +2,7 @@
 
 import logging
 
-from experts.core.schemas import Schema, disallowed
+from experts.core.parsing.schemas import Schema, disallowed
 from foe_service.bundle.bundle import Bundle
 from foe_service.config.loader import Config
 

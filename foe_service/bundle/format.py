@@ -12,8 +12,8 @@ from foe_service.bundle.codec import stored
 from foe_service.bundle.dataset import Dataset
 from frugal.calibration import Folds, OperatingPoints
 from frugal.curve import Curve, Point
-from frugal.knn import Knn
-from frugal.lookahead import Lookahead
+from frugal.forecasters.knn import Knn
+from frugal.forecasters.lookahead import Lookahead
 from frugal.planner import Planner
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
@@ -27,16 +27,16 @@ from fuser.scorers.parts import ByPart
 from fuser.scorers.simple import Single, Vote
 from fuser.tasks.base import Examples
 from fuser.tasks.classification import ClassificationTask
-from fuser.tasks.cues import Cues
-from fuser.tasks.embeddings import Projection
 from fuser.tasks.extraction import ExtractionTask
+from fuser.tasks.features.cues import Cues
+from fuser.tasks.features.embeddings import Projection
+from fuser.tasks.features.key_terms import KeyTerms
+from fuser.tasks.features.signals import Scales
 from fuser.tasks.field_evidence import FieldEvidence
 from fuser.tasks.generation import GenerationTask
-from fuser.tasks.key_terms import KeyTerms
 from fuser.tasks.multilabel import MultilabelTask
 from fuser.tasks.multiple_choice import MultipleChoiceTask
 from fuser.tasks.regression import RegressionTask
-from fuser.tasks.signals import Scales
 
 VERSION = 2
 

@@ -9,8 +9,8 @@ from foe_service.bundle.dataset import USAGE, Dataset
 from foe_service.config.loader import Config
 from frugal.calibration import Folds, OperatingPoints
 from frugal.curve import Curve, Point
+from frugal.forecasters.unplanned import Unplanned
 from frugal.planner import EVERYONE, Forecaster, Planner
-from frugal.unplanned import Unplanned
 from fuser.fuser import Fuser
 from fuser.input_encoder import InputEncoder
 from fuser.scorers.simple import Vote

@@ -184,7 +184,7 @@ def run_export(args: Namespace) -> None:
 def run_worker(args: Namespace) -> None:
     from foe_service.config.loader import load_config
     from foe_service.rest import worker
-    from foe_service.rest.server import access_for, listen
+    from foe_service.rest.asgi.server import access_for, listen
 
     limits = args.max_body_mb, args.max_requests
     config = load_config(_config(args))
@@ -220,7 +220,7 @@ def run_compare(args: Namespace) -> None:
 
 def run_demo(args: Namespace) -> None:
     from foe_service.cli.demo.run import run
-    from foe_service.rest.server import access_for
+    from foe_service.rest.asgi.server import access_for
 
     access = access_for(args.host, "FOE_API_KEY", args.no_auth)
     run(args.output, None if args.no_serve else (args.host, args.port), access)

@@ -18,10 +18,10 @@ from pydantic import ValidationError
 from foe_service.cli.errors import reporting_errors
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError, describe
-from foe_service.rest.callers import API_KEY
-from foe_service.rest.middleware import Access
+from foe_service.rest.asgi.callers import API_KEY
+from foe_service.rest.asgi.middleware import Access
+from foe_service.rest.asgi.server import access_for, listen
 from foe_service.rest.options import GatewayOptions
-from foe_service.rest.server import access_for, listen
 
 if TYPE_CHECKING:
     from foe_service.data.sources import Source

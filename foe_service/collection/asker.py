@@ -5,7 +5,7 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
@@ -123,9 +123,7 @@ class Asker:
                 self._unreadable[blank.key] = outcome
             # A share of the batch's time is too little for a lone call, but a server soon learns
             # that. Too much it would never learn, because a deadline would keep it from asking.
-            latency_ms = round(receipt.took_s * 1000 / batch_size, 2)
-            timed = outcome.latency_ms is not None
-            outputs[blank] = outcome if timed else replace(outcome, latency_ms=latency_ms)
+            outputs[blank] = outcome.timed(receipt.took_s / batch_size)
         self.store(self.expert.name, outputs)
 
     def _note_failure(self, blank: Blank, error: ExpertError, started: float) -> None:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from experts.core.answers import canonical
 from experts.core.inputs import parts_of
+from experts.core.parsing.answers import canonical
 from experts.core.types import Options
 from foe_service.core.inputs import digest
 from foe_service.data.records import Record

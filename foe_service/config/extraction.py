@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from experts.core.parsing.schemas import Schema
 from experts.core.prompts import PLACEHOLDER
-from experts.core.schemas import Schema
 from experts.specs.base import Spec
 from experts.specs.remote import OpenAISpec
 from foe_service.config.yaml_reader import YamlReader

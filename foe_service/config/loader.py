@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.samples import Sample, samples_of
 from experts.core.types import Price, as_name
 from experts.specs.base import Spec

@@ -14,9 +14,9 @@ from pydantic import (
 )
 
 from experts.core.errors import SetupError
-from experts.core.labels import Labels
-from experts.core.parser import OutputParser
-from experts.core.schemas import Schema, check_schema
+from experts.core.parsing.labels import Labels
+from experts.core.parsing.parser import OutputParser
+from experts.core.parsing.schemas import Schema, check_schema
 from experts.core.tasks import TASKS, TaskKind
 from foe_service.core.errors import suggestion
 

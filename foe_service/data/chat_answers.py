@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from experts.core.answers import spelt_calls
 from experts.core.inputs import is_chat
 from experts.core.meter import BYTES_PER_TOKEN, lengths_of
-from experts.core.parser import OutputParser
-from experts.core.thinking import split_thinking
+from experts.core.parsing.answers import spelt_calls
+from experts.core.parsing.parser import OutputParser
+from experts.core.parsing.thinking import split_thinking
 from experts.core.types import Output
 from experts.remote.openai.events import Message, Usage
 from foe_service.core.errors import InputError, describe, shorten

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from experts.core.answers import canonical
 from experts.core.inputs import text_of
+from experts.core.parsing.answers import canonical
 from experts.core.prompts import messages_for
 from experts.core.types import Output
 from experts.specs.base import Spec

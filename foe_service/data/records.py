@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from experts.core.errors import SetupError
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.samples import Sample
 from experts.core.types import Input, Options, Output, as_name
 from foe_service.config.loader import Config

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-from experts.core.fields import Fields
+from experts.core.parsing.fields import Fields
 from foe_service.config.loader import Config
 from foe_service.core.defaults import QUOTINGS
 from foe_service.core.errors import InputError, suggestion

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from experts.core.answers import number_in
 from experts.core.errors import SetupError
-from experts.core.parser import OutputParser
+from experts.core.parsing.answers import number_in
+from experts.core.parsing.parser import OutputParser
 from experts.core.types import Number, as_name
 from foe_service.core.errors import InputError, shorten
 from foe_service.core.prediction import Answer

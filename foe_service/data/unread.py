@@ -4,7 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from experts.core.answers import is_worked, number_in
+from experts.core.parsing.answers import is_worked, number_in
 from experts.core.types import OUT_OF_TOKENS, Output
 from foe_service.config.loader import Config
 from foe_service.core.errors import shorten

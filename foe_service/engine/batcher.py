@@ -80,6 +80,7 @@ def _limits(requests: Sequence[Request]) -> Limits:
 
 
 def _stacked(rows: Sequence[Array]) -> Array:
+    """A lone row is not copied."""
     return rows[0][None] if len(rows) == 1 else np.array(rows)
 
 

@@ -74,10 +74,5 @@ class AuditCalls:
         ticket, output = Ticket(heeds_breakers=True), None
         async for (receipt,) in paid_attempts(expert, [call], account, ticket, options):
             if isinstance(receipt.outcome, Output):
-                output = _timed(receipt.outcome, receipt.took_s)
+                output = receipt.outcome.timed(receipt.took_s)
         return output
-
-
-def _timed(output: Output, took_s: float) -> Output:
-    is_timed = output.latency_ms is not None
-    return output if is_timed else replace(output, latency_ms=round(took_s * 1000, 2))

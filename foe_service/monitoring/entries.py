@@ -49,7 +49,7 @@ def record_of(
         record |= options.sampling | options.features
         record |= {"max_tokens": cap} if (cap := options.max_output_tokens) else {}
     record["outputs"] = said = {name: output.to_json() for name, output in outputs.items()}
-    for attempt in reversed(request.attempts):  # a changed copy of an `Output` would be slow
+    for attempt in reversed(request.attempts):  # `Output.timed` would be slow here
         own = said.get(request.resolver.bundle.columns[attempt.expert])
         if own and attempt.output and not attempt.cut:
             own.setdefault("latency_ms", round(attempt.took_s * 1000, 2))

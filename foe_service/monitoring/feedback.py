@@ -5,7 +5,7 @@ import json
 from functools import partial
 from typing import Any
 
-from experts.core.answers import canonical
+from experts.core.parsing.answers import canonical
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError, StoreError
 from foe_service.core.prediction import Answer

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from experts.core.answers import canonical
 from experts.core.meter import lengths_of
-from experts.core.parser import OutputParser
+from experts.core.parsing.answers import canonical
+from experts.core.parsing.parser import OutputParser
 from experts.core.types import Output
 from foe_service.bundle.bundle import Bundle
 from foe_service.engine.request import Request, Result

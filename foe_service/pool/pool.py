@@ -11,7 +11,7 @@ from experts import factory
 from experts.core.calls import Ticket
 from experts.core.errors import BusyError, ExpertError, MisfitError, SetupError
 from experts.core.meter import size_of
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.types import Expert, Input, Options, Output
 from experts.specs.base import Spec
 from foe_service.config.loader import Config

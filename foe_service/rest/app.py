@@ -17,13 +17,14 @@ from foe_service.core.inputs import check_input
 from foe_service.core.json_text import json_text
 from foe_service.core.prediction import Prediction
 from foe_service.data.records import parse_outputs
+from foe_service.rest.asgi.direct import DirectRoute
+from foe_service.rest.asgi.middleware import Access, Middleware
+from foe_service.rest.asgi.problems import MEDIA_TYPE, handle_errors, problem, problem_reply
+from foe_service.rest.asgi.server import run_app
 from foe_service.rest.chat.routes import add_chat_routes
-from foe_service.rest.direct import DirectRoute
 from foe_service.rest.examples import example_bodies
 from foe_service.rest.gateway import Gateway
-from foe_service.rest.middleware import Access, Middleware
 from foe_service.rest.page import add_page_routes
-from foe_service.rest.problems import MEDIA_TYPE, handle_errors, problem, problem_reply
 from foe_service.rest.schemas import (
     BatchBody,
     PlanBody,
@@ -32,7 +33,6 @@ from foe_service.rest.schemas import (
     Predictions,
     Problem,
 )
-from foe_service.rest.server import run_app
 from foe_service.rest.status import add_status_routes
 from foe_service.rest.stored import add_store_routes
 

@@ -27,7 +27,7 @@ from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.recorder import Recorder
 from foe_service.pool.monitor import Monitor
 from foe_service.pool.pool import Start, start_replicas
-from foe_service.rest.callers import KEY_NAME, named_keys, next_request_id
+from foe_service.rest.asgi.callers import KEY_NAME, named_keys, next_request_id
 from foe_service.rest.changes import Changes
 from foe_service.rest.metrics import Metrics
 from foe_service.rest.options import GatewayOptions

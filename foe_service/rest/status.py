@@ -10,9 +10,9 @@ from foe_service.engine.policy_resolver import PolicyResolver
 from foe_service.evaluation.ceiling import promised
 from foe_service.evaluation.scores import Score
 from foe_service.pool.pool import ReplicaSet
+from foe_service.rest.asgi.problems import problem_reply
 from foe_service.rest.examples import offered_inputs
 from foe_service.rest.gateway import Gateway
-from foe_service.rest.problems import problem_reply
 
 
 def add_status_routes(app: FastAPI, gateway: Gateway) -> None:

@@ -12,7 +12,7 @@ from foe_service.config.keys import UNNAMED
 from foe_service.core.errors import StoreError
 from foe_service.monitoring.feedback import give_feedback
 from foe_service.monitoring.recorder import Recorder
-from foe_service.rest.callers import KEY_NAME
+from foe_service.rest.asgi.callers import KEY_NAME
 from foe_service.rest.gateway import Gateway
 from foe_service.store.events import read_events
 from foe_service.store.reports import by_day

@@ -22,9 +22,9 @@ from experts.remote.wire import PATIENCE_HEADER, Call, Results, write_reply
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.errors import ExpertDiedError, InputError, describe, shorten, suggestion
 from foe_service.core.inputs import check_input
-from foe_service.rest.middleware import Access, Middleware
-from foe_service.rest.problems import handle_errors, problem_reply
-from foe_service.rest.server import run_app
+from foe_service.rest.asgi.middleware import Access, Middleware
+from foe_service.rest.asgi.problems import handle_errors, problem_reply
+from foe_service.rest.asgi.server import run_app
 from foe_service.rest.worker_metrics import WorkerMetrics
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from experts.core.answers import canonical
+from experts.core.parsing.answers import canonical
 from foe_service.bundle.dataset import Dataset, usable
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError

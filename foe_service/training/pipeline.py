@@ -29,7 +29,7 @@ from foe_service.training.targets import (
     with_metric,
 )
 from frugal.calibration import Folds, OperatingPoints
-from frugal.forecasters import DEFAULT_FORECASTER, FORECASTERS
+from frugal.forecasters.registry import DEFAULT_FORECASTER, FORECASTERS
 from frugal.planner import Planner
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit

@@ -6,9 +6,9 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from experts.core.answers import canonical, json_in
 from experts.core.errors import SetupError
-from experts.core.parts import Parts
+from experts.core.parsing.answers import canonical, json_in
+from experts.core.parsing.parts import Parts
 from experts.core.types import Output
 from foe_service.config.loader import Config
 from foe_service.data.labels import fair_sample

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from numbers import Real
 
-from experts.core.answers import canonical, is_call, is_worked, json_in, spelt
 from experts.core.errors import SetupError
+from experts.core.parsing.answers import canonical, is_call, is_worked, json_in, spelt
 from experts.core.types import Output
 from experts.python.loading import load_function
 from foe_service.config.loader import Config

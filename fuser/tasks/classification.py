@@ -14,8 +14,8 @@ from fuser.arrays import Array, Floats, minimise, pick
 from fuser.evidence import Evidence
 from fuser.tasks import probabilities
 from fuser.tasks.base import Outputs
-from fuser.tasks.cues import NO_CUES, Cues
-from fuser.tasks.signals import SIGNALS, Scales
+from fuser.tasks.features.cues import NO_CUES, Cues
+from fuser.tasks.features.signals import SIGNALS, Scales
 
 if TYPE_CHECKING:
     from torch import Tensor

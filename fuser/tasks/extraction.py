@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from scipy.special import logit
 
-from experts.core.fields import Fields, folded
 from experts.core.inputs import text_of
+from experts.core.parsing.fields import Fields, folded
 from experts.core.types import Input, as_name
 from fuser.arrays import Array, Bools, Floats, Ints, minimise
 from fuser.tasks.base import Outputs
+from fuser.tasks.features.signals import SIGNALS, Scales
 from fuser.tasks.field_evidence import FieldEvidence
 from fuser.tasks.parts import PartsTask, by_part
-from fuser.tasks.signals import SIGNALS, Scales
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -15,11 +15,11 @@ from experts.core.types import Input
 from fuser.arrays import Array, Floats, Ints, minimise, pick
 from fuser.evidence import Evidence
 from fuser.tasks.base import Outputs
-from fuser.tasks.cues import NO_CUES, Cues
-from fuser.tasks.embeddings import Projection
-from fuser.tasks.key_terms import KeyTerms
-from fuser.tasks.signals import SIGNALS, Scales
-from fuser.tasks.similarity import likenesses
+from fuser.tasks.features.cues import NO_CUES, Cues
+from fuser.tasks.features.embeddings import Projection
+from fuser.tasks.features.key_terms import KeyTerms
+from fuser.tasks.features.signals import SIGNALS, Scales
+from fuser.tasks.features.similarity import likenesses
 
 if TYPE_CHECKING:
     from torch import Tensor

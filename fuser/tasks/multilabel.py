@@ -19,9 +19,9 @@ from fuser.arrays import Array, Bools, Floats, minimise
 from fuser.evidence import Evidence
 from fuser.tasks.base import Outputs
 from fuser.tasks.classification import MAX_LABELS_KEPT
+from fuser.tasks.features.signals import SIGNALS, Scales
 from fuser.tasks.jaccard import best_set, expected_jaccard, jaccard
 from fuser.tasks.parts import PartsTask, by_part
-from fuser.tasks.signals import SIGNALS, Scales
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,7 +14,7 @@ from experts.core.types import Input
 from fuser.arrays import Array, Floats, minimise
 from fuser.evidence import Evidence
 from fuser.tasks.base import Outputs
-from fuser.tasks.signals import SIGNALS, Scales
+from fuser.tasks.features.signals import SIGNALS, Scales
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input
 from fuser.arrays import Floats
 from fuser.evidence import Evidence

@@ -7,9 +7,9 @@ import pytest
 from scipy.sparse import random_array
 from sklearn.linear_model import Ridge
 
-from benchmarks.quality.baselines import cascades, router, simple
-from benchmarks.quality.intervals import Bootstrap
-from benchmarks.quality.split import Split, in_every_order
+from benchmarks.quality.contest.baselines import cascades, router, simple
+from benchmarks.quality.contest.intervals import Bootstrap
+from benchmarks.quality.contest.split import Split, in_every_order
 from experts.core.samples import Sample, samples_of
 from foe_service.data.records import Record
 

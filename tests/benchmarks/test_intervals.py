@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.quality.intervals import Bootstrap, Result, interval
+from benchmarks.quality.contest.intervals import Bootstrap, Result, interval
+from benchmarks.quality.contest.methods import Method, frontier
 from benchmarks.quality.matching import share_to_match
-from benchmarks.quality.methods import Method, frontier
 from benchmarks.quality.targets import verdict
 
 

@@ -18,7 +18,7 @@ import yaml
 from psycopg import sql
 
 from foe_service.monitoring.auditor import FINISH_WITHIN_S
-from foe_service.rest.server import DRAIN_S
+from foe_service.rest.asgi.server import DRAIN_S
 from foe_service.store.writer import CLOSE_WITHIN_S
 from tests.support.deployed import DEPLOY, free_ports, raise_alarm, samples_in, small_demo
 from tests.support.gateways import rows_in

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from experts.core.answers import canonical
 from experts.core.errors import SetupError
+from experts.core.parsing.answers import canonical
 from experts.core.types import Output
 from foe_service.config.settings import Settings
 from tests.support import crowd

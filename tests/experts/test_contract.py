@@ -11,7 +11,7 @@ import transformers
 from fastapi.testclient import TestClient
 
 import foe_service
-from experts.local.classifier import Classifier
+from experts.local.classifiers.classifier import Classifier
 from foe_service.bundle.store import load_bundle
 from foe_service.config.loader import load_config
 from foe_service.core.files import read_json_lines
@@ -20,7 +20,7 @@ from foe_service.pool import monitor
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
-from tests.experts.local.test_classifier import TEXT, save, tokenizer
+from tests.experts.local.classifiers.test_classifier import TEXT, save, tokenizer
 from tests.support.crowd import write_lines
 from tests.support.provider import Said, completion, providing
 from tests.support.servers import Server, eventually

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from frugal.gains import GainModel
-from frugal.knn import OneEdge
+from frugal.forecasters.gains import GainModel
+from frugal.forecasters.knn import OneEdge
 from frugal.limits import Limits
 from frugal.planner import StateEstimate, decide
 

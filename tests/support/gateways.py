@@ -8,9 +8,9 @@ from fastapi.testclient import TestClient
 from foe_service.cli.stored import read_spend
 from foe_service.data.stored import stored_rows
 from foe_service.rest.app import guarded_app
-from foe_service.rest.callers import API_KEY
+from foe_service.rest.asgi.callers import API_KEY
+from foe_service.rest.asgi.middleware import Access
 from foe_service.rest.gateway import Gateway
-from foe_service.rest.middleware import Access
 from foe_service.rest.options import GatewayOptions
 from foe_service.store.address import Address
 

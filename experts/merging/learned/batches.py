@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from experts.core.errors import SetupError
-from experts.core.labels import Labels
+from experts.core.parsing.labels import Labels
 from experts.core.types import Input
-from experts.local.classifier import ImageEncoder, TextEncoder
+from experts.local.classifiers.classifier import ImageEncoder, TextEncoder
 from experts.local.language_model import LanguageModel
 
 _MAX_ROWS = 32

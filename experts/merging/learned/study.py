@@ -13,9 +13,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from experts.core.errors import SetupError
-from experts.local.classifier import ImageEncoder, TextEncoder
+from experts.local.classifiers.classifier import ImageEncoder, TextEncoder
+from experts.local.classifiers.fast_bert import take_shortcuts
 from experts.local.devices import choose_device
-from experts.local.fast_bert import take_shortcuts
 from experts.local.language_model import LanguageModel
 from experts.local.loading import positions
 from experts.merging.job import Job

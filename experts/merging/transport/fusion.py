@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from experts.core.errors import SetupError
-from experts.local.classifier import ImageEncoder, TextEncoder
+from experts.local.classifiers.classifier import ImageEncoder, TextEncoder
 from experts.local.loading import positions
 from experts.merging.job import Job, Method
 from experts.merging.learned.batches import batches, for_classifier

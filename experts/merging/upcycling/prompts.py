@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from experts.core.errors import SetupError
 from experts.core.types import Input
-from experts.local.classifier import TextEncoder
+from experts.local.classifiers.classifier import TextEncoder
 from experts.local.language_model import LanguageModel, Tokens
 from experts.local.loading import positions
 from experts.merging.job import Job

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from experts.core.errors import ExpertError, OutageError, SetupError
-from experts.core.parser import OutputParser
-from experts.core.thinking import AnswerFilter
+from experts.core.parsing.parser import OutputParser
+from experts.core.parsing.thinking import AnswerFilter
 from experts.core.types import HINTS, Expert, Input, Options, Output
 from experts.remote.errors import Refusal
 from experts.remote.http import Endpoint, chunks, whole

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from experts.core.parser import OutputParser
+from experts.core.parsing.parser import OutputParser
 from experts.core.types import Output
 from experts.remote.openai.events import MIN_LOGPROB, Token
 

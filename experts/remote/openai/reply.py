@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from experts.core.answers import spelt_calls
 from experts.core.errors import BusyError
-from experts.core.thinking import CLOSING, OPENING, AnswerFilter, Thinking
+from experts.core.parsing.answers import spelt_calls
+from experts.core.parsing.thinking import CLOSING, OPENING, AnswerFilter, Thinking
 from experts.core.types import THINKING_KEYS, Output
 from experts.remote.errors import error_sent, unexpected
 from experts.remote.openai.events import Event, Message, Token, Usage

@@ -13,11 +13,11 @@ from foe_service.core.errors import InputError
 from foe_service.core.files import write_json_lines
 from foe_service.data.sources import Source
 from foe_service.rest.app import serve
+from foe_service.rest.asgi.middleware import Access
+from foe_service.rest.asgi.server import listen, url_of
 from foe_service.rest.examples import read_examples
 from foe_service.rest.gateway import Gateway
-from foe_service.rest.middleware import Access
 from foe_service.rest.options import GatewayOptions
-from foe_service.rest.server import listen, url_of
 
 log = logging.getLogger(__name__)
 

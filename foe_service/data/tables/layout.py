@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple, Self
 from unicodedata import normalize
 
-from experts.core.fields import Fields
+from experts.core.parsing.fields import Fields
 from experts.core.samples import Sample
 from experts.core.tasks import TaskKind
 from experts.core.types import Output

@@ -12,16 +12,16 @@ from fastapi.responses import StreamingResponse
 
 from experts.core.faults import FLAGGED
 from experts.core.inputs import text_of
+from experts.core.parsing.thinking import Thinking
 from experts.core.prompts import media_in
-from experts.core.thinking import Thinking
 from experts.core.types import Input, Options
 from foe_service.core.inputs import digest
 from foe_service.engine.engine import Engine
 from foe_service.engine.request import Caller
+from foe_service.rest.asgi.problems import chat_error, chat_error_reply
 from foe_service.rest.chat.answer import Answer, Writer
 from foe_service.rest.chat.repeats import RecentFailures
 from foe_service.rest.chat.schema import ChatBody
-from foe_service.rest.problems import chat_error, chat_error_reply
 
 
 @dataclass

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import Body, FastAPI, Request, Response
 
+from foe_service.rest.asgi.problems import chat_error_reply
 from foe_service.rest.chat.answer import Writer
 from foe_service.rest.chat.completion import ChatCompletion
 from foe_service.rest.chat.exchange import Exchange
@@ -15,7 +16,6 @@ from foe_service.rest.chat.responses.reply import ResponseWriter
 from foe_service.rest.chat.responses.schema import STATELESS, ResponsesBody
 from foe_service.rest.chat.schema import MODEL, ChatBody
 from foe_service.rest.gateway import Gateway
-from foe_service.rest.problems import chat_error_reply
 
 TEXT = "A lovely, slow film."
 REFUSED: dict[int | str, dict[str, Any]] = {"4XX": {"description": "Refused, in OpenAI's shape."}}

@@ -11,7 +11,14 @@ import transformers
 
 from experts.core.types import Options, Output
 from foe_service.core.errors import InputError
-from tests.experts.local.test_classifier import MAP, TEXT, save, save_vit, start, tokenizer
+from tests.experts.local.classifiers.test_classifier import (
+    MAP,
+    TEXT,
+    save,
+    save_vit,
+    start,
+    tokenizer,
+)
 from tests.experts.local.test_language_model import TEXTS, Tiny
 from tests.support.servers import PATIENCE_S, Server, eventually
 

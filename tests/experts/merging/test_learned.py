@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 from experts.core.errors import SetupError
-from experts.local.classifier import TextEncoder, load_classifier
+from experts.local.classifiers.classifier import TextEncoder, load_classifier
 from experts.local.language_model import LanguageModel
 from experts.local.wemoe import add_routers, mlp_parameters
 from experts.merging.files.checkpoint import open_checkpoint
@@ -24,7 +24,14 @@ from experts.merging.learned.soup import greedy_soup
 from experts.merging.learned.statistics import fisher_information, grams
 from experts.merging.learned.study import Study
 from foe_service.core.errors import InputError
-from tests.experts.local.test_classifier import TEXT, TINY, WORDS, data_url, start, tokenizer
+from tests.experts.local.classifiers.test_classifier import (
+    TEXT,
+    TINY,
+    WORDS,
+    data_url,
+    start,
+    tokenizer,
+)
 from tests.support.crowd import write_lines
 
 LABELS = ["negative", "positive"]

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from experts.local.classifier import load_classifier
+from experts.local.classifiers.classifier import load_classifier
 from experts.merging.opening import open_lineup
 from experts.merging.recipe import Piece, Recipe
 from foe_service.merge.recipe import read_recipe

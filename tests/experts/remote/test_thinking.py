@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experts.core.thinking import TAGS, AnswerFilter, Thinking
+from experts.core.parsing.thinking import TAGS, AnswerFilter, Thinking
 from experts.core.types import Options
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError

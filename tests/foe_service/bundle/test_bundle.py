@@ -11,7 +11,7 @@ from foe_service.bundle.migrations import MIGRATIONS
 from foe_service.bundle.store import load_bundle, save_bundle
 from foe_service.core import files
 from foe_service.core.errors import InputError
-from frugal.forecasters import FORECASTERS
+from frugal.forecasters.registry import FORECASTERS
 from fuser.selection import SCORERS
 from tests.support import crowd
 from tests.support.manual import ROOT

@@ -1,0 +1,1 @@
+"""What stands around the routes: the server, keys and limits, and errors."""

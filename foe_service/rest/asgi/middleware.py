@@ -1,0 +1,199 @@
+"""What stands before the gateway's routes and a worker's: keys, limits, ids and the access log.
+
+A request is refused as early as can be: by its headers before any of its body is read, and by its
+body before that is parsed. The work for a client that hangs up is cancelled.
+"""
+
+import asyncio
+import hmac
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from experts.core.time_limit import TimeLimit
+from experts.core.types import REQUEST_ID
+from experts.remote.keys import keys_in
+from foe_service.config.keys import UNNAMED
+from foe_service.core.errors import InputError
+from foe_service.core.logs import log_request
+from foe_service.rest import page
+from foe_service.rest.asgi.callers import KEY_NAME, UNUSED_IDS, new_id
+from foe_service.rest.asgi.direct import BODY
+from foe_service.rest.asgi.problems import error_reply
+
+MB = 1_000_000
+MAX_DEPTH = 64
+BODY_WITHIN_S = 30
+HUNG_UP = 499  # as nginx logs it
+PROBES = ("/healthz", "/readyz")
+WATCHED = (*PROBES, "/metrics")
+OPEN = {"/docs", "/openapi.json", *PROBES, *page.FILES}
+
+_ID = re.compile(rb"[\w.:-]{1,128}")
+_NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Who may call a server, and its limits."""
+
+    keys: tuple[bytes, ...] = field(repr=False)
+    max_body_mb: float
+    max_requests: int
+    # A gateway's named keys, which change with its config.
+    named: Callable[[], Mapping[bytes, str]] = field(default=dict, repr=False)
+    is_public: bool = True  # anyone may call if there is no key
+
+    @classmethod
+    def of(cls, variable: str, max_body_mb: float, max_requests: int) -> Self:
+        """With the keys in an environment variable."""
+        return cls(tuple(map(str.encode, keys_in(variable, InputError))), max_body_mb, max_requests)
+
+    def name_of(self, authorization: bytes) -> str | None:
+        """The name of the caller's key, or None if it is not admitted."""
+        if not (named := self.named()) and not self.keys:
+            return UNNAMED if self.is_public else None
+        known = {**dict.fromkeys(self.keys, UNNAMED), **named}
+        scheme, _, given = authorization.partition(b" ")
+        names = [name for key, name in known.items() if hmac.compare_digest(given.strip(), key)]
+        return names[0] if names and scheme.lower() == b"bearer" else None
+
+
+@dataclass
+class Middleware:
+    """Admits or refuses each request, and logs it."""
+
+    app: ASGIApp
+    access: Access
+    observe: Callable[[str, int, float], None] | None = None  # route, status, seconds
+    in_flight: int = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        started, headers = time.monotonic(), dict(scope["headers"])
+        given = headers.get(b"x-request-id", b"")
+        UNUSED_IDS.set(ours := [] if given and _ID.fullmatch(given) else [new_id()])
+        REQUEST_ID.set(ours[0] if ours else given.decode())
+        reply = _Reply(send)
+        try:
+            self._check_headers(scope["path"], headers)
+            await self._serve(scope, receive, reply)
+        except HTTPException as refusal:
+            refused = error_reply(scope, refusal.status_code, refusal.detail, refusal.headers)
+            await refused(scope, receive, reply)
+        except ClientDisconnect:
+            reply.status = HUNG_UP
+        finally:
+            self._report(scope, reply.status, time.monotonic() - started)
+
+    def _check_headers(self, path: str, headers: dict[bytes, bytes]) -> None:
+        KEY_NAME.set(name := self.access.name_of(headers.get(b"authorization", b"")) or "")
+        if path not in OPEN and not name:
+            detail = "send a valid key in the header `Authorization: Bearer KEY`"
+            raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        self._check_size(int(headers.get(b"content-length", 0)))
+        # A busy server is not a dead one, and is most worth watching.
+        if self.in_flight >= self.access.max_requests and path not in WATCHED:
+            detail = f"{self.access.max_requests} requests are in flight, which is the limit"
+            raise HTTPException(429, detail, {"Retry-After": "1"})
+
+    def _check_size(self, size: int) -> None:
+        if size > self.access.max_body_mb * MB:
+            raise HTTPException(
+                413, f"the body is over the limit of {self.access.max_body_mb:g} MB"
+            )
+
+    async def _serve(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
+        if scope["path"] in OPEN:  # their bodies are never read, so a stranger can hold no slot
+            return await self.app(scope, receive, reply)
+        self.in_flight += 1
+        try:
+            with TimeLimit(BODY_WITHIN_S) as patience:
+                scope[BODY] = await self._read(receive)
+                patience.stop_clock()
+                await self._run(scope, receive, reply, patience)
+        except TimeoutError:
+            if not patience.expired:
+                raise
+            if BODY in scope:
+                raise ClientDisconnect from None
+            raise HTTPException(408, f"the body took over {BODY_WITHIN_S} s to arrive") from None
+        finally:
+            self.in_flight -= 1
+
+    async def _read(self, receive: Receive) -> bytes:
+        body, more = bytearray(), True
+        while more:
+            if (message := await receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            self._check_size(len(body))
+        if nests_deeper(whole := bytes(body), MAX_DEPTH):
+            raise HTTPException(400, f"the JSON is nested deeper than the limit of {MAX_DEPTH}")
+        return whole
+
+    async def _run(
+        self, scope: Scope, receive: Receive, reply: "_Reply", patience: TimeLimit
+    ) -> None:
+        """The `patience` runs out when the client hangs up."""
+        unread: list[Message] = [{"type": "http.request", "body": scope[BODY]}]
+
+        async def watch() -> Message:
+            message = await receive()  # a hang-up is all that can follow the body
+            if not reply.over:
+                patience.expire()
+            return message
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await asyncio.shield(hang_up)
+
+        hang_up = asyncio.Task(watch())
+        try:
+            await self.app(scope, replay, reply)
+        finally:
+            if not reply.over:  # or else the server ends it
+                reply.over = True
+                hang_up.cancel()
+
+    def _report(self, scope: Scope, status: int, took_s: float) -> None:
+        # The route, not the path: a caller can put anything in a path.
+        route = getattr(scope.get("route"), "path", "other")
+        if self.observe:
+            self.observe(route, status, took_s)
+        if route not in WATCHED:
+            log_request(REQUEST_ID.get(), route, status, took_s)
+
+
+@dataclass(slots=True)
+class _Reply:
+    """Sends a reply with its request id, and notes its status."""
+
+    send: Send
+    status: int = HUNG_UP
+    over: bool = False
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", REQUEST_ID.get().encode())]
+        else:
+            self.over = not message.get("more_body")
+        await self.send(message)
+
+
+def nests_deeper(body: bytes, limit: int) -> bool:
+    """Whether JSON has more than so many levels, without the recursion of parsing it."""
+    if body.count(b"[") + body.count(b"{") <= limit:
+        return False
+    codes = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    in_string = np.logical_xor.accumulate(codes == ord('"'))
+    return bool(_NESTING[codes[~in_string]].cumsum(dtype=np.int32).max(initial=0) > limit)

@@ -1,0 +1,1 @@
+"""The models that forecast what asking further experts would gain."""

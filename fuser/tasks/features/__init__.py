@@ -1,0 +1,1 @@
+"""The numbers that tasks read off an output, beside its answer."""
