@@ -17,8 +17,8 @@ JSON = {"Content-Type": "application/json"}
 
 
 @pytest.fixture(scope="module")
-def gateway(bundle, config):
-    return Gateway(Runtime(bundle, config), GatewayOptions(no_steer=True))
+def gateway(project, bundle, config):
+    return Gateway(Runtime(bundle, config), GatewayOptions(bundle=project.bundle, no_steer=True))
 
 
 @pytest.fixture(scope="module")
