@@ -24,7 +24,7 @@ from benchmarks.sets import FOE, bundle_folder, measured, records, table
 from foe_service.config.loader import load_config
 from foe_service.core.files import read_json_lines
 
-REQUESTS_A_ROUND, ROUNDS = 3200, 8
+REQUESTS_A_ROUND, ROUNDS = 6400, 8
 REPEATS = 5
 SIZES = (10_000, 1_000_000)
 KEY = "for-the-benchmark"

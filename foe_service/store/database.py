@@ -17,6 +17,7 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from foe_service.core.errors import InputError, StoreError
+from foe_service.core.json_text import json_text
 from foe_service.store import schema
 from foe_service.store.address import Address
 
@@ -111,6 +112,23 @@ class Store:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    """In one statement. PostgreSQL's driver would send one for each row."""
+    if rows and connection.dialect.name == "postgresql":
+        connection.execute(_insert_json(table, tuple(rows[0])), {"rows": json_text(rows)})
+    elif rows:
+        connection.execute(table.insert(), rows)
+
+
+@cache
+def _insert_json(table: sa.Table, columns: tuple[str, ...]) -> sa.Insert:
+    typed = (sa.column(name, table.c[name].type) for name in columns)
+    rows = sa.func.json_to_recordset(sa.cast(sa.bindparam("rows", type_=sa.Text), sa.JSON))
+    return table.insert().from_select(
+        columns, rows.table_valued(*typed).render_derived(with_types=True).select()
+    )
 
 
 def upsert(

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from foe_service.core.errors import StoreError
 from foe_service.store import schema
-from foe_service.store.database import Store, upsert
+from foe_service.store.database import Store, insert, upsert
 from foe_service.store.events import add_event
 from foe_service.store.totals import Amounts, Total, Transaction
 
@@ -159,8 +159,7 @@ class Writer:
             transaction = Transaction(connection)
             if self._is_new(transaction, batch):
                 transaction.amounts |= batch.amounts
-                if batch.requests:
-                    connection.execute(schema.requests.insert(), batch.requests)
+                insert(connection, schema.requests, batch.requests)
                 for change in batch.changes:
                     change(transaction)
                 if batch.lost:
