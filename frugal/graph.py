@@ -7,8 +7,9 @@ with S. Every order of a set has the same length, so the shortest path is found 
 weighted costs of each set, adding its loss, and taking the least.
 """
 
+from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 SINK = "answer"
 
 
-class Graph(NamedTuple):
+@dataclass(slots=True)
+class Graph:
     """The sets of experts that are searched, and the loss expected of each."""
 
     members: Ints  # [rows, width]: the experts that survived pruning
@@ -43,7 +45,8 @@ class Graph(NamedTuple):
         A node is closed if it has anyone but `candidates`, or reserves more than the money left.
         So is the empty one, where there is nothing to answer from.
         """
-        return _search(*self, weighted_costs, answerable, candidates, reserve, money_left)
+        terms = weighted_costs, answerable, candidates, reserve, money_left
+        return _search(self.members, self.nodes, self.loss, *terms)
 
     def to_networkx(self, row: int, weighted_costs: Floats) -> "nx.DiGraph":
         """One row's graph, edge by edge. Nodes are frozensets of experts."""

@@ -1,20 +1,23 @@
 """Which calls a request may make: within its money and its time, and never without a fallback."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from fuser.arrays import Bools, Floats, Ints, pick
 
 
-class CapPrices(NamedTuple):
+@dataclass(slots=True)
+class CapPrices:
     """The prices at each level of the token caps. Level 0 is the price without one."""
 
     price: Floats  # [rows, experts, levels]; inf for a level that is not on offer
     reserve: Floats  # [rows, experts, levels]
 
 
-class Limits(NamedTuple):
+@dataclass(slots=True)
+class Limits:
     """Everything about each row's request but the outputs."""
 
     cost_weight: Floats  # [rows]: the loss that one unit of money is worth, or EVERYONE
@@ -47,7 +50,7 @@ class Limits(NamedTuple):
         if self.cut is None:
             return self
         stranded = ~answerable & ~self.affordable.any(1)
-        return self._replace(unasked=self.unasked | self.cut & stranded[:, None])
+        return replace(self, unasked=self.unasked | self.cut & stranded[:, None])
 
     def offers(self, caps: CapPrices, answerable: Bools) -> tuple[Bools, Floats]:
         """[rows, experts, levels]: the calls that may be made, and the money that each ties up.

@@ -6,8 +6,8 @@ and limits over the forecast and takes the first step of the shortest path.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, Self
+from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -24,7 +24,8 @@ PLANNED = -1  # in place of a first expert
 _ALL_PLANNED = np.zeros(0, int)
 
 
-class Steps(NamedTuple):
+@dataclass(slots=True)
+class Steps:
     """Whom each row asks now, and the graph that says why."""
 
     ask: Bools  # [rows, experts]; nobody means stop
@@ -86,7 +87,8 @@ class Forecaster(Protocol):
     def forecast(self, fuser: Fuser, evidence: Evidence, belief: Floats) -> Forecast: ...
 
 
-class StateEstimate(NamedTuple):
+@dataclass(slots=True)
+class StateEstimate:
     """What the fuser believes and the forecaster expects, before any price is known."""
 
     belief: Floats  # [rows, width]
@@ -133,7 +135,8 @@ def decide(state: StateEstimate, limits: Limits) -> Steps:
     if limits.latency_ms is not None and limits.time_left_ms is not None:
         ask |= path & cannot_wait(limits.latency_ms, ask.argmax(1), limits.time_left_ms)
     first_expert = _ALL_PLANNED if limits.first_expert is None else limits.first_expert
-    _overrule(ask, first_expert, limits.cost_weight, state.answerable, *bounds)
+    if len(first_expert) or EVERYONE in limits.cost_weight.tolist():
+        _overrule(ask, first_expert, limits.cost_weight, state.answerable, *bounds)
     if state.roster.samples:
         earliest = ask.nonzero()[0], state.roster.earliest(ask, candidates)
         levels[earliest], ask = levels[ask], np.zeros_like(ask)
@@ -185,4 +188,4 @@ def _settle_caps(
     )
     forecast, levels = state.forecast.under_best_caps(np.where(offered, weighted_costs, np.inf))
     chosen = *np.indices(levels.shape), levels
-    return forecast, levels, limits._replace(price=caps.price[chosen], reserve=reserve[chosen])
+    return forecast, levels, replace(limits, price=caps.price[chosen], reserve=reserve[chosen])

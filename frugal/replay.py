@@ -1,7 +1,7 @@
 """Running the planner over recorded outputs, at many cost weights at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -119,9 +119,9 @@ def _replay(
         prices = reserves = rows.capped[0][row[going]] if rows.capped else price[:, :, None]
         if max_cost is not None and rows.reserves is not None:
             reserves = rows.reserves[row[going]]
-            limits = limits._replace(reserve=reserves[:, :, 0], money_left=max_cost - cost[going])
+            limits = replace(limits, reserve=reserves[:, :, 0], money_left=max_cost - cost[going])
         if rows.capped:
-            limits = limits._replace(caps=CapPrices(prices, reserves), cut=cut[going])
+            limits = replace(limits, caps=CapPrices(prices, reserves), cut=cut[going])
         steps = decide(own := estimate.take(shared), limits)
         confidence[going] = np.minimum(confidence[going], prospects(own, steps))
         ask, is_cut = steps.ask, steps.ask & examples.cut(row[going], steps.levels)

@@ -6,7 +6,6 @@ read any of the three.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -16,7 +15,7 @@ from fuser.roster import PLAIN, Roster
 from fuser.tally import NO_CAPS, Tally, any_in_row, count_votes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evidence:
     """The outputs seen so far, for a batch of rows."""
 
@@ -29,6 +28,9 @@ class Evidence:
     answers_are_outputs: bool = False  # answer j is expert j's output, and is hidden with it
     roster: Roster = PLAIN
     cut: Bools | None = None  # [rows, experts]: who was cut off by a lowered cap; None for nobody
+
+    def __post_init__(self) -> None:
+        self._tally: Tally | None = None
 
     def __len__(self) -> int:
         return len(self.seen)
@@ -86,13 +88,16 @@ class Evidence:
     def without_input_features(self) -> Self:
         return replace(self, input_features=self.input_features[:, :0])
 
-    @cached_property
+    @property
     def tally(self) -> Tally:
-        roster, cut = self.roster, NO_CAPS
-        if roster.token_caps:
-            cut = np.zeros_like(self.seen) if self.cut is None else self.cut
-        said = self.seen, self.answers, self.weights, self.signals, cut
-        return count_votes(*said, roster.owners, self.input_features, self.width)
+        """Counted once. `cached_property` would take a lock that all threads share."""
+        if self._tally is None:
+            roster, cut = self.roster, NO_CAPS
+            if roster.token_caps:
+                cut = np.zeros_like(self.seen) if self.cut is None else self.cut
+            said = self.seen, self.answers, self.weights, self.signals, cut
+            self._tally = count_votes(*said, roster.owners, self.input_features, self.width)
+        return self._tally
 
     @property
     def support(self) -> Floats:

@@ -29,7 +29,7 @@ from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
 engine = Engine(Runtime(load_bundle(bundle)))
 async def answer(row, policy):
-    return (await engine.predict_record(row, policy)).prediction().to_json()
+    return (await engine.predict_record(row, policy)).to_json()
 """
 # For each line that it reads, it answers the next rows one at a time, and prints what that took.
 TIMER = """

@@ -96,9 +96,7 @@ def time_requests(bundle: Bundle, rows: list[Record], budget: float) -> tuple[fl
 
     async def timed() -> tuple[float, float]:
         started = time.perf_counter()
-        replies = [
-            (await engine.predict_record(row, policy)).prediction().to_json() for row in rows
-        ]
+        replies = [(await engine.predict_record(row, policy)).to_json() for row in rows]
         elapsed_ms = (time.perf_counter() - started) * 1000
         return elapsed_ms / len(rows), statistics.fmean(len(r["queried"]) for r in replies)
 

@@ -1,6 +1,6 @@
 """What the planner loses by searching a shortlist of experts and not the whole graph."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,10 @@ HEADER = ["Set", "Experts", "States", "Shortest path found", "Mean excess", "Lar
 class WholeGraph(GainModel):
     """The same forecast, with nobody pruned."""
 
+    @classmethod
+    def like(cls, model: GainModel) -> "WholeGraph":
+        return cls(*(getattr(model, part.name) for part in fields(model)))
+
     def graph(self, candidates: Bools, weighted_costs: Floats, size: int = 0) -> Graph:
         return super().graph(candidates, weighted_costs, max(int(candidates.sum(1).max()), 1))
 
@@ -33,7 +37,7 @@ class Unpruned(Lookahead):
     """The same network, searched over every subset."""
 
     def forecast(self, *given) -> WholeGraph:
-        return WholeGraph(*super().forecast(*given))
+        return WholeGraph.like(super().forecast(*given))
 
 
 def run(data: Path) -> str:
@@ -81,7 +85,7 @@ def excesses(planner: Planner, row: Priced, cost_weight: float) -> list[float]:
         state = planner.look(row.examples.evidence.take(slice(None), asked))
         steps = decide(state, Limits(np.array([cost_weight]), unasked, row.price, row.price))
         edges = cost_weight * row.price
-        graph = WholeGraph(*state.forecast).graph(unasked, edges)
+        graph = WholeGraph.like(state.forecast).graph(unasked, edges)
         graph.loss[~state.answerable, 0] = np.inf  # with no output yet, it cannot stop
         shortest, _ = graph.solve_exactly(0, edges[:, graph.members[0]])
         assert steps.lengths.min() >= shortest - 1e-9

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -24,9 +24,14 @@ class Ticket:
     started: float | None = None  # when it was handed to the expert, while it is in flight
     queued: bool = False  # the expert holds it in a queue, and has run none of it
     timeout_s: float = math.inf
+    left_queue: float = -math.inf  # when it got a slot of the expert's own; its time counts anew
+    is_barred: Callable[[], bool] = bool  # by something that has happened since it was handed over
 
     def cancel(self) -> None:
         self.start_by = -math.inf
+
+    def may_start(self) -> bool:
+        return time.monotonic() < self.start_by and not self.is_barred()
 
     @property
     def patience_s(self) -> float:
@@ -53,7 +58,7 @@ async def ask_within(
     token, watch = _TICKET.set(ticket), None
     ticket.queued = False
     try:
-        with TimeLimit(ticket.timeout_s) as limit:
+        with TimeLimit(ticket.timeout_s, lambda: ticket.left_queue) as limit:
             if patience_s < ticket.timeout_s:
                 watch = asyncio.get_running_loop().call_later(
                     patience_s, lambda: limit.expire() if ticket.queued else None

@@ -18,6 +18,7 @@ from threading import Thread
 from typing import Any, TypeVar
 
 from experts.core.calls import Ticket, current_ticket
+from experts.core.errors import NotRunError
 
 T = TypeVar("T")
 
@@ -116,11 +117,18 @@ def _work(jobs: Jobs) -> None:
 
 
 def _run(job: _Job) -> None:
-    if work := job.claim():
-        job.ticket.queued, job.started = False, time.monotonic()
+    if not job.ticket.may_start():
+        _report(job, None, NotRunError("it was called off in the expert's queue"))
+    elif work := job.claim():
+        job.ticket.left_queue = job.started = time.monotonic()
+        job.ticket.queued = False
         outcome, job.done = _outcome(work), True
-        with suppress(RuntimeError):  # its loop has closed
-            job.future.get_loop().call_soon_threadsafe(_settle, job.future, *outcome)
+        _report(job, *outcome)
+
+
+def _report(job: _Job, result: Any, error: BaseException | None) -> None:
+    with suppress(RuntimeError):  # its loop has closed
+        job.future.get_loop().call_soon_threadsafe(_settle, job.future, result, error)
 
 
 def _outcome(work: Callable[[], T]) -> tuple[T | None, BaseException | None]:

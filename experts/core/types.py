@@ -242,7 +242,7 @@ class Options:
 class Expert(Protocol):
     """One model, as all callers see it."""
 
-    slots: int | None = None  # how many calls it can run at once, if it has a limit of its own
+    slots: int | None = None  # how many calls it runs at once, if it queues the rest itself
 
     @property
     def alive(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from experts.core.calls import current_ticket
-from experts.core.errors import ExpertError
+from experts.core.errors import ExpertError, NotRunError
 from experts.core.faults import read_exception
 from experts.core.threads import Threads
 from experts.core.types import Expert, Input, Options, Output
@@ -53,6 +53,8 @@ class FunctionExpert(Expert):
             results = await threads.run(call, current_ticket().timeout_s) if threads else call()
             if not isinstance(results, list) and inspect.isawaitable(results):
                 results = await results
+        except NotRunError:
+            raise
         except (Exception, SystemExit) as error:
             raise read_exception(error) from error
         if hasattr(results, "tolist"):  # an array, a tensor or a column

@@ -18,9 +18,12 @@ MAX_CACHED = 1024
 
 
 def plan(planner: Planner, requests: Sequence[Request]) -> list[Decision]:
-    outputs, inputs = [r.outputs for r in requests], [r.input for r in requests]
-    input_features = _stacked([r.input_features for r in requests])
-    evidence = planner.fuser.task.encode(outputs, input_features, inputs)
+    outputs, inputs, input_features = [], [], []
+    for request in requests:
+        outputs.append(request.outputs)
+        inputs.append(request.input)
+        input_features.append(request.input_features)
+    evidence = planner.fuser.task.encode(outputs, _stacked(input_features), inputs)
     limits, roster = _limits(requests), requests[0].resolver.bundle.roster
     if roster.samples or roster.token_caps:
         evidence = replace(evidence, roster=roster, cut=limits.cut)
@@ -53,30 +56,31 @@ def _abstains(requests: Sequence[Request], state: StateEstimate, steps: Steps) -
 
 
 def _limits(requests: Sequence[Request]) -> Limits:
-    terms = [
-        (r.point.cost_weight, r.point.first_expert, r.unasked, r.prices, r.estimate.reserves)
-        for r in requests
-    ]
-    weights, firsts, unasked, prices, reserves = zip(*terms, strict=True)
-    money = [r.money_left for r in requests]
-    price, reserve, latency_ms, time_left_ms = _stacked(prices), _stacked(reserves), None, None
-    if any(r.latency_ms is not None for r in requests):
-        instant = np.zeros(len(requests[0].unasked))
-        latency_ms = np.array([instant if r.latency_ms is None else r.latency_ms for r in requests])
-        time_left_ms = np.array([r.time_left_ms for r in requests])
-    has_caps = price.shape[2] > 1
-    return Limits(
-        cost_weight=np.array(weights, float),
-        unasked=_stacked(unasked),
-        price=price[:, :, 0],
-        reserve=reserve[:, :, 0],
-        money_left=np.array(money) if min(money) < math.inf else None,
-        latency_ms=latency_ms,
-        time_left_ms=time_left_ms,
-        first_expert=np.array(firsts) if max(firsts) > PLANNED else None,
-        caps=CapPrices(price, reserve) if has_caps else None,
-        cut=np.array([r.cut for r in requests]) if has_caps else None,
-    )
+    weights, firsts, unasked, prices, reserves, money = [], [], [], [], [], []
+    is_timed = False
+    for request in requests:
+        weights.append(request.point.cost_weight)
+        first = request.point.first_expert
+        firsts.append(first if first != PLANNED and request.unasked[first] else PLANNED)
+        unasked.append(request.unasked)
+        prices.append(request.prices)
+        reserves.append(request.estimate.reserves)
+        money.append(request.money_left)
+        is_timed |= request.latency_ms is not None
+    price, reserve = _stacked(prices), _stacked(reserves)
+    limits = Limits(np.array(weights, float), _stacked(unasked), price[..., 0], reserve[..., 0])
+    if min(money) < math.inf:
+        limits.money_left = np.array(money)
+    if max(firsts) > PLANNED:
+        limits.first_expert = np.array(firsts)
+    if is_timed:
+        instant = np.zeros(len(unasked[0]))
+        latencies = [instant if r.latency_ms is None else r.latency_ms for r in requests]
+        limits.latency_ms = np.array(latencies)
+        limits.time_left_ms = np.array([r.time_left_ms for r in requests])
+    if price.shape[2] > 1:
+        limits.caps, limits.cut = CapPrices(price, reserve), np.array([r.cut for r in requests])
+    return limits
 
 
 def _stacked(rows: Sequence[Array]) -> Array:

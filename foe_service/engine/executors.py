@@ -103,7 +103,7 @@ class ReplayExecutor:
     clock_ms: float = 0.0
 
     def available(self) -> Bools:
-        return np.array([name in self.outputs for name in self.bundle.columns], bool)
+        return np.fromiter(map(self.outputs.__contains__, self.bundle.columns), bool)
 
     def latency_ms(self) -> Floats:
         return np.array([expert.latency_ms or 0.0 for expert in self.bundle.profiles])

@@ -1,9 +1,8 @@
 """One request on its way through the loop, and where it ends."""
 
 import math
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,8 @@ from fuser.arrays import Bools, Floats
 USAGE = ("input_tokens", "output_tokens", "cached_input_tokens", "cost", "latency_ms")
 
 
-class Attempt(NamedTuple):
+@dataclass(slots=True)
+class Attempt:
     """One try at asking an expert."""
 
     expert: int  # its position in the bundle
@@ -41,14 +41,15 @@ class Attempt(NamedTuple):
         ):
             return self
         usage = {name: getattr(output, name) for name in USAGE}
-        return self._replace(output=Output(text="", truncated=True, **usage), cut=True)
+        return replace(self, output=Output(text="", truncated=True, **usage), cut=True)
 
     @property
     def failed(self) -> bool:
         return self.output is None or not self.output.usable
 
 
-class Decision(NamedTuple):
+@dataclass(slots=True)
+class Decision:
     """What the planner said at one step."""
 
     ask: dict[int, int]  # each expert, and the level of its token cap
@@ -58,7 +59,8 @@ class Decision(NamedTuple):
     final: bool  # the one expert to be asked gives the answer, whatever it says
 
 
-class Caller(NamedTuple):
+@dataclass(slots=True)
+class Caller:
     """Who has sent a request to a gateway, and when."""
 
     request_id: str
@@ -146,13 +148,14 @@ class Request:
                 self.failures.append(attempt)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Result:
     """Where the loop ended."""
 
     request: Request
     decision: Decision
     bad_input: str | None = None  # why nobody answered, if that was the input's fault
+    _answer: dict[str, Any] | None = field(default=None, init=False)
 
     @property
     def answered(self) -> bool:
@@ -173,6 +176,8 @@ class Result:
     @property
     def lapses(self) -> list[str]:
         """Who gave no answer for a reason that the caller can act on, and that reason."""
+        if not self.request.failures and self.decision.stop != "no_answer":
+            return []
         names = self.request.resolver.bundle.columns
         said = [(names[a.expert], a.output) for a in self.request.failures if not a.cut]
         lapses = [f"{name} gave no answer: {o.lapse}" for name, o in said if o and o.lapse]
@@ -186,19 +191,33 @@ class Result:
     def why_unanswered(self) -> str:
         return "; ".join([NO_ANSWER, *self.lapses])
 
-    @cached_property
+    @property
     def answer(self) -> dict[str, Any]:
         """As fields of a prediction."""
         if self.abstained or not self.answered:
             return {"output": None, "confidence": None}
-        bundle = self.request.resolver.bundle
-        return bundle.task.answer(self.decision.belief, self.request.outputs, bundle.columns)
+        if self._answer is None:
+            bundle, outputs = self.request.resolver.bundle, self.request.outputs
+            self._answer = bundle.task.answer(self.decision.belief, outputs, bundle.columns)
+        return self._answer
 
     def prediction(self) -> Prediction:
+        return Prediction(**self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields of its prediction, which a server sends without building one."""
         request, bundle = self.request, self.request.resolver.bundle
-        names, fields = bundle.columns, dict(self.answer)
-        if request.caller:
-            fields |= {"request_id": request.caller.request_id, "bundle": bundle.checksum}
+        names, answer = bundle.columns, self.answer
+        fields = {
+            "id": request.id,
+            "output": answer["output"],
+            "confidence": answer["confidence"],
+            "cost": self.cost,
+            "queried": [names[a.expert] for a in request.attempts if a.ran],
+            "failed": [names[a.expert] for a in request.failures],
+            "stop": self.decision.stop,
+            **answer,
+        }
         if cut := [names[k] for k, output in request.outputs.items() if output.input_truncated]:
             fields["input_truncated"] = cut
         if caps := {
@@ -209,11 +228,6 @@ class Result:
             fields["note"] = note
         if request.policy.explain:
             fields["explain"] = request.steps
-        return Prediction(
-            id=request.id,
-            cost=self.cost,
-            queried=[names[a.expert] for a in request.attempts if a.ran],
-            failed=[names[a.expert] for a in request.failures],
-            stop=self.decision.stop,
-            **fields,
-        )
+        if request.caller:
+            fields |= {"request_id": request.caller.request_id, "bundle": bundle.checksum}
+        return fields

@@ -61,7 +61,7 @@ class CallRound:
             )
             self.failures.append(Failure(replica_set, outcome, receipt.started))
             if not (outcome.unread and receipt.retried):
-                self._attempts[expert].append(attempt._replace(ran=not outcome.unread))
+                self._attempts[expert].append(replace(attempt, ran=not outcome.unread))
 
     def close(self) -> list[Attempt]:
         """Every attempt so far. Calls that are running are charged, and none starts later."""

@@ -97,7 +97,7 @@ async def paid_attempts(
         account.spent -= reserved
         if (started := ticket.started) is None:
             return
-        ticket.started, now = None, time.monotonic()
+        started, ticket.started, now = max(started, ticket.left_queue), None, time.monotonic()
         costs = [c.meter.charge(o, c.size) for c, o in zip(calls, outcomes, strict=True)]
         account.spent += sum(costs)
         if account.limit:

@@ -190,7 +190,6 @@ def start_replicas(config: Config, name: str) -> list[Expert]:
 
 
 def _replica(name: str, spec: Spec, expert: Expert) -> Replica:
-    # A call that waited for a thread instead would use up its time limit there.
     slots = spec.concurrency or expert.slots or CONCURRENCY
     return Replica(expert, Health(name, spec.breaker_failures, spec.breaker_wait_s), slots)
 

@@ -36,7 +36,8 @@ class Replica:
         return self._taken + len(self._waiting)
 
     def take_slot(self) -> bool:
-        if is_free := self._taken < self.slots:
+        """An expert with slots of its own takes every call, and so never waits for the next."""
+        if is_free := self._taken < self.slots or self.expert.slots is not None:
             self._taken += 1
         return is_free
 
@@ -71,13 +72,18 @@ class Replica:
         silence counts as a failure too.
         """
         self._in_flight.append(started := time.monotonic())
+        health = self.health
+        if ticket.heeds_breakers and self.expert.slots:
+            was_down = health.is_down  # so this is a trial call
+            ticket.is_barred = lambda: health.is_down and not was_down
         try:
             return await ask_within(self.expert, inputs, options, ticket, ticket.start_by - started)
         except ExpertError as error:
             return error
         except asyncio.CancelledError:
-            if time.monotonic() - max(started, self.health.answered_at) > stall_s:
-                self.health.note_failure(LateError("it has stalled"))
+            silent_s = time.monotonic() - max(started, ticket.left_queue, health.answered_at)
+            if silent_s > stall_s and not (ticket.queued and self.expert.slots):
+                health.note_failure(LateError("it has stalled"))
             raise
         finally:
             self._in_flight.remove(started)

@@ -89,12 +89,12 @@ def create_app(gateway: Gateway) -> FastAPI:
         item, caller = check_input(body.input), gateway.caller()
         result = await gateway.engine.predict(item, body.policy(), body.id, caller=caller)
         if result.bad_input:
-            return problem_reply(422, result.bad_input, None, **result.prediction().to_json())
+            return problem_reply(422, result.bad_input, None, **result.to_json())
         if not result.answered:
             return problem_reply(
-                503, result.why_unanswered, {"Retry-After": "2"}, **result.prediction().to_json()
+                503, result.why_unanswered, {"Retry-After": "2"}, **result.to_json()
             )
-        return _reply(result.prediction().to_json())
+        return _reply(result.to_json())
 
     @app.post("/v1/predict/batch", response_model=Predictions, responses=REFUSED)
     async def predict_batch(body: Annotated[BatchBody, for_batch]) -> Response:
@@ -141,7 +141,7 @@ def create_app(gateway: Gateway) -> FastAPI:
             engine.bundle.columns[expert]: result.request.estimate.token_cap(expert, level)
             for expert, level in result.decision.ask.items()
         }
-        reply = result.prediction().to_json() | {"next": list(ask)}
+        reply = result.to_json() | {"next": list(ask)}
         if body.token_caps is not None:
             caps = {name: cap for name, cap in {**body.token_caps, **ask}.items() if cap}
             reply["token_caps"] = caps

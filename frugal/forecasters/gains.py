@@ -9,7 +9,8 @@ of the expected loss. With a low threshold, experts stand in for each other; wit
 only help together. Each tighter token cap keeps a share of the expert's effect.
 """
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy.special import expit
@@ -23,7 +24,8 @@ SHORTLIST = 5  # experts whose every subset is searched at each step
 KEPT_AT_FIRST = 2  # the logit of the share of an effect that a cap keeps, before training
 
 
-class GainModel(NamedTuple):
+@dataclass(slots=True)
+class GainModel:
     """A forecast of how much each set of experts would lower the expected loss."""
 
     expected_loss: Floats  # [rows]
@@ -55,20 +57,25 @@ class GainModel(NamedTuple):
         effect = self.effect[:, :, None] * (1 if self.kept is None else self.kept)
         left = np.vecdot(expit(self.threshold[:, None, None] - effect), self.scale[:, None, None])
         levels = (left + weighted_costs[:, :, : left.shape[2]]).argmin(2)
-        return self._replace(effect=effect[*np.indices(levels.shape), levels], kept=None), levels
+        return replace(self, effect=effect[*np.indices(levels.shape), levels], kept=None), levels
 
     def graph(self, candidates: Bools, weighted_costs: Floats, size: int = SHORTLIST) -> Graph:
         """Of every subset of the `size` experts who are most worth asking."""
         size = min(size, candidates.shape[1])
-        nodes, terms = subsets(size, size), (self.scale, self.threshold, self.effect)
-        places = self.roster.places(candidates)
-        members = _shortlist(*terms, places, candidates, weighted_costs, size)
-        return Graph(members, nodes, _losses(self.expected_loss, *terms, members, nodes))
+        nodes, places = subsets(size, size), self.roster.places(candidates)
+        terms = self.expected_loss, self.scale, self.threshold, self.effect
+        members, losses = _prune(*terms, places, candidates, weighted_costs, nodes)
+        return Graph(members, nodes, losses)
 
 
 @compiled
 def _sigmoid(logit: float) -> float:
     return 1 / (1 + np.exp(-logit))
+
+
+@compiled
+def _softplus(logit: float) -> float:
+    return max(logit, 0.0) + np.log(1 + np.exp(-abs(float(logit))))
 
 
 @compiled
@@ -80,8 +87,24 @@ def _terms(outputs: Floats, expected_loss: Floats, levels: int) -> tuple[Floats,
         scale[row, term] = _sigmoid(outputs[row, 0, term]) * (expected_loss[row] + 1e-4) * 2 / terms
         threshold[row, term] = outputs[row, 1, term]
         for expert in range(experts):
-            effect[row, expert, term] = np.logaddexp(0.0, outputs[row, 2 + expert * levels, term])
+            effect[row, expert, term] = _softplus(outputs[row, 2 + expert * levels, term])
     return scale, threshold, effect
+
+
+@compiled
+def _prune(
+    expected_loss: Floats,
+    scale: Floats,
+    threshold: Floats,
+    effect: Floats,
+    places: Ints,
+    candidates: Bools,
+    weighted_costs: Floats,
+    nodes: Floats,
+) -> tuple[Ints, Floats]:
+    size = nodes.shape[1]
+    members = _shortlist(scale, threshold, effect, places, candidates, weighted_costs, size)
+    return members, _losses(expected_loss, scale, threshold, effect, members, nodes)
 
 
 @compiled
@@ -133,14 +156,18 @@ def _losses(
     nodes: Floats,
 ) -> Floats:
     """[rows, nodes]: the loss that is expected after each set."""
-    losses = np.zeros((len(members), len(nodes)))
+    losses, factors = np.zeros((len(members), len(nodes))), np.empty(nodes.shape[1])
     for row in range(len(members)):
-        for node in range(len(nodes)):
-            for term in range(scale.shape[1]):
-                left = threshold[row, term]
-                for place in range(nodes.shape[1]):
-                    left -= nodes[node, place] * effect[row, members[row, place], term]
-                losses[row, node] += scale[row, term] * _sigmoid(left)
+        for term in range(scale.shape[1]):
+            # Effects add up in the logit, so each multiplies the odds that the term is removed.
+            at_first = np.exp(-min(threshold[row, term], 500.0))
+            for place in range(len(factors)):
+                factors[place] = np.exp(effect[row, members[row, place], term])
+            for node in range(len(nodes)):
+                odds = at_first
+                for place in range(len(factors)):
+                    odds *= factors[place] if nodes[node, place] else 1.0
+                losses[row, node] += scale[row, term] / (1 + odds)
         beyond_help = expected_loss[row] - losses[row, 0]
         for node in range(len(nodes)):
             losses[row, node] += beyond_help

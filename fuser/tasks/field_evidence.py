@@ -10,7 +10,7 @@ from fuser.arrays import Bools, Floats, Ints
 from fuser.evidence import Evidence
 
 
-@dataclass(frozen=True)
+@dataclass
 class FieldEvidence(Evidence):
     """An expert backs one slot of each field, with a weight of 1, or of 0 if it has no say."""
 

@@ -69,6 +69,7 @@ def run_app(
         log_config=None,
         log_level="warning",
         access_log=False,
+        server_header=False,
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=DRAIN_S,
     )

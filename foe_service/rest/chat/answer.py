@@ -21,7 +21,7 @@ class Answer:
 
     @cached_property
     def _fields(self) -> dict[str, Any]:
-        return self.result.prediction().to_json()
+        return self.result.to_json()
 
     @property
     def foe(self) -> dict[str, Any]:

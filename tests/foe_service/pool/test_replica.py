@@ -1,5 +1,6 @@
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,10 @@ from foe_service.pool.replica import Replica
 
 @pytest.mark.parametrize("seed", range(20))
 def test_slots_go_in_order_and_none_is_lost_whoever_gives_up(seed):
-    rng, replica = random.Random(seed), Replica(None, Health("a", 3, 1), slots=3)
+    rng, replica = (
+        random.Random(seed),
+        Replica(SimpleNamespace(slots=None), Health("a", 3, 1), slots=3),
+    )
     running, admitted, most = set(), [], 0
 
     async def call(number):
