@@ -61,7 +61,7 @@ class Engine:
             await self._warm_up()
         executor = LiveExecutor(self.bundle, self.runtime.pool, item, self.monitor is not None)
         request, steering = await self._admit(executor, policy, id, options)
-        request.caller, request.limit, result = caller, caller and caller.limit, None
+        request.caller, request.limit, result = caller, caller.limit if caller else None, None
         try:
             with steered(request, steering):
                 result = await self._answer(request, executor)

@@ -16,7 +16,7 @@ from foe_service.pool.pool import start_pool
 
 CONFIG = """
 task: classify
-labels: [a]
+labels: [a, b]
 experts:
   one:
     kind: python
