@@ -135,8 +135,7 @@ def decide(state: StateEstimate, limits: Limits) -> Steps:
     if limits.latency_ms is not None and limits.time_left_ms is not None:
         ask |= path & cannot_wait(limits.latency_ms, ask.argmax(1), limits.time_left_ms)
     first_expert = _ALL_PLANNED if limits.first_expert is None else limits.first_expert
-    if len(first_expert) or EVERYONE in limits.cost_weight.tolist():
-        _overrule(ask, first_expert, limits.cost_weight, state.answerable, *bounds)
+    _overrule(ask, first_expert, limits.cost_weight, state.answerable, *bounds)
     if state.roster.samples:
         earliest = ask.nonzero()[0], state.roster.earliest(ask, candidates)
         levels[earliest], ask = levels[ask], np.zeros_like(ask)
