@@ -242,7 +242,8 @@ class Options:
 class Expert(Protocol):
     """One model, as all callers see it."""
 
-    slots: int | None = None  # how many calls it runs at once, if it queues the rest itself
+    slots: int | None = None  # how many calls it can run at once, if it has a limit of its own
+    has_queue: bool = False  # it can be handed more calls than that, and keeps to its slots itself
 
     @property
     def alive(self) -> bool:

@@ -51,7 +51,9 @@ class FunctionExpert(Expert):
         try:
             threads = self._threads
             results = await threads.run(call, current_ticket().timeout_s) if threads else call()
-            if not isinstance(results, list) and inspect.isawaitable(results):
+            # Threads limit only the work that is done on them.
+            self.has_queue = threads is not None and not inspect.isawaitable(results)
+            if not self.has_queue:
                 results = await results
         except NotRunError:
             raise

@@ -36,8 +36,8 @@ class Replica:
         return self._taken + len(self._waiting)
 
     def take_slot(self) -> bool:
-        """An expert with slots of its own takes every call, and so never waits for the next."""
-        if is_free := self._taken < self.slots or self.expert.slots is not None:
+        """An expert with a queue of its own takes every call, and so never waits for the next."""
+        if is_free := self._taken < self.slots or self.expert.has_queue:
             self._taken += 1
         return is_free
 

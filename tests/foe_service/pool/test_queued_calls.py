@@ -32,13 +32,15 @@ experts:
 def expert_of(tmp_path):
     (tmp_path / "foe.yaml").write_text(CONFIG)
 
-    def start(work):
+    def start(work, reply=lambda: ["a"]):
         def function(inputs):
-            work(*inputs)
-            return ["a"]
+            if inputs != ["warm up"]:
+                work(*inputs)
+            return reply()
 
-        config = load_config(tmp_path / "foe.yaml")
-        return start_pool(config, ["one"], lambda *_: [FunctionExpert(function, 1)])["one"]
+        config, expert = load_config(tmp_path / "foe.yaml"), FunctionExpert(function, 1)
+        asyncio.run(expert.ask(["warm up"]))
+        return start_pool(config, ["one"], lambda *_: [expert])["one"]
 
     return start
 
@@ -66,6 +68,23 @@ def test_a_thread_goes_on_to_the_next_call_while_the_event_loop_is_busy(expert_o
 
     assert [receipt.cost for receipt in asyncio.run(scenario())] == [2, 2, 2]
     assert ran == ["x", "y", "z"]
+
+
+def test_a_plain_function_that_returns_a_coroutine_keeps_to_its_concurrency(expert_of):
+    events = []
+
+    async def reply():
+        await asyncio.sleep(0.05)
+        events.append("end")
+        return ["a"]
+
+    expert = expert_of(events.append, reply)
+
+    async def scenario():
+        await (await started(expert, *"xyz"))
+
+    asyncio.run(scenario())
+    assert events[1:] == ["x", "end", "y", "end", "z", "end"]
 
 
 def test_the_wait_counts_neither_against_the_time_limit_nor_as_latency(expert_of):

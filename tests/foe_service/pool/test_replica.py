@@ -10,10 +10,8 @@ from foe_service.pool.replica import Replica
 
 @pytest.mark.parametrize("seed", range(20))
 def test_slots_go_in_order_and_none_is_lost_whoever_gives_up(seed):
-    rng, replica = (
-        random.Random(seed),
-        Replica(SimpleNamespace(slots=None), Health("a", 3, 1), slots=3),
-    )
+    replica = Replica(SimpleNamespace(has_queue=False), Health("a", 3, 1), slots=3)
+    rng = random.Random(seed)
     running, admitted, most = set(), [], 0
 
     async def call(number):
