@@ -7,7 +7,8 @@ at any time, so the wealth is put in a little at a time: a mixture over change p
 that sum to one. Recovery is the same bet the other way.
 
 When one expert goes bad, or traffic gets harder, every expert agrees less with the rest. So an
-expert is blamed only once a second bet shows that it has fallen further than the others have.
+expert is blamed only once a second bet shows that it has fallen further than the others have. That
+bet goes on when no others are left, since the first may have been won on the fall of one that went.
 """
 
 from dataclasses import dataclass, replace
@@ -40,9 +41,9 @@ class Reading:
         return self.expected - self.error - MARGIN
 
     @property
-    def beyond_others(self) -> "Reading | None":
+    def beyond_others(self) -> "Reading":
         if self.others is None:
-            return None
+            return self
         value = MAX_SHARED * self.value + 1 - self.others.value
         expected = MAX_SHARED * self.expected + 1 - self.others.expected
         return Reading(value / (1 + MAX_SHARED), expected / (1 + MAX_SHARED))
@@ -65,11 +66,9 @@ class Detector:
         if self.raised:
             return now._unless_recovered(reading)
         wealth = now._bet(self.wealth, reading.value, reading.least, RISK / tests)
-        has_fallen, blame = sum(wealth) >= tests / RISK, self.blame
-        if beyond := reading.beyond_others:
-            blame = now._bet(blame, beyond.value, beyond.least, SIDE_RISK)
-            has_fallen &= sum(blame) >= 1 / SIDE_RISK
-        if has_fallen:
+        beyond = reading.beyond_others
+        blame = now._bet(self.blame, beyond.value, beyond.least, SIDE_RISK)
+        if sum(wealth) >= tests / RISK and sum(blame) >= 1 / SIDE_RISK:
             return type(self)(raised=True, fall=fall, deepest=fall)
         return replace(now, wealth=wealth, blame=blame)
 

@@ -68,7 +68,7 @@ def test_a_month_in_miniature(tmp_path, monkeypatch):
     with Server(*shlex.split(serve)[1:]) as server:
         first = read("v1/bundle").json()["checksum"]
         right, cost = how_it_did(run(save))
-        assert (right > 94, cost < 8) == (True, True)
+        assert (right > 94, cost < 5) == (True, True)
         assert json.loads(run("foe spend --json"))["saved"] > 0
         assert statuses() == dict.fromkeys(["small", "medium", "large"], "ok")
 
@@ -78,6 +78,7 @@ def test_a_month_in_miniature(tmp_path, monkeypatch):
         assert 'foe_alarm{kind="expert",subject="small"} 1.0' in read("metrics").text
         assert any("Alarm: the expert small is degraded" in line for line in server.log)
         assert how_it_did(run(after))[0] > 93
+        assert not any("the expert medium is degraded" in line for line in server.log)
 
         with asking_meanwhile(server.url) as replies:
             assert "Replaced the bundle" in run(refresh)

@@ -94,3 +94,19 @@ def test_a_mean_that_holds_raises_no_alarm_however_long_it_is_watched(mean):
         return bool(run(audits)[0])
 
     assert sum(map(is_raised, range(40))) <= 3
+
+
+def test_the_fall_that_a_degraded_expert_caused_is_not_held_against_the_one_that_is_left():
+    def audits(rng, agreement):
+        """Of one expert of three: while a second is spoiled, and then beside the third alone."""
+        for _ in range(60):
+            spoiled = float(rng.random() < 0.25)
+            yield {"it": Reading((1 + spoiled) / 2, 0.9, 0.02, Reading(spoiled, 0.85))}
+        for _ in range(AUDITS):
+            yield {"it": Reading(float(rng.random() < agreement), 0.93, 0.02)}
+
+    def alarms(agreement):
+        return sum(bool(run(audits(random.Random(seed), agreement))[0]) for seed in range(40))
+
+    assert alarms(0.93) <= 2
+    assert alarms(0.25) == 40
