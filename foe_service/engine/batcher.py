@@ -60,8 +60,7 @@ def _limits(requests: Sequence[Request]) -> Limits:
     is_timed = False
     for request in requests:
         weights.append(request.point.cost_weight)
-        first = request.point.first_expert
-        firsts.append(first if first != PLANNED and request.unasked[first] else PLANNED)
+        firsts.append(request.point.first_expert)
         unasked.append(request.unasked)
         prices.append(request.prices)
         reserves.append(request.estimate.reserves)

@@ -62,10 +62,10 @@ class GainModel:
     def graph(self, candidates: Bools, weighted_costs: Floats, size: int = SHORTLIST) -> Graph:
         """Of every subset of the `size` experts who are most worth asking."""
         size = min(size, candidates.shape[1])
-        nodes, places = subsets(size, size), self.roster.places(candidates)
-        terms = self.expected_loss, self.scale, self.threshold, self.effect
-        members, losses = _prune(*terms, places, candidates, weighted_costs, nodes)
-        return Graph(members, nodes, losses)
+        nodes, terms = subsets(size, size), (self.scale, self.threshold, self.effect)
+        places = self.roster.places(candidates)
+        members = _shortlist(*terms, places, candidates, weighted_costs, size)
+        return Graph(members, nodes, _losses(self.expected_loss, *terms, members, nodes))
 
 
 @compiled
@@ -89,22 +89,6 @@ def _terms(outputs: Floats, expected_loss: Floats, levels: int) -> tuple[Floats,
         for expert in range(experts):
             effect[row, expert, term] = _softplus(outputs[row, 2 + expert * levels, term])
     return scale, threshold, effect
-
-
-@compiled
-def _prune(
-    expected_loss: Floats,
-    scale: Floats,
-    threshold: Floats,
-    effect: Floats,
-    places: Ints,
-    candidates: Bools,
-    weighted_costs: Floats,
-    nodes: Floats,
-) -> tuple[Ints, Floats]:
-    size = nodes.shape[1]
-    members = _shortlist(scale, threshold, effect, places, candidates, weighted_costs, size)
-    return members, _losses(expected_loss, scale, threshold, effect, members, nodes)
 
 
 @compiled
