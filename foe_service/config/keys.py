@@ -40,6 +40,9 @@ def read_keys(document: YamlReader, listed: Any) -> dict[str, Key]:
         if name == UNNAMED or not re.fullmatch(r"\w[\w.@-]{0,63}", name):
             message = f"a key's name is up to 64 letters, digits, . @ - or _, and not {UNNAMED!r}"
             raise document.error(("keys", name), message)
+        if "key" in entry:
+            message = "a secret stays out of the config; name its environment variable in `key_env`"
+            raise document.error(("keys", name, "key"), message)
         if entry.get("limit") is None and entry.keys() & {"limit", "period"}:
             message = "`limit` needs an amount; for no limit, leave it and `period` out"
             raise document.error(("keys", name), message)

@@ -171,6 +171,7 @@ def test_a_store_that_is_down_refuses_only_a_key_with_a_limit_and_loses_nothing(
         ("keys: {a: {key_env: HOME, limit: 1}}", ["BUNDLE"], "serve with --store"),
         ("keys: {a: {key_env: HOME}, b: {key_env: HOME}}", [], "the same secret"),
         ("keys: {a: {key_env: sk-secret}}", [], "not hold the key"),
+        ("keys: {a: {key: sk-secret}}", [], "variable in `key_env`"),
         ("keys: {a: {key_env: $HOME}}", [], "with no $"),
         ("keys: {a: {key_env: '${UNSET_KEY:-secret}'}}", [], "its bare name"),
         ("keys: {a: {key_env: HOME, limit: }}", [], "`limit` needs an amount"),
