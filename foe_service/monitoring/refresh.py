@@ -1,7 +1,8 @@
 """`foe refresh`: train on the store, and replace the bundle only with one that does better."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from foe_service.store.requests import moment
 from foe_service.training import pipeline
 from foe_service.training.reference import is_labelled, with_truth
 from frugal.curve import DEFAULT_SLACK
-from fuser.arrays import standard_errors
+from fuser.arrays import Floats, standard_errors
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ TEST_SHARE, MIN_TEST, MAX_TEST = 0.2, 30, 2000
 CLEAR_LEAD = 2  # standard errors of the paired difference
 CHEAPER = 0.95
 MIN_SINCE_ALARM = 150  # rows, from which a degraded expert can be learnt afresh
+TITLES = {"old": "old bundle", "served": "old bundle, as served", "new": "new bundle"}
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,10 @@ class Outcome:
     why: str
     old: Evaluation | None = None
     new: Evaluation | None = None
+    served: Evaluation | None = None  # the old one without its degraded experts, if it has any
 
     def to_json(self) -> dict[str, Any]:
-        scores = {key: (e := getattr(self, key)) and e.policy.to_json() for key in ("old", "new")}
+        scores = {key: (e := getattr(self, key)) and e.policy.to_json() for key in TITLES}
         rows = self.new.rows if self.new else 0
         return {"replaced": self.replaced, "why": self.why, "rows": rows} | scores
 
@@ -55,7 +58,7 @@ class Outcome:
         verdict = f"{'Replaced' if self.replaced else 'Kept'} the bundle: {self.why}."
         if not (self.old and self.new):
             return verdict
-        lines = {"old bundle": self.old.policy, "new bundle": self.new.policy}
+        lines = {title: e.policy for key, title in TITLES.items() if (e := getattr(self, key))}
         return f"On the newest {self.new.rows} rows:\n{self.new.table(lines)}\n{verdict}"
 
 
@@ -86,7 +89,8 @@ def refresh(
     trained = pipeline.train(*_without_stale(config, known, degraded), None, planner, seed)
     outcome = Outcome(True, "there was none yet")
     if old:
-        outcome = _compare(*(_tested(b, config, newest, policy) for b in (old, trained.bundle)))
+        before, after = (_tested(b, config, newest, policy) for b in (old, trained.bundle))
+        outcome = _compare(before, after, _as_served(old, config, newest, policy, degraded))
     if outcome.replaced:
         save_bundle(trained.bundle, folder)
         add_report(trained, cross_validate(trained.bundle, trained.domains), folder)
@@ -127,9 +131,7 @@ def _without_stale(
                 "and it needs %d"
             )
             log.warning(message, name, recent, MIN_SINCE_ALARM)
-            others = {other: spec for other, spec in config.experts.items() if other != name}
-            reference = None if name == config.reference else config.reference
-            config = replace(config, experts=others, reference=reference)
+            config = _only(config, config.experts.keys() - {name})
             continue
         log.warning(
             "%s is degraded, so it is learnt from the %d rows since its alarm", name, recent
@@ -142,22 +144,51 @@ def _without(row: Record, names: set[str]) -> Record:
     return replace(row, outputs={n: o for n, o in (row.outputs or {}).items() if n not in names})
 
 
+def _only(config: Config, names: Collection[str]) -> Config:
+    experts = {name: spec for name, spec in config.experts.items() if name in names}
+    reference = config.reference if config.reference in experts else None
+    return replace(config, experts=experts, reference=reference)
+
+
 def _tested(bundle: Bundle, config: Config, rows: list[Record], policy: Policy) -> EvaluationRun:
     known = {name: spec for name, spec in config.experts.items() if name in bundle.names}
     runtime = Runtime(bundle, replace(config, experts=known))
     return run_alone(evaluate(Engine(runtime), rows, policy))
 
 
-def _compare(old: EvaluationRun, new: EvaluationRun) -> Outcome:
-    """Better is a clearly higher quality, or a clearly lower cost at about the same quality."""
-    if len(old.rows) != len(new.rows):
+def _as_served(
+    old: Bundle, config: Config, rows: list[Record], policy: Policy, degraded: Collection[str]
+) -> EvaluationRun | None:
+    """Without its degraded experts. A gateway keeps them where the policy cannot do without."""
+    if any(name in degraded for name in old.names):
+        with suppress(InputError):
+            return _tested(old, _only(config, config.experts.keys() - degraded), rows, policy)
+    return None
+
+
+def _compare(old: EvaluationRun, new: EvaluationRun, served: EvaluationRun | None) -> Outcome:
+    """Better is a clearly higher quality, or a clearly lower cost at about the same quality.
+
+    Almost anything is better than a bundle that trusts a degraded expert. So the new one must also
+    not be clearly worse than what callers get today.
+    """
+    if any(len(run.rows) != len(new.rows) for run in (old, served or old)):
         raise InputError("the two bundles cannot be judged on the same rows; use `foe train`")
     gain, saving = new.answers.quality - old.answers.quality, old.answers.cost - new.answers.cost
-    is_as_good = gain.mean() >= -DEFAULT_SLACK * abs(old.answers.quality.mean())
+    is_as_good = _above_floor(new, old).mean() >= 0
     is_cheaper = new.answers.cost.mean() < CHEAPER * old.answers.cost.mean()
     replaced, why = False, "the new one is not clearly better"
-    if standard_errors(gain) > CLEAR_LEAD:
+    if served and standard_errors(_above_floor(new, served)) < -CLEAR_LEAD:
+        why = "the new one is worse than the old one as it is served, without what is degraded"
+    elif standard_errors(gain) > CLEAR_LEAD:
         replaced, why = True, "the new one has a higher quality"
     elif is_as_good and is_cheaper and standard_errors(saving) > CLEAR_LEAD:
         replaced, why = True, "the new one is as good, and cheaper"
-    return Outcome(replaced, why, old.evaluation, new.evaluation)
+    as_served = served.evaluation if served else None
+    return Outcome(replaced, why, old.evaluation, new.evaluation, as_served)
+
+
+def _above_floor(new: EvaluationRun, old: EvaluationRun) -> Floats:
+    """For each row: how far the new quality is above the least that is as good as the old."""
+    slack = DEFAULT_SLACK * abs(old.answers.quality.mean())
+    return new.answers.quality - old.answers.quality + slack

@@ -3,13 +3,16 @@
 import json
 import shutil
 
+import pytest
+
 from foe_service.bundle.store import load_bundle
-from tests.support.gateways import gateway
+from tests.support import crowd
+from tests.support.gateways import gateway, rows_in
 from tests.support.manual import ROOT
 
 
-def audit(config, store, start, count):
-    with gateway(config=config, store=store, audit=1) as client:
+def audit(config, store, start, count, bundle=None):
+    with gateway(bundle=bundle, config=config, store=store, audit=1) as client:
         inputs = [f"ticket {number}" for number in range(start, start + count)]
         client.post("/v1/predict/batch", json={"inputs": inputs})
 
@@ -51,3 +54,29 @@ def test_a_damaged_bundle_can_be_rolled_back_and_a_damaged_predecessor_cannot_be
     min(folder.glob("previous/arrays-*")).write_text("cut")
     assert "damaged" in foe("rollback", folder).stderr
     assert load_bundle(folder).checksum == load_bundle(old).checksum
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("misled", "replaced"), [(True, False), (False, True)])
+def test_under_an_alarm_the_new_bundle_must_hold_up_against_the_old_as_it_is_served(
+    tmp_path, foe, monkeypatch, misled, replaced
+):
+    """Almost any bundle beats one that trusts a spoiled expert, but no gateway serves that one."""
+    monkeypatch.chdir(folder := shutil.copytree(ROOT / "examples/first-month", tmp_path / "month"))
+    audit(config := folder / "foe.yaml", "foe.db", 0, 400)
+    assert foe("train", "foe.db", "-o", "bundle", "--fuser", "agreement").status == 0
+    first, rows = load_bundle(folder / "bundle").checksum, rows_in("foe.db")
+
+    (folder / "spoil-small").touch()
+    audit(config, "foe.db", 400, 600, bundle=folder / "bundle")
+    # Outdated labels, by which `medium` is never wrong.
+    outdated = [
+        {"id": f"old {n}", "outputs": row["outputs"], "target": row["outputs"]["medium"]["label"]}
+        for n, row in enumerate(rows * 6)
+    ]
+    records = ["--records", crowd.write_lines(folder / "old.jsonl", outdated)] if misled else []
+    outcome = json.loads(foe("refresh", "bundle", "--json", *records).stdout)
+    assert outcome["old"]["quality"] < outcome["new"]["quality"] - 0.1
+    assert outcome["served"]["quality"] > 0.97
+    assert outcome["replaced"] == replaced
+    assert (load_bundle(folder / "bundle").checksum != first) == replaced
