@@ -1,6 +1,6 @@
 """Reading `foe.yaml`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +50,12 @@ class Config:
             hint = suggestion(name, self.experts)
             raise InputError(f"--reference: no expert is called {name!r}{hint}")
         return replace(self, reference=name or self.reference)
+
+    def only(self, names: Collection[str]) -> Self:
+        """With no other experts, and so with no reference if that is one of the others."""
+        experts = {name: spec for name, spec in self.experts.items() if name in names}
+        reference = self.reference if self.reference in experts else None
+        return replace(self, experts=experts, reference=reference)
 
     @property
     def folder(self) -> Path:

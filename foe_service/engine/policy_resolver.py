@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -45,8 +44,7 @@ class PolicyResolver:
         self.baseline = bundle.columns.index(self.baseline_name) if is_known else None
         self._baseline_spec = config.experts[self.baseline_name]
         if without:
-            rest = {name: spec for name, spec in config.experts.items() if name not in without}
-            config = replace(config, experts=rest)
+            config = config.only(config.experts.keys() - without)
         self._config = config
         self.cost_model = bundle.cost_model(config) if without else self._prices
         self.operating_points = bundle.operating_points

@@ -120,8 +120,8 @@ async def compare(
 
 
 def _engine(bundle: Bundle, config: Config) -> Engine:
-    pool = {name: spec for name, spec in config.experts.items() if name in bundle.names}
-    return Engine(Runtime(bundle, replace(config, experts=pool or config.experts)))
+    known = config.only(bundle.names)
+    return Engine(Runtime(bundle, known if known.experts else config))
 
 
 def _weights(bundle: Bundle, names: Sequence[str]) -> Floats:

@@ -131,7 +131,7 @@ def _without_stale(
                 "and it needs %d"
             )
             log.warning(message, name, recent, MIN_SINCE_ALARM)
-            config = _only(config, config.experts.keys() - {name})
+            config = config.only(config.experts.keys() - {name})
             continue
         log.warning(
             "%s is degraded, so it is learnt from the %d rows since its alarm", name, recent
@@ -144,15 +144,8 @@ def _without(row: Record, names: set[str]) -> Record:
     return replace(row, outputs={n: o for n, o in (row.outputs or {}).items() if n not in names})
 
 
-def _only(config: Config, names: Collection[str]) -> Config:
-    experts = {name: spec for name, spec in config.experts.items() if name in names}
-    reference = config.reference if config.reference in experts else None
-    return replace(config, experts=experts, reference=reference)
-
-
 def _tested(bundle: Bundle, config: Config, rows: list[Record], policy: Policy) -> EvaluationRun:
-    known = {name: spec for name, spec in config.experts.items() if name in bundle.names}
-    runtime = Runtime(bundle, replace(config, experts=known))
+    runtime = Runtime(bundle, config.only(bundle.names))
     return run_alone(evaluate(Engine(runtime), rows, policy))
 
 
@@ -162,7 +155,7 @@ def _as_served(
     """Without its degraded experts. A gateway keeps them where the policy cannot do without."""
     if any(name in degraded for name in old.names):
         with suppress(InputError):
-            return _tested(old, _only(config, config.experts.keys() - degraded), rows, policy)
+            return _tested(old, config.only(config.experts.keys() - degraded), rows, policy)
     return None
 
 

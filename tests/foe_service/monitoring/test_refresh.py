@@ -80,3 +80,22 @@ def test_under_an_alarm_the_new_bundle_must_hold_up_against_the_old_as_it_is_ser
     assert outcome["served"]["quality"] > 0.97
     assert outcome["replaced"] == replaced
     assert (load_bundle(folder / "bundle").checksum != first) == replaced
+
+
+def test_a_bundle_that_does_not_know_the_reference_can_be_compared_and_refreshed(
+    tmp_path, foe, monkeypatch
+):
+    monkeypatch.chdir(folder := shutil.copytree(ROOT / "examples/first-month", tmp_path / "month"))
+    lines = (config := folder / "foe.yaml").read_text().splitlines()
+    earlier = [line for line in lines if "large" not in line] + ["reference: medium"]
+    (folder / "earlier.yaml").write_text("\n".join(earlier))
+    audit(folder / "earlier.yaml", "earlier.db", 0, 150)
+    quick = "--fuser", "vote", "--planner", "knn"
+    assert foe("train", "earlier.db", "-c", "earlier.yaml", "-o", "bundle", *quick).status == 0
+
+    audit(config, "foe.db", 150, 200)
+    assert "bundle: FoE" in foe("compare", "bundle", "foe.db").stdout
+    outcome = json.loads(foe("refresh", "bundle", "--all", "--json").stdout)
+    assert outcome["rows"] == 40
+    assert outcome["old"]["cost"] == pytest.approx(1.1)
+    assert outcome["new"]["cost"] == pytest.approx(11.1)
