@@ -12,7 +12,6 @@ import uvloop
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from benchmarks.performance import first_release
 from benchmarks.performance.servers import CONNECTIONS, Server, serving
 from benchmarks.performance.turns import Timed, in_turns
 from benchmarks.quality.catalogue import SETS
@@ -73,8 +72,6 @@ def run(data: Path) -> str:
         [
             "`foe train` with default settings, and one request at a time through the loop:",
             table(["Set", "Training s", "Peak GB", "Budget", "Calls", "Request ms"], each),
-            "One request at a time on `cifar100` at `budget` 3, against the first release:",
-            first_release.compare(cifar, budget=3),
             "The planners side by side, on `cifar100` at `budget` 3:",
             table(["Planner", "Calls", "Mean ms", "Ratio"], planning),
             f"Instant experts on `faces` at `budget` 10, over {CONNECTIONS} connections:",

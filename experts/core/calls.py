@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from experts.core.errors import ExpertError, LateError, NotRunError
-from experts.core.time_limit import TimeLimit
 from experts.core.types import Expert, Input, Options, Output
 
 # The share of its time that a call may wait in a worker. The rest is for saying that it never ran.
@@ -54,15 +53,26 @@ async def ask_within(
     ticket: Ticket,
     patience_s: float = math.inf,
 ) -> Sequence[Output | ExpertError]:
-    """Give up after the ticket's `timeout_s`, or after `patience_s` if it is still queued."""
-    token, watch = _TICKET.set(ticket), None
+    """Ask the expert. Give up after `timeout_s`, or after `patience_s` if it is still queued."""
+    loop = asyncio.get_running_loop()
+    began = time.monotonic()
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        end = max(began, ticket.left_queue) + ticket.timeout_s
+        if ticket.queued:
+            end = min(end, began + patience_s)
+        if end > time.monotonic():
+            timer = loop.call_later(end - time.monotonic(), check)
+        else:
+            timeout.reschedule(0)
+
+    token = _TICKET.set(ticket)
     ticket.queued = False
+    timer = loop.call_later(min(ticket.timeout_s, patience_s), check)
     try:
-        with TimeLimit(ticket.timeout_s, lambda: ticket.left_queue) as limit:
-            if patience_s < ticket.timeout_s:
-                watch = asyncio.get_running_loop().call_later(
-                    patience_s, lambda: limit.expire() if ticket.queued else None
-                )
+        async with asyncio.timeout(None) as timeout:
             return await expert.ask(inputs, options)
     except TimeoutError:
         if ticket.queued:
@@ -70,5 +80,4 @@ async def ask_within(
         raise LateError(f"no answer within {ticket.timeout_s:g} s") from None
     finally:
         _TICKET.reset(token)
-        if watch:
-            watch.cancel()
+        timer.cancel()

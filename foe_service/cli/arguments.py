@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from importlib.metadata import version
 from pathlib import Path
 
 from experts.core.tasks import TASKS
@@ -18,6 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "foe", description="Ask only the models a request needs, and fuse their answers."
     )
+    parser.add_argument("--version", action="version", version=f"foe {version('foe-service')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, help: str, *paths: str, config: bool = True) -> argparse.ArgumentParser:

@@ -3,10 +3,11 @@
 import json
 import logging
 import sys
-import time
 import traceback
 from contextlib import suppress
-from functools import lru_cache
+from datetime import UTC, datetime
+
+from experts.core.types import REQUEST_ID
 
 _ACCESS_LOG = logging.getLogger("foe_service.access")
 
@@ -15,10 +16,8 @@ class JsonFormatter(logging.Formatter):
     """Writes a log record as one line of JSON."""
 
     def format(self, record: logging.LogRecord) -> str:
-        from experts.core.types import REQUEST_ID
-
         event = {
-            "time": _moment(record.created),
+            "time": _now(),
             "level": record.levelname.lower(),
             "message": record.getMessage().strip(),
         }
@@ -31,24 +30,22 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(event)
 
 
-def log_request(request_id: str, route: str, status: int, took_s: float) -> None:
-    """A line as `JsonFormatter` would write it, in a third of the time. No part needs escaping."""
+def log_request(route: str, status: int, took_s: float) -> None:
+    """Write a request's line of the access log.
+
+    Going through `logging` would cost a gateway a tenth of its throughput. No part needs escaping.
+    """
     if _ACCESS_LOG.isEnabledFor(logging.INFO):
         with suppress(OSError):  # a full or closed log fails no request
             sys.stderr.write(
-                f'{{"time": "{_moment(time.time())}", "level": "info", "message": "request", '
-                f'"request_id": "{request_id}", "route": "{route}", "status": {status}, '
+                f'{{"time": "{_now()}", "level": "info", "message": "request", '
+                f'"request_id": "{REQUEST_ID.get()}", "route": "{route}", "status": {status}, '
                 f'"ms": {took_s * 1000:.1f}}}\n'
             )
 
 
-def _moment(timestamp: float) -> str:
-    return f"{_second(int(timestamp))}.{int(timestamp % 1 * 1000):03}+00:00"
-
-
-@lru_cache(1)
-def _second(timestamp: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(timestamp))
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def log_to_stderr(as_json: bool = False) -> None:
@@ -56,7 +53,8 @@ def log_to_stderr(as_json: bool = False) -> None:
     if as_json:
         handler.setFormatter(JsonFormatter())
     for name in ("foe_service", "experts", "uvicorn"):
-        log = logging.getLogger(name)
-        log.handlers, log.propagate = [handler], False
-        log.setLevel(logging.INFO)
+        logger = logging.getLogger(name)
+        logger.handlers = [handler]
+        logger.propagate = False
+        logger.setLevel(logging.INFO)
     _ACCESS_LOG.disabled = not as_json

@@ -48,11 +48,9 @@ class PolicyResolver:
         self._config = config
         self.cost_model = bundle.cost_model(config) if without else self._prices
         self.operating_points = bundle.operating_points
-        trained = self.cost_model.apply(bundle.trained)
-        # A curve from the first release can start below what any request costs.
-        too_low = self.operating_points.curve.frontier[0].cost < trained.least_cost.mean() * 0.999
-        if too_low or self.cost_model != bundle.cost_model(bundle.own_config()):
+        if self.cost_model != bundle.cost_model(bundle.own_config()):
             log.info("Measuring the curve again, for these experts and prices")
+            trained = self.cost_model.apply(bundle.trained)
             held_out = self.cost_model.apply(bundle.held_out)
             labels = labels_of(bundle.training, bundle.task)
             self.operating_points = OperatingPoints.measure(bundle.folds, trained, held_out, labels)

@@ -1,5 +1,6 @@
 """What the store keeps of a request: its lines of the accounts, and its record."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
@@ -8,7 +9,6 @@ from typing import Any
 from experts.core.types import Output
 from foe_service.collection.joining import judge_mark
 from foe_service.config.loader import JUDGE
-from foe_service.core.json_text import json_text
 from foe_service.core.prediction import Answer
 from foe_service.engine.request import Request
 from foe_service.store.totals import Amounts, Measure, Total
@@ -60,4 +60,4 @@ def record_of(
     record["answer"] = answer
     if request.id is not None:
         record["caller_id"] = request.id
-    return json_text(record | more)
+    return json.dumps(record | more)

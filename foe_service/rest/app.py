@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import json
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,7 +15,6 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from foe_service.core.aio import in_order
 from foe_service.core.errors import InputError, LimitError, StoreError, suggestion
 from foe_service.core.inputs import check_input
-from foe_service.core.json_text import json_text
 from foe_service.core.prediction import Prediction
 from foe_service.data.records import parse_outputs
 from foe_service.rest.asgi.direct import DirectRoute
@@ -45,17 +45,17 @@ def _problems(**descriptions: str) -> dict[int | str, dict[str, Any]]:
     }
 
 
+OFFERING = "a page to try it on at /, and the API's reference at /docs"
 REFUSED = _problems(_4XX="The request is wrong, or its policy or its key affords no expert.")
 UNANSWERED = _problems(_503="No expert answered. `cost` and `queried` say what was spent.")
 
 
 def _reply(body: Any) -> Response:
-    return Response(json_text(body), media_type="application/json")
+    return Response(json.dumps(body), media_type="application/json")
 
 
 def serve(gateway: Gateway, listener: socket.socket, access: Access) -> None:
-    offering = "a page to try it on at /, and the API's reference at /docs"
-    run_app(guarded_app(gateway, access), listener, offering)
+    run_app(guarded_app(gateway, access), listener, OFFERING)
 
 
 def guarded_app(gateway: Gateway, access: Access) -> Middleware:

@@ -47,7 +47,7 @@ class Gateway:
     def __init__(self, runtime: Runtime, options: GatewayOptions) -> None:
         self.options, self.metrics = options, Metrics()
         self.examples: Sequence[Input] = ()  # for the page to offer
-        self.process: int | None = None  # its number, if several share the port
+        self.shares_port = False  # with other processes
         self.keys = named_keys(runtime.config, options.store is not None)
         self._changes = Changes(options.bundle, options.config)
         self._refused, self._swapping = False, asyncio.Lock()

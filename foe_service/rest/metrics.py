@@ -1,35 +1,73 @@
-"""What a gateway has done since it started, as Prometheus metrics."""
+"""What a server has done since it started, as Prometheus metrics."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import compress
 from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 
-from foe_service.engine.request import Request
-from foe_service.pool.pool import Pool
-from foe_service.rest.counters import Counter, Seconds
-from foe_service.store.writer import Writer
+if TYPE_CHECKING:  # a worker needs none of these
+    from foe_service.engine.request import Request
+    from foe_service.pool.pool import Pool
+    from foe_service.store.writer import Writer
+
+SECONDS = (0.001, 0.002, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Registry(CollectorRegistry):
+    """Makes metrics whose names begin with `foe_`.
+
+    A counter or a histogram comes as a function from labels to their series. It remembers each
+    series, since looking one up costs more than counting in it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        ProcessCollector(registry=self)
+        disable_created_metrics()
+
+    def counter(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+        counter = Counter(name, meaning, labels, "foe", registry=self)
+        return cache(counter.labels) if labels else lambda: counter
+
+    def seconds(self, name: str, meaning: str, label: str) -> Callable[[str], Histogram]:
+        histogram = Histogram(name, meaning, [label], "foe", registry=self, buckets=SECONDS)
+        return cache(histogram.labels)
+
+    def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(name, meaning, labels, "foe", registry=self)
+
+    def samples(self, name: str) -> list[Any]:
+        """Return each series of a counter, with its labels and its value."""
+        families = self.restricted_registry([f"foe_{name}_total"]).collect()
+        return [sample for family in families for sample in family.samples]
+
+    def text(self, **labels: str) -> bytes:
+        """Return the page that Prometheus reads, with these labels added to every series."""
+        families = list(self.collect())
+        for family in families:
+            for sample in family.samples:
+                sample.labels.update(labels)
+        return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 class Metrics:
     """The gateway's counters, gauges and histograms."""
 
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            registry.register(made := Counter(f"foe_{name}", meaning, labels))
-            return made
-
-        def seconds(name: str, meaning: str, label: str) -> Seconds:
-            registry.register(made := Seconds(f"foe_{name}", meaning, label))
-            return made
-
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(name, meaning, labels, "foe", registry=registry)
-
+        self.registry = Registry()
+        counter, seconds, gauge = self.registry.counter, self.registry.seconds, self.registry.gauge
         self._requests = counter("requests", "HTTP requests.", "route", "status")
         self._request_s = seconds("request_seconds", "Time to answer a request.", "route")
         self._predictions = counter("predictions", "Inputs, by why asking stopped.", "stop")
@@ -38,9 +76,7 @@ class Metrics:
             "expert_capped_calls", "Charged calls under a lowered token cap.", "expert", "cap"
         )
         self._repeats = counter("expert_repeat_calls", "Charged samples after the first.", "expert")
-        self._unrun = counter(
-            "expert_calls_not_run", "Calls that never ran, and are free.", "expert"
-        )
+        self._not_run = counter("expert_calls_not_run", "Free calls, which never ran.", "expert")
         self._probes = counter("expert_probes", "Calls made to test an expert.", "expert")
         self._call_s = seconds("expert_seconds", "Time that a charged call took.", "expert")
         self._spend = counter("spend", "What requests were charged.", "expert")
@@ -49,89 +85,79 @@ class Metrics:
         self._baseline = counter("baseline_spend", "What the reference alone would have cost.")
         self._audits = counter("audits", "Audits, by how they ended.", "outcome")
         self._audit_spend = counter("audit_spend", "What audits cost.", "expert")
-        self._alarms = gauge("alarm", "1 for each alarm that stands.", "kind", "subject")
-        self._store = {
-            "up": gauge("store_up", "Whether the last write to the store succeeded.", "store"),
-            "waiting": gauge("store_waiting", "Records not yet written.", "store"),
-            "lost": gauge("store_lost", "Records dropped for want of room to wait.", "store"),
-        }
-        self._replicas = gauge("expert_replicas", "Configured replicas.", "expert")
-        self._open = gauge(
-            "breakers_open", "Replicas that their breaker keeps out of service.", "expert"
-        )
         self._reloads = {
             what: counter(f"{what}_reloads", f"Changes to the {what}.", "outcome")
             for what in ("bundle", "config")
         }
+        self._alarms = gauge("alarm", "1 for each alarm that stands.", "kind", "subject")
+        self._store_up = gauge("store_up", "Whether the store's last write succeeded.", "store")
+        self._waiting = gauge("store_waiting", "Records not yet written.", "store")
+        self._lost = gauge("store_lost", "Records dropped for want of room to wait.", "store")
+        self._replicas = gauge("expert_replicas", "Configured replicas.", "expert")
+        self._open = gauge("breakers_open", "Replicas that are out of service.", "expert")
 
     def served(self, route: str, status: int, took_s: float) -> None:
-        self._requests.by[route, status] += 1
-        self._request_s.observe(route, took_s)
+        self._requests(route, status).inc()
+        self._request_s(route).observe(took_s)
 
-    def predicted(self, request: Request, stop: str) -> None:
-        self._predictions.by[(stop,)] += 1
+    def predicted(self, request: "Request", stop: str) -> None:
+        self._predictions(stop).inc()
         samples = request.resolver.bundle.samples
         for attempt in request.attempts:
             name, sample = samples[attempt.expert]
             if not attempt.ran:
-                self._unrun.by[(name,)] += 1
+                self._not_run(name).inc()
                 continue
             outcome = "cut_off" if attempt.cut else "failed" if attempt.failed else "ok"
-            self._calls.by[name, outcome] += 1
+            self._calls(name, outcome).inc()
             if attempt.token_cap:
-                self._capped.by[name, attempt.token_cap] += 1
+                self._capped(name, attempt.token_cap).inc()
             if sample > 1:
-                self._repeats.by[(name,)] += 1
-            self._call_s.observe(name, attempt.took_s)
-            self._spend.by[(name,)] += attempt.cost
-        self._baseline.by[()] += request.baseline_cost
+                self._repeats(name).inc()
+            self._call_s(name).observe(attempt.took_s)
+            self._spend(name).inc(attempt.cost)
+        self._baseline().inc(request.baseline_cost)
         if request.outputs:
             available = request.resolver.cost_model.available.tolist()
             prices = compress(request.estimate.expected.tolist(), available)
-            self._savings.by[()] += max(sum(prices) - request.spent, 0)
+            self._savings().inc(max(sum(prices) - request.spent, 0))
 
     def reloaded(self, what: str, outcome: str) -> None:
-        self._reloads[what].by[(outcome,)] += 1
+        self._reloads[what](outcome).inc()
 
     def probed(self, name: str, cost: float) -> None:
-        self._probes.by[(name,)] += 1
-        self._probe_spend.by[(name,)] += cost
+        self._probes(name).inc()
+        self._probe_spend(name).inc(cost)
 
     def audited(self, outcome: str) -> None:
-        self._audits.by[(outcome,)] += 1
+        self._audits(outcome).inc()
 
     def spent_on_audit(self, name: str, cost: float) -> None:
-        self._audit_spend.by[(name,)] += cost
+        self._audit_spend(name).inc(cost)
 
-    def look_at_store(self, writer: Writer, alarms: Iterable[tuple[str, str]]) -> None:
+    def look_at_store(self, writer: "Writer", alarms: Iterable[tuple[str, str]]) -> None:
         kind = writer.store.engine.dialect.name
-        now = {"up": not writer.failure, "waiting": writer.waiting, "lost": writer.lost}
-        for name, gauge in self._store.items():
-            gauge.labels(kind).set(now[name])
+        self._store_up.labels(kind).set(not writer.failure)
+        self._waiting.labels(kind).set(writer.waiting)
+        self._lost.labels(kind).set(writer.lost)
         self._alarms.clear()
         for alarm in alarms:
             self._alarms.labels(*alarm).set(1)
 
-    def text(self, process: int | None) -> bytes:
-        """Processes that share a port are scraped by turns, so each has series of its own."""
-        families = list(self.registry.collect())
-        for sample in (s for family in families for s in family.samples) if process else ():
-            sample.labels["process"] = str(process)
-        return generate_latest(SimpleNamespace(collect=lambda: families))
-
-    def look_at(self, pool: Pool) -> None:
+    def look_at(self, pool: "Pool") -> None:
         self._replicas.clear()
         self._open.clear()
         for name, replica_set in pool.items():
             self._replicas.labels(name).set(len(replica_set.replicas))
             self._open.labels(name).set(sum(r.health.is_down for r in replica_set.replicas))
 
-    def spend_by_expert(self) -> dict[object, float]:
-        return {name: total for (name,), total in self._spend.by.items()}
+    def spend_by_expert(self) -> dict[str, float]:
+        return {sample.labels["expert"]: sample.value for sample in self.registry.samples("spend")}
 
     def totals(self) -> dict[str, float]:
-        spent = {"spend": self._spend, "probe_spend": self._probe_spend}
-        spent["audit_spend"] = self._audit_spend
-        totals = {name: counter.total for name, counter in spent.items()}
-        saved = self._baseline.total - sum(totals.values())
-        return {"predictions": self._predictions.total, **totals, "saved": saved}
+        def total(name: str) -> float:
+            return math.fsum(sample.value for sample in self.registry.samples(name))
+
+        spent = {name: total(name) for name in ("spend", "probe_spend", "audit_spend")}
+        saved = total("baseline_spend") - sum(spent.values())
+        return {"predictions": total("predictions"), **spent, "saved": saved}

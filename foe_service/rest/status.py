@@ -1,6 +1,7 @@
 """What the server says about itself. No path, address or caller's input is in it."""
 
 import asyncio
+import os
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -44,7 +45,9 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
         gateway.metrics.look_at(gateway.engine.runtime.pool)
         if gateway.recorder:
             gateway.metrics.look_at_store(gateway.recorder.writer, gateway.recorder.alarms)
-        text = gateway.metrics.text(gateway.process)
+        # Processes that share a port are scraped by turns, so each has series of its own.
+        labels = {"process": str(os.getpid())} if gateway.shares_port else {}
+        text = gateway.metrics.registry.text(**labels)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/healthz")

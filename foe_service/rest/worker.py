@@ -9,9 +9,11 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from starlette.routing import Route
 
@@ -25,7 +27,7 @@ from foe_service.core.inputs import check_input
 from foe_service.rest.asgi.middleware import Access, Middleware
 from foe_service.rest.asgi.problems import handle_errors, problem_reply
 from foe_service.rest.asgi.server import run_app
-from foe_service.rest.worker_metrics import WorkerMetrics
+from foe_service.rest.metrics import Registry
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ def run_worker(
             signal.raise_signal(signal.SIGINT)  # how an app asks its server to stop
 
     try:
-        run_app(Middleware(create_worker(hosts, lifespan), access), listener)
+        run_app(Middleware(create_worker(hosts, lifespan), access), listener, ", ".join(hosts))
     except KeyboardInterrupt:
         if not failures:
             raise
@@ -95,7 +97,16 @@ async def load_hosts(config: Config, hosts: Mapping[str, Host]) -> None:
 def create_worker(hosts: Mapping[str, Host], lifespan: Callable[..., Any] | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     handle_errors(app)
-    metrics = WorkerMetrics(hosts)
+    metrics = Registry()
+    inputs = metrics.counter("worker_inputs", "Inputs that got a result", "expert")
+    failures = metrics.counter("worker_failures", "Inputs whose result was an error", "expert")
+    refusals = metrics.counter("worker_refusals", "Inputs turned away with 429 or 503", "expert")
+    latency = metrics.seconds("worker_latency_seconds", "A call's time, with its wait", "expert")
+    depth = metrics.gauge("worker_queue_depth", "Inputs taken and not yet answered", "expert")
+    for name, host in hosts.items():
+        depth.labels(name).set_function(partial(getattr, host, "waiting"))
+        for series in inputs, failures, refusals, latency:
+            series(name)  # so that it shows as zero until it is used
 
     async def ask(request: Request) -> Response:
         request.scope["route"] = route  # for the access log
@@ -110,11 +121,13 @@ def create_worker(hosts: Mapping[str, Host], lifespan: Callable[..., Any] | None
         except ExpertError as error:
             outcome = error
         if isinstance(outcome, NotRunError) or (isinstance(outcome, BusyError) and not host.ready):
-            metrics.refused(call.expert, len(call.inputs))
+            refusals(call.expert).inc(len(call.inputs))
             later = LATER if outcome.wait_s else None
             return problem_reply(429 if host.ready else 503, outcome.summary, later)
         errors = _errors_in(outcome, len(call.inputs))
-        metrics.answered(call.expert, len(call.inputs), len(errors), time.perf_counter() - started)
+        inputs(call.expert).inc(len(call.inputs))
+        failures(call.expert).inc(len(errors))
+        latency(call.expert).observe(time.perf_counter() - started)
         if errors:
             log.warning("expert %s failed: %s", call.expert, errors[0].summary)
         reply = json.dumps(write_reply(host.spec.fingerprint, outcome))
@@ -134,7 +147,10 @@ def create_worker(hosts: Mapping[str, Host], lifespan: Callable[..., Any] | None
             return problem_reply(503, f"not ready: {', '.join(unready)}", LATER)
         return {"status": "ready"}
 
-    app.get("/metrics")(metrics.page)
+    @app.get("/metrics")
+    async def metrics_page() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
     return app
 
 

@@ -4,6 +4,7 @@ Writers take turns under one lock, in every process and on either database. They
 so that costs little, and what a transaction has read stays true until it commits.
 """
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -17,7 +18,6 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from foe_service.core.errors import InputError, StoreError
-from foe_service.core.json_text import json_text
 from foe_service.store import schema
 from foe_service.store.address import Address
 
@@ -117,7 +117,7 @@ class Store:
 def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
     """In one statement. PostgreSQL's driver would send one for each row."""
     if rows and connection.dialect.name == "postgresql":
-        connection.execute(_insert_json(table, tuple(rows[0])), {"rows": json_text(rows)})
+        connection.execute(_insert_json(table, tuple(rows[0])), {"rows": json.dumps(rows)})
     elif rows:
         connection.execute(table.insert(), rows)
 

@@ -1,4 +1,4 @@
-"""Calling a busy route without FastAPI's layers, which take about as long as a prediction.
+"""Calling a busy route without FastAPI's layers, which cost a quarter of a gateway's throughput.
 
 Only a request that is plainly in order comes this way. FastAPI gets any other, and words its error.
 """

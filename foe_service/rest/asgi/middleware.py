@@ -17,7 +17,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from experts.core.time_limit import TimeLimit
 from experts.core.types import REQUEST_ID
 from experts.remote.keys import keys_in
 from foe_service.config.keys import UNNAMED
@@ -116,12 +115,12 @@ class Middleware:
             return await self.app(scope, receive, reply)
         self.in_flight += 1
         try:
-            with TimeLimit(BODY_WITHIN_S) as patience:
+            async with asyncio.timeout(BODY_WITHIN_S) as timeout:
                 scope[BODY] = await self._read(receive)
-                patience.stop_clock()
-                await self._run(scope, receive, reply, patience)
+                timeout.reschedule(None)
+                await self._run(scope, receive, reply, timeout)
         except TimeoutError:
-            if not patience.expired:
+            if not timeout.expired():
                 raise
             if BODY in scope:
                 raise ClientDisconnect from None
@@ -142,15 +141,15 @@ class Middleware:
         return whole
 
     async def _run(
-        self, scope: Scope, receive: Receive, reply: "_Reply", patience: TimeLimit
+        self, scope: Scope, receive: Receive, reply: "_Reply", timeout: asyncio.Timeout
     ) -> None:
-        """The `patience` runs out when the client hangs up."""
+        """Run the app, and end its work through `timeout` if the client hangs up."""
         unread: list[Message] = [{"type": "http.request", "body": scope[BODY]}]
 
         async def watch() -> Message:
             message = await receive()  # a hang-up is all that can follow the body
             if not reply.over:
-                patience.expire()
+                timeout.reschedule(0)
             return message
 
         async def replay() -> Message:
@@ -170,7 +169,7 @@ class Middleware:
         if self.observe:
             self.observe(route, status, took_s)
         if route not in WATCHED:
-            log_request(REQUEST_ID.get(), route, status, took_s)
+            log_request(route, status, took_s)
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 from dataclasses import replace
+from typing import Any
 
 import uvicorn
 
@@ -56,26 +57,32 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def run_app(
-    app: Middleware,
-    listener: socket.socket,
-    offering: str = "the API's reference at /docs",
-) -> None:
-    """Serve until a signal comes, and then until the requests in flight are answered."""
-    config = uvicorn.Config(
+def uvicorn_config(app: Any, **settings: Any) -> uvicorn.Config:
+    return uvicorn.Config(
         app,
         interface="asgi3",
         ws="none",
+        proxy_headers=False,
         log_config=None,
         log_level="warning",
         access_log=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=DRAIN_S,
+        **settings,
     )
-    server = uvicorn.Server(config)
+
+
+def get_ready(listener: socket.socket, offering: str) -> None:
+    """Tune this process for serving, and say where it serves."""
     gc.set_threshold(NEW_OBJECTS)
+    log.info("Serving on %s, with %s", url_of(listener), offering)
+
+
+def run_app(app: Middleware, listener: socket.socket, offering: str) -> None:
+    """Serve until a signal comes, and then until the requests in flight are answered."""
+    server = uvicorn.Server(uvicorn_config(app))
     # Having drained, uvicorn raises the signal again, and a clean stop would look like a kill.
     signal.signal(signal.SIGTERM, server.handle_exit)
-    log.info("Serving on %s, with %s", url_of(listener), offering)
+    get_ready(listener, offering)
     server.run([listener])

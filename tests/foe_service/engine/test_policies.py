@@ -335,11 +335,6 @@ def test_a_budget_that_no_plan_can_meet_says_so(bundle, config):
 
 
 @pytest.mark.parametrize("price", [5, 5.0001])
-def test_the_curve_starts_at_the_cheapest_expert_even_if_an_old_one_did_not(bundle, config, price):
-    points = bundle.operating_points
-    lower = tuple(replace(point, cost=point.cost - 0.05) for point in points.curve.points)
-    old = replace(
-        bundle, operating_points=replace(points, curve=replace(points.curve, points=lower))
-    )
-    curve = Runtime(old, repriced(config, dear=price)).resolver.curve
+def test_the_curve_starts_at_the_cheapest_expert(bundle, config, price):
+    curve = Runtime(bundle, repriced(config, dear=price)).resolver.curve
     assert min(point.cost for point in curve.points) == pytest.approx(0.1)
