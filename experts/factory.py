@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 
-from experts.core.errors import ExpertError, SetupError
+from experts.core.errors import SetupError
+from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.parsing.parser import OutputParser
-from experts.core.types import Expert, Input, Options, Output
+from experts.core.types import Input, Options
 from experts.specs.base import Spec
 from experts.specs.registry import PythonSpec
 from experts.specs.remote import OipSpec, OpenAISpec, RemoteSpec, TeiSpec
@@ -76,6 +77,6 @@ class _RoundRobin(Expert):
         self._replicas = cycle(replicas)
 
     async def ask(
-        self, inputs: Sequence[Input], options: Options | None = None
-    ) -> Sequence[Output | ExpertError]:
-        return await next(self._replicas).ask(inputs, options)
+        self, inputs: Sequence[Input], options: Options | None = None, ticket: Ticket | None = None
+    ) -> Sequence[Outcome]:
+        return await next(self._replicas).ask(inputs, options, ticket)

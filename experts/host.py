@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from experts.core.calls import Ticket, ask_within
-from experts.core.errors import BusyError, ExpertError, NotRunError, SetupError
+from experts.core.errors import Failure, Fault, SetupError
+from experts.core.expert import Expert, Outcome, Ticket, ask_within
 from experts.core.parsing.parser import OutputParser
 from experts.core.threads import Threads
-from experts.core.types import Expert, Input, Options, Output
+from experts.core.types import Input, Options
 from experts.factory import start_here
 from experts.specs.base import Spec
 
@@ -36,26 +36,33 @@ class Host:
 
     async def load(self) -> None:
         """Off the event loop, which goes on answering. Raises SetupError."""
-        expert = await Threads(1).run(self._start)
+        expert = await Threads(1).run(self._start, Ticket())
         if self.spec.warm_up is not None:
             await self._warm(expert, self.spec.warm_up)
         self._expert = expert
 
     async def ask(
         self, inputs: Sequence[Input], options: Options | None = None, patience_s: float = math.inf
-    ) -> Sequence[Output | ExpertError]:
+    ) -> Sequence[Outcome]:
         """`patience_s` is how long the caller lets the call wait for its turn."""
         if self._expert is None or not self.ready:
-            raise BusyError("the expert is not ready", RETRY_AFTER_S, unread=True)
+            raise Failure(
+                Fault.OUTAGE,
+                "the expert is not ready",
+                billed=False,
+                retry=True,
+                wait_s=RETRY_AFTER_S,
+            )
         count, most = len(inputs), self.spec.max_queue
         if count > most:  # waiting would not help
-            raise SetupError(
+            raise Failure(
+                Fault.SETUP,
                 f"{count} inputs are more than the `max_queue` of {most}",
-                unread=True,
+                billed=False,
                 certain=False,
             )
         if self.waiting + count > most:
-            raise NotRunError(
+            raise Failure.not_run(
                 f"the expert's queue is full, at its `max_queue` of {most}", RETRY_AFTER_S
             )
         self.waiting += count
@@ -71,8 +78,8 @@ class Host:
             (result,) = await ask_within(
                 expert, [text], None, Ticket(timeout_s=self.spec.timeout_s)
             )
-            if isinstance(result, ExpertError):
+            if isinstance(result, Failure):
                 raise result
-        except ExpertError as error:
+        except Failure as error:
             raise SetupError(f"it failed on its `warm_up` text: {error}") from error
         self._parser.align(result)

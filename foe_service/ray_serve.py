@@ -19,11 +19,11 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from experts.core.calls import current_ticket
-from experts.core.errors import ExpertError, NotRunError, OutageError, SetupError
-from experts.core.types import Expert, Input, Options, Output
+from experts.core.errors import Failure, Fault, SetupError
+from experts.core.expert import Expert, Outcome, Ticket
+from experts.core.types import Input, Options
 from experts.host import RETRY_AFTER_S
-from experts.remote.wire import Call, read_reply, write_call, write_reply
+from experts.remote.wire import CallBody, read_reply, write_call, write_reply
 from experts.specs.base import Spec
 from experts.specs.remote import RemoteSpec
 from foe_service.config.loader import Config, load_config
@@ -88,18 +88,18 @@ class ExpertReplica:
         self._host = hosts[name]
 
     async def __call__(self, data: dict[str, Any], patience_s: float) -> dict[str, Any]:
-        call, fingerprint = Call.model_validate(data), self._host.spec.fingerprint
+        call, fingerprint = CallBody.model_validate(data), self._host.spec.fingerprint
         try:
             return write_reply(
                 fingerprint, await self._host.ask(call.inputs, call.chat_options, patience_s)
             )
-        except ExpertError as error:
+        except Failure as error:
             return write_reply(fingerprint, error)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
         if not self._host.ready:
-            raise OutageError("the expert has died")
+            raise Failure(Fault.OUTAGE, "the expert has died")
 
 
 class RayExpert(Expert):
@@ -111,10 +111,10 @@ class RayExpert(Expert):
         self._fingerprint = fingerprint
 
     async def ask(
-        self, inputs: Sequence[Input], options: Options | None = None
-    ) -> list[Output | ExpertError]:
+        self, inputs: Sequence[Input], options: Options | None = None, ticket: Ticket | None = None
+    ) -> list[Outcome]:
         response: Any = self._handle.remote(
-            write_call(self._name, inputs, options), current_ticket().patience_s
+            write_call(self._name, inputs, options), (ticket or Ticket()).patience_s
         )
         try:
             reply = await response
@@ -122,11 +122,11 @@ class RayExpert(Expert):
             response.cancel()
             raise
         except BackPressureError:
-            raise NotRunError(
+            raise Failure.not_run(
                 "its queue is full, at Ray's `max_queued_requests`", RETRY_AFTER_S
             ) from None
         except (RayError, RayServeException) as error:
-            raise OutageError(type(error).__name__, detail=str(error)) from error
+            raise Failure(Fault.OUTAGE, type(error).__name__, str(error)) from error
         return read_reply(reply, self._fingerprint, len(inputs))
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from benchmarks.quality.catalogue import CLASSIFICATION
 from benchmarks.sets import bundle_of, records, table
-from experts.core.types import Expert, Input, Options, Output
+from experts.core.expert import Expert, Ticket
+from experts.core.types import Input, Options, Output
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
@@ -26,7 +27,9 @@ class Recorded(Expert):
     def __init__(self, name: str, rows: Sequence[Record]) -> None:
         self._name, self._rows, self._rng = name, rows, random.Random(name)
 
-    async def ask(self, inputs: Sequence[Input], options: Options | None = None) -> list[Output]:
+    async def ask(
+        self, inputs: Sequence[Input], options: Options | None = None, ticket: Ticket | None = None
+    ) -> list[Output]:
         for _ in range(self._rng.randrange(MAX_TURNS)):
             await asyncio.sleep(0)
         return [self._rows[int(item)].outputs[self._name] for item in inputs]

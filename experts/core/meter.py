@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from experts.core.errors import ExpertError
+from experts.core.errors import Failure
 from experts.core.prompts import PLACEHOLDER, media_in, messages_for
 from experts.core.types import Input, Options, Output, Price
 
@@ -57,7 +57,7 @@ class Meter:
     max_output_tokens: int
     prompt_bytes: int = 0
     copies: int = 1  # how often the prompt holds the input
-    heeds_options: bool = field(default=False, compare=False)  # a caller can lower its cap
+    takes_options: bool = field(default=False, compare=False)  # a caller can lower its cap
 
     @classmethod
     def of(cls, price: Price, max_output_tokens: int, prompt: str | None) -> Self:
@@ -67,7 +67,7 @@ class Meter:
 
     def under(self, options: Options | None) -> Self:
         """For a caller who may have asked for a shorter reply."""
-        if options is None or not self.heeds_options:
+        if options is None or not self.takes_options:
             return self
         return self.capped(options.max_output_tokens)
 
@@ -105,7 +105,7 @@ class Meter:
 
     def charge(self, result: Output | Exception | None, size: int) -> float:
         """An output that reports its cost is believed. Tokens not reported count at their bound."""
-        if isinstance(result, ExpertError) and result.unread:
+        if isinstance(result, Failure) and not result.billed:
             return 0.0
         if not isinstance(result, Output):
             return self.worst(size)

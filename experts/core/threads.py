@@ -17,8 +17,8 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
-from experts.core.calls import Ticket, current_ticket
-from experts.core.errors import NotRunError
+from experts.core.errors import Failure
+from experts.core.expert import Ticket
 
 T = TypeVar("T")
 
@@ -64,19 +64,20 @@ class Threads:
     def all_hung(self) -> bool:
         return sum(not job.done for job in self._hung) >= self._count + MAX_REPLACED
 
-    async def run(self, work: Callable[[], T], hung_after_s: float = math.inf) -> T:
-        """Work that is cancelled while it waits for a thread never runs."""
-        loop, ticket = asyncio.get_running_loop(), current_ticket()
+    async def run(self, work: Callable[[], T], ticket: Ticket) -> T:
+        """Run the work on a thread. If it is cancelled while it waits for one, it never runs."""
+        loop = asyncio.get_running_loop()
         ticket.queued = True
-        self._jobs.put(job := _Job([work], ticket, loop.create_future()))
+        job = _Job([work], ticket, loop.create_future())
+        self._jobs.put(job)
         try:
             return await job.future
         except asyncio.CancelledError:
             # Claiming also frees its inputs, which would pile up behind a hung call.
             ticket.queued = job.claim() is not None
-            if not ticket.queued and not job.done and hung_after_s < math.inf:
+            if not ticket.queued and not job.done and ticket.timeout_s < math.inf:
                 ran_s = max(time.monotonic() - job.started, 0)
-                loop.call_later(hung_after_s - ran_s, self._replace, job)
+                loop.call_later(ticket.timeout_s - ran_s, self._replace, job)
             raise
 
     def _replace(self, job: _Job) -> None:
@@ -118,7 +119,7 @@ def _work(jobs: Jobs) -> None:
 
 def _run(job: _Job) -> None:
     if not job.ticket.may_start():
-        _report(job, None, NotRunError("it was called off in the expert's queue"))
+        _report(job, None, Failure.not_run("it was called off in the expert's queue"))
     elif work := job.claim():
         job.ticket.left_queue = job.started = time.monotonic()
         job.ticket.queued = False

@@ -1,16 +1,14 @@
-"""The vocabulary that every layer shares: inputs, outputs, prices and experts."""
+"""The vocabulary that every layer shares: inputs, outputs, and what a chat asks for."""
 
 import dataclasses
 import datetime
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from decimal import Decimal
-from typing import Annotated, Any, Protocol, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, model_validator
 from pydantic.dataclasses import dataclass
-
-from experts.core.errors import ExpertError
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -237,25 +235,3 @@ class Options:
             sampling = sampling | {"seed": sampling["seed"] + sample - 1}
         cap = self.cap(token_cap) if token_cap else self.max_output_tokens
         return dataclasses.replace(self, sampling=sampling, max_output_tokens=cap)
-
-
-class Expert(Protocol):
-    """One model, as all callers see it."""
-
-    slots: int | None = None  # how many calls it can run at once, if it has a limit of its own
-    has_queue: bool = False  # it can be handed more calls than that, and keeps to its slots itself
-
-    @property
-    def alive(self) -> bool:
-        """False while only a restart would let it answer."""
-        return True
-
-    async def ask(
-        self, inputs: Sequence[Input], options: Options | None = None
-    ) -> Sequence[Output | ExpertError]:
-        """One result for each input, in order. Raises if the call fails as a whole."""
-        ...
-
-    async def is_up(self) -> bool:
-        """Whether it can be reached, as far as that can be told without running the model."""
-        return self.alive

@@ -13,15 +13,13 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from experts.core.calls import Ticket, current_ticket
-from experts.core.errors import ExpertError, OutageError, SetupError
-from experts.core.faults import read_exception
-from experts.core.types import Expert, Input, Options, Output
+from experts.core.errors import Failure, Fault, SetupError, read_exception
+from experts.core.expert import Expert, Outcome, Ticket
+from experts.core.types import Input, Options, Output
 
 log = logging.getLogger(__name__)
 
 Model = Callable[[Sequence[Input]], Sequence[Output]]
-Result = Output | ExpertError
 
 
 @dataclass(eq=False)
@@ -30,7 +28,7 @@ class _Entry:
 
     input: Input
     options: Options | None
-    future: asyncio.Future[Result]
+    future: asyncio.Future[Outcome]
     ticket: Ticket
     tokens: int | None = None  # counted on the model's thread
 
@@ -64,13 +62,16 @@ class BatchedExpert(Expert):
             (result,) = self.thread.submit(self._run, [sample], options).result()
         except Exception as error:
             raise SetupError(f"the model failed its warm-up: {error}") from error
-        if isinstance(result, ExpertError):
+        if isinstance(result, Failure):
             raise SetupError(f"the model failed its warm-up: {result}")
 
-    async def ask(self, inputs: Sequence[Input], options: Options | None = None) -> list[Result]:
+    async def ask(
+        self, inputs: Sequence[Input], options: Options | None = None, ticket: Ticket | None = None
+    ) -> list[Outcome]:
         if not self.alive:
-            return [OutageError("its model has stopped", unread=True) for _ in inputs]
-        loop, ticket = asyncio.get_running_loop(), current_ticket()
+            return [Failure(Fault.OUTAGE, "its model has stopped", billed=False) for _ in inputs]
+        loop = asyncio.get_running_loop()
+        ticket = ticket or Ticket()
         ticket.queued = True
         entries = [
             _Entry(item, options if self.adapt else None, loop.create_future(), ticket)
@@ -87,17 +88,17 @@ class BatchedExpert(Expert):
         while waiting := [entry for entry in self._waiting if not entry.future.done()]:
             self._waiting = waiting.copy()
             answers = await loop.run_in_executor(self.thread, self._step, waiting)
-            if isinstance(answers, OutageError):
+            if isinstance(answers, Failure):
                 self._stopped = True
                 log.error("A model has stopped for good (%s); restart it", answers.summary)
-                unrun = OutageError("its model has stopped", unread=True)
+                unrun = Failure(Fault.OUTAGE, "its model has stopped", billed=False)
                 answers = {e: unrun if e.ticket.queued else answers for e in self._waiting}
             for entry, result in answers.items():
                 if not entry.future.done():
                     entry.future.set_result(result)
         self._waiting = []
 
-    def _step(self, waiting: list[_Entry]) -> dict[_Entry, Result] | OutageError:
+    def _step(self, waiting: list[_Entry]) -> dict[_Entry, Outcome] | Failure:
         try:
             alike = [entry for entry in waiting if entry.options == waiting[0].options]
             lengths = [self._tokens(entry) for entry in alike]
@@ -107,7 +108,7 @@ class BatchedExpert(Expert):
             results = self._run([entry.input for entry in batch], waiting[0].options)
             return dict(zip(batch, results, strict=True))
         except BaseException as error:  # even SystemExit, which would end the event loop
-            return OutageError(type(error).__name__, detail=str(error))
+            return Failure(Fault.OUTAGE, type(error).__name__, str(error))
 
     def _tokens(self, entry: _Entry) -> int:
         if entry.tokens is None:
@@ -116,10 +117,10 @@ class BatchedExpert(Expert):
                 entry.tokens = self.count_tokens(entry.input)
         return entry.tokens
 
-    def _run(self, inputs: Sequence[Input], options: Options | None) -> list[Result]:
+    def _run(self, inputs: Sequence[Input], options: Options | None) -> list[Outcome]:
         try:
             model = self.adapt(options) if self.adapt and options else self.model
-            outputs: list[Result] = list(model(inputs))
+            outputs: list[Outcome] = list(model(inputs))
         except Exception as error:
             failure = read_exception(error)
         else:

@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from experts.core.errors import SetupError
+from experts.core.expert import Expert
 from experts.core.parsing.parser import OutputParser
 from experts.core.threads import on_a_passing_thread
-from experts.core.types import Expert, Input, Options
+from experts.core.types import Input, Options
 from experts.local.batching import BatchedExpert, Model
 from experts.local.classifiers.classifier import Classifier, load_classifier
 from experts.local.classifiers.heads import WithHead, head_of

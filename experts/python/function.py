@@ -7,11 +7,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from experts.core.calls import current_ticket
-from experts.core.errors import ExpertError, NotRunError
-from experts.core.faults import read_exception
+from experts.core.errors import Failure, Fault, read_exception
+from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.threads import Threads
-from experts.core.types import Expert, Input, Options, Output
+from experts.core.types import Input, Options, Output
 
 _OUTPUT = TypeAdapter(Output).validator
 
@@ -42,29 +41,37 @@ class FunctionExpert(Expert):
         return not (self._threads and self._threads.all_hung)
 
     async def ask(
-        self, inputs: Sequence[Input], options: Options | None = None
-    ) -> list[Output | ExpertError]:
+        self, inputs: Sequence[Input], options: Options | None = None, ticket: Ticket | None = None
+    ) -> list[Outcome]:
         def call() -> Any:
             """On copies, since other experts get the same inputs."""
             return self._function([i if type(i) is str else deepcopy(i) for i in inputs])
 
         try:
             threads = self._threads
-            results = await threads.run(call, current_ticket().timeout_s) if threads else call()
+            results = await threads.run(call, ticket or Ticket()) if threads else call()
             # Threads limit only the work that is done on them.
             self.has_queue = threads is not None and not inspect.isawaitable(results)
             if not self.has_queue:
                 results = await results
-        except NotRunError:
+        except Failure:  # it never left the queue
             raise
         except (Exception, SystemExit) as error:
             raise read_exception(error) from error
         if hasattr(results, "tolist"):  # an array, a tensor or a column
             results = results.tolist()
         if not isinstance(results, list | tuple):
-            raise ExpertError(f"returned a {type(results).__name__}, not a list of outputs")
+            raise Failure(
+                Fault.INPUT,
+                f"returned a {type(results).__name__}, not a list of outputs",
+                certain=False,
+            )
         if len(results) != len(inputs):
-            raise ExpertError(f"returned {len(results)} outputs for {len(inputs)} inputs")
+            raise Failure(
+                Fault.INPUT,
+                f"returned {len(results)} outputs for {len(inputs)} inputs",
+                certain=False,
+            )
         return [_to_output(result, self._prepare) for result in results]
 
 
@@ -73,9 +80,9 @@ def _is_scored_label(entry: Any) -> bool:
     return isinstance(entry, Mapping) and entry.keys() == {"label", "score"}
 
 
-def _to_output(result: Any, prepare: Callable[[Any], Any]) -> Output | ExpertError:
+def _to_output(result: Any, prepare: Callable[[Any], Any]) -> Outcome:
     if result is None:
-        return ExpertError("returned None")
+        return Failure(Fault.INPUT, "returned None", certain=False)
     if isinstance(result, list) and result and all(map(_is_scored_label, result)):
         result = {"probs": {each["label"]: each["score"] for each in result}}
     result = prepare(result)
@@ -86,4 +93,4 @@ def _to_output(result: Any, prepare: Callable[[Any], Any]) -> Output | ExpertErr
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         cause = ": ".join(filter(None, [place, first["msg"].removeprefix("Value error, ")]))
-        return ExpertError("returned an invalid output", detail=cause)
+        return Failure(Fault.INPUT, "returned an invalid output", cause, certain=False)

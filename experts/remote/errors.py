@@ -1,4 +1,4 @@
-"""The error in a server's reply: its words without the key, and how long it asks us to wait."""
+"""The error in a server's reply: its words without the key, its codes, and the wait it names."""
 
 import json
 import math
@@ -8,12 +8,13 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from experts.core.errors import BusyError, ExpertError, OutageError, SetupError
-from experts.core.faults import read_status
+from experts.core.errors import Failure, Fault, read_status
+
+MAX_WORDS = 300  # characters
 
 
-class Refusal(Exception):
-    """A status other than 2xx, which each protocol turns into an ExpertError."""
+class ErrorReply(Exception):
+    """A status other than 2xx, which each protocol reads as a `Failure`."""
 
     def __init__(
         self, status: int, headers: Mapping[str, str], body: bytes, key: str | None
@@ -24,29 +25,34 @@ class Refusal(Exception):
         self.summary = f"HTTP {status}"
         self.words = words_of(self.said, key)
 
-    def error(self, key_name: str = "`api_key_env`", unread: bool = False) -> ExpertError:
-        """`unread` vouches that a 5xx came before the model ran."""
+    def failure(self, key_name: str = "`api_key_env`", never_ran: bool = False) -> Failure:
+        """Read the error. `never_ran` vouches that a 5xx came before the model ran."""
         if self.status == 401:  # these replies quote parts of the key
-            return SetupError(f"{self.summary}: the server refused us; check {key_name}", True)
-        error = read_status(self.status, self.words, self.wait_s, unread)
-        if isinstance(error, BusyError) and self.headers.get("x-should-retry") == "false":
-            return OutageError(error.summary, error.unread, error.detail, error.certain)
-        return error
+            summary = f"{self.summary}: the server refused us; check {key_name}"
+            return Failure(Fault.SETUP, summary, billed=False)
+        failure = read_status(self.status, self.words, _codes(self.said))
+        failure.billed = failure.billed and not never_ran
+        failure.retry = failure.retry and self.headers.get("x-should-retry") != "false"
+        failure.wait_s = self.wait_s
+        return failure
 
     @property
     def wait_s(self) -> float | None:
-        for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1)):
-            with suppress(KeyError, ValueError):
-                if math.isfinite(wait := float(self.headers[name])):
-                    return max(wait * unit_s, 0)
+        """The wait that the headers name, or else the body, as Gemini's does."""
+        named = [(self.headers.get("retry-after-ms"), 0.001), (self.headers.get("retry-after"), 1)]
+        named += [(str(d.get("retryDelay")).removesuffix("s"), 1) for d in _details(self.said)]
+        for wait, unit_s in named:
+            with suppress(ValueError):
+                if wait and math.isfinite(float(wait)):
+                    return max(float(wait) * unit_s, 0)
         with suppress(KeyError, ValueError, OverflowError):
             date = parsedate_to_datetime(self.headers["retry-after"])
             return max(date.timestamp() - time.time(), 0)
         return None
 
 
-def error_in(body: bytes) -> Any:
-    """What a JSON body holds under the keys that servers put errors in, if anything."""
+def error_in(body: bytes | str) -> Any:
+    """Return what a JSON body holds under the keys that servers put errors in, if anything."""
     with suppress(ValueError, RecursionError):
         data = json.loads(body)
         data = data[0] if isinstance(data, list) and data else data  # as Gemini wraps it
@@ -55,22 +61,50 @@ def error_in(body: bytes) -> Any:
     return None
 
 
-def unexpected(body: bytes, key: str | None, wanted: str, setting: str = "url") -> ExpertError:
-    """For a 200 whose body is not the answer. A proxy may have passed an error on in it."""
+def unexpected(body: bytes, key: str | None, wanted: str, setting: str = "url") -> Failure:
+    """Read a 200 whose body is not the answer. A proxy may have passed an error on in it."""
     if said := error_in(body):
         return error_sent(said, key)
-    return OutageError(f"the reply is not {wanted}; check `{setting}`")
+    return Failure(Fault.OUTAGE, f"the reply is not {wanted}; check `{setting}`")
 
 
-def error_sent(said: Any, key: str | None) -> ExpertError:
-    return read_status(200, words_of(said, key))
+def error_sent(said: Any, key: str | None) -> Failure:
+    """Read an error that came within a reply of status 200."""
+    return read_status(200, words_of(said, key), _codes(said))
 
 
 def words_of(error: Any, key: str | None) -> str:
-    if isinstance(error, dict):
-        code, error = error.get("code"), error.get("message", error.get("detail", error))
-        error = f"{error} ({code})" if isinstance(code, str) else error
-    words = str(error)[:3000].split()
+    words = _message(error)[: 10 * MAX_WORDS].split()
     # Servers quote a key whole, or by its two ends.
     hidden = ("[key]" if key and (key[:6] in w or key[-4:] in w) else w for w in words)
-    return " ".join(hidden)[:300]
+    return " ".join(hidden)[:MAX_WORDS]
+
+
+def _message(error: Any) -> str:
+    if not isinstance(error, dict):
+        return str(error)
+    message = str(error.get("message", error.get("detail", error)))
+    if cause := _upstream(error):
+        message += f": {_message(cause)}"
+    return f"{message} ({error['code']})" if isinstance(error.get("code"), str) else message
+
+
+def _codes(error: Any) -> list[str]:
+    """Return every code in an error. Providers put theirs under several keys."""
+    if not isinstance(error, dict):
+        return []
+    own = [error.get("code"), error.get("type"), error.get("status")]
+    own += [detail.get("reason") for detail in _details(error)]
+    return [code for code in own if isinstance(code, str)] + _codes(_upstream(error))
+
+
+def _upstream(error: dict[str, Any]) -> Any:
+    """Return the provider's own error, which OpenRouter wraps in one of its own."""
+    metadata = error.get("metadata")
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
+    return (error_in(raw) or raw) if isinstance(raw, str) else raw
+
+
+def _details(error: Any) -> list[dict[str, Any]]:
+    details = error.get("details") if isinstance(error, dict) else None
+    return [each for each in details if isinstance(each, dict)] if isinstance(details, list) else []

@@ -15,8 +15,8 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from experts.core.errors import BusyError, OutageError
-from experts.remote.errors import Refusal
+from experts.core.errors import Failure, Fault
+from experts.remote.errors import ErrorReply
 from experts.specs.urls import is_loopback
 
 MAX_REPLY_BYTES = 64 * 2**20
@@ -55,11 +55,11 @@ class Endpoint:
         try:
             async with self.open(method="GET" if is_health_route else "HEAD") as response:
                 await whole(response)
-        except Refusal as refusal:
+        except ErrorReply as refusal:
             if refusal.status in (502, 503, 504):
                 return not (is_health_route or self._has_answered)
-        except OutageError as error:
-            return not error.unread
+        except Failure as error:
+            return error.billed  # so the connection was made
         self._has_answered = True
         return True
 
@@ -67,7 +67,7 @@ class Endpoint:
     async def open(
         self, body: Any = None, headers: Mapping[str, str] | None = None, method: str = "GET"
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """POST the body, or use `method` without one. Raises a Refusal for any status but 2xx."""
+        """POST the body, or use `method` without one. Raises ErrorReply unless it gets a 2xx."""
         session = await _session()
         try:
             async with session.request(
@@ -80,7 +80,7 @@ class Endpoint:
             ) as response:
                 if not 200 <= response.status < 300:
                     said = await whole(response)
-                    raise Refusal(response.status, response.headers, said, self.key)
+                    raise ErrorReply(response.status, response.headers, said, self.key)
                 yield response
         # The library's own messages may quote the address or a header, so only its type is shown.
         except (
@@ -89,18 +89,22 @@ class Endpoint:
             aiohttp.ClientHttpProxyError,
             aiohttp.InvalidURL,
         ) as error:
-            raise BusyError(f"cannot connect ({type(error).__name__})", unread=True) from None
+            raise Failure(
+                Fault.OUTAGE, f"cannot connect ({type(error).__name__})", billed=False, retry=True
+            ) from None
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
-            raise BusyError(f"the connection broke ({type(error).__name__})") from None
+            raise Failure(
+                Fault.OUTAGE, f"the connection broke ({type(error).__name__})", retry=True
+            ) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError):
-            raise OutageError("the reply is not HTTP; check the address") from None
+            raise Failure(Fault.OUTAGE, "the reply is not HTTP; check the address") from None
 
 
 async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     size = 0
     async for chunk in response.content.iter_any():
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-            raise OutageError(f"the reply is larger than {MAX_REPLY_BYTES // 2**20} MiB")
+            raise Failure(Fault.OUTAGE, f"the reply is larger than {MAX_REPLY_BYTES // 2**20} MiB")
         yield chunk
 
 

@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
-from experts.core.errors import BusyError, ExpertError, OutageError, SetupError
+from experts.core.errors import Failure, Fault, SetupError
 from experts.core.inputs import text_of
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Output
 from experts.remote.batches import BatchClient
 from experts.remote.binary_tensors import MAX_FP16, pack, unpack
-from experts.remote.errors import Refusal, unexpected
+from experts.remote.errors import ErrorReply, unexpected
 from experts.remote.http import Endpoint, whole
 from experts.specs.remote import OipSpec
 from experts.specs.urls import below
@@ -57,20 +57,20 @@ class OipClient(BatchClient[Row]):
     async def is_up(self) -> bool:
         return await self._ready.answers()
 
-    def row(self, item: Input) -> Row | ExpertError:
+    def row(self, item: Input) -> Row | Failure:
         text, datatype = text_of(item), self._spec.datatype
         if text is not None and datatype in (None, "BYTES"):
             return [text]
         if text is not None or not isinstance(item, list) or datatype == "BYTES":
             wanted = {None: "text or numbers", "BYTES": "text"}.get(datatype, "numbers")
-            return ExpertError(f"it needs {wanted}", unread=True, certain=True)
+            return Failure(Fault.INPUT, f"it needs {wanted}", billed=False)
         numbers: list[Any] = item
         if datatype == "FP16" and max(map(abs, numbers)) > MAX_FP16:
-            return ExpertError("a number is too large for FP16", unread=True, certain=True)
+            return Failure(Fault.INPUT, "a number is too large for FP16", billed=False)
         if datatype is None or "INT" not in datatype:
             return numbers
         if any(number % 1 for number in numbers):
-            return ExpertError("it needs whole numbers", unread=True, certain=True)
+            return Failure(Fault.INPUT, "it needs whole numbers", billed=False)
         return [int(number) for number in numbers]
 
     async def send(self, rows: Sequence[Row]) -> list[Output]:
@@ -82,7 +82,7 @@ class OipClient(BatchClient[Row]):
             async with self._infer.open(sent, headers) as response:
                 said = await whole(response)
             reply = _Reply.model_validate(unpack(said, response.headers))
-        except Refusal as refusal:
+        except ErrorReply as refusal:
             raise await self._meaning(refusal) from None
         except (ValueError, LookupError, TypeError, RecursionError, struct.error):
             raise unexpected(said, self._infer.key, "an inference response") from None
@@ -90,13 +90,13 @@ class OipClient(BatchClient[Row]):
             return [self._output(row) for row in _split(self._chosen(reply), len(rows))]
         except (ValidationError, TypeError, OverflowError):
             summary = f"the reply does not hold what `output: {self._spec.output}` says"
-            raise SetupError(summary, certain=False) from None
+            raise Failure(Fault.SETUP, summary, certain=False) from None
 
     def _tensor(self, rows: Sequence[Row]) -> dict[str, Any]:
         spec, size, is_text = self._spec, len(rows[0]), isinstance(rows[0][0], str)
         shape = [size] if spec.input_shape is None else spec.input_shape
         if any(len(row) != math.prod(shape) or isinstance(row[0], str) != is_text for row in rows):
-            raise ExpertError("the input does not fit `input_shape`", unread=True, certain=True)
+            raise Failure(Fault.INPUT, "the input does not fit `input_shape`", billed=False)
         return {
             "name": spec.input_name,
             "shape": [len(rows), *shape],
@@ -104,21 +104,21 @@ class OipClient(BatchClient[Row]):
             "data": [value for row in rows for value in row],
         }
 
-    async def _meaning(self, refusal: Refusal) -> ExpertError:
+    async def _meaning(self, refusal: ErrorReply) -> Failure:
         """Some servers say 400 for a model that is not loaded, which is no fault of the input."""
         if refusal.status == 400:
             try:
                 await self._ready.call()
-            except (Refusal, ExpertError):
+            except (ErrorReply, Failure):
                 summary = "HTTP 400: the model is not ready; check `model` and `model_version`"
-                return BusyError(summary, unread=True, detail=refusal.words)
-        return refusal.error(unread=refusal.status == 503)
+                return Failure(Fault.OUTAGE, summary, refusal.words, billed=False, retry=True)
+        return refusal.failure(never_ran=refusal.status == 503)
 
     def _chosen(self, reply: _Reply) -> _Tensor:
         tensors = [t for t in reply.outputs if self._spec.output_name in (None, t.name)]
         if len(tensors) != 1:
             names = ", ".join(tensor.name for tensor in reply.outputs)[:300]
-            raise SetupError("`output_name` should name one of the outputs", detail=names)
+            raise Failure(Fault.SETUP, "`output_name` should name one of the outputs", names)
         return tensors[0]
 
     def _output(self, row: list[Any]) -> Output:
@@ -144,7 +144,7 @@ def _split(tensor: _Tensor, count: int) -> list[list[Any]]:
     width, rest = divmod(len(flat), count)
     # A model without a batch axis can answer one input only.
     if rest or not width or (count > 1 and tensor.shape[:1] != [count]):
-        raise OutageError(f"the output's shape does not fit {count} inputs")
+        raise Failure(Fault.OUTAGE, f"the output's shape does not fit {count} inputs")
     return [flat[start : start + width] for start in range(0, len(flat), width)]
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from experts.core.errors import ExpertError, OutageError, SetupError
+from experts.core.errors import Failure, Fault, SetupError
 from experts.core.inputs import pair_of
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Output
 from experts.remote.batches import BatchClient
-from experts.remote.errors import Refusal, unexpected
+from experts.remote.errors import ErrorReply, unexpected
 from experts.remote.http import Endpoint
 from experts.specs.remote import TeiSpec
 from experts.specs.urls import below
@@ -45,22 +45,22 @@ class TeiClient(BatchClient[list[str]]):
     async def is_up(self) -> bool:
         return await self._health.answers()
 
-    def row(self, item: Input) -> list[str] | ExpertError:
-        unfit = ExpertError("it needs text or chat messages", unread=True, certain=True)
+    def row(self, item: Input) -> list[str] | Failure:
+        unfit = Failure(Fault.INPUT, "it needs text or chat messages", billed=False)
         return pair_of(item) or unfit
 
     async def send(self, rows: Sequence[list[str]]) -> list[Output]:
         try:
             try:
                 return await self._predict(rows, truncate=False)
-            except Refusal as refusal:
+            except ErrorReply as refusal:
                 if len(rows) > 1 or refusal.status not in TOO_LONG:
                     raise
             # The server does not say when it cuts a text, so it may do so only once it has refused.
             (output,) = await self._predict(rows, truncate=True)
             return [replace(output, input_truncated=True)]
-        except Refusal as refusal:
-            raise refusal.error(unread=refusal.status == 503) from None
+        except ErrorReply as refusal:
+            raise refusal.failure(never_ran=refusal.status == 503) from None
 
     async def _predict(self, texts: Sequence[list[str]], truncate: bool) -> list[Output]:
         # Each text is in a list of its own, since two bare ones would be read as one pair.
@@ -69,7 +69,9 @@ class TeiClient(BatchClient[list[str]]):
         try:
             rows = _REPLY.validate_json(reply)
             if len(rows) != len(texts):
-                raise OutageError(f"the server gave {len(rows)} results for {len(texts)} inputs")
+                raise Failure(
+                    Fault.OUTAGE, f"the server gave {len(rows)} results for {len(texts)} inputs"
+                )
             return [self._output({each.label: each.score for each in row}) for row in rows]
         except ValidationError:
             raise unexpected(reply, self._endpoint.key, "that of /predict") from None

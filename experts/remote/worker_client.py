@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from urllib.parse import urlencode, urlsplit
 
-from experts.core.calls import current_ticket
-from experts.core.errors import ExpertError, NotRunError, SetupError
-from experts.core.types import REQUEST_ID, Expert, Input, Options, Output
-from experts.remote.errors import Refusal, unexpected
+from experts.core.errors import Failure, Fault, SetupError
+from experts.core.expert import Expert, Outcome, Ticket
+from experts.core.types import REQUEST_ID, Input, Options
+from experts.remote.errors import ErrorReply, unexpected
 from experts.remote.http import Endpoint
 from experts.remote.keys import keys_in
 from experts.remote.wire import PATIENCE_HEADER, read_reply, write_call
@@ -32,14 +32,14 @@ class WorkerClient(Expert):
         return await self._ready.answers()
 
     async def ask(
-        self, inputs: Sequence[Input], options: Options | None = None
-    ) -> list[Output | ExpertError]:
+        self, inputs: Sequence[Input], options: Options | None = None, ticket: Ticket | None = None
+    ) -> list[Outcome]:
         headers = {"X-Request-ID": REQUEST_ID.get()} if REQUEST_ID.get() else {}
-        if (patience_s := current_ticket().patience_s) < math.inf:
-            headers[PATIENCE_HEADER] = f"{patience_s * 1000:.0f}"
+        if ticket and ticket.patience_s < math.inf:
+            headers[PATIENCE_HEADER] = f"{ticket.patience_s * 1000:.0f}"
         try:
             body = await self._endpoint.call(write_call(self._name, inputs, options), headers)
-        except Refusal as refusal:
+        except ErrorReply as refusal:
             raise _meaning(refusal) from None
         try:
             data = json.loads(body)
@@ -50,12 +50,12 @@ class WorkerClient(Expert):
         return read_reply(data, self._fingerprint, len(inputs))
 
 
-def _meaning(refusal: Refusal) -> ExpertError:
+def _meaning(refusal: ErrorReply) -> Failure:
     if refusal.status == 404:
         summary = "HTTP 404: no such expert there; check `worker`, and the worker's --expert"
-        return SetupError(summary, unread=True, detail=refusal.words)
+        return Failure(Fault.SETUP, summary, refusal.words, billed=False)
     if refusal.status == 429:
-        return NotRunError(refusal.summary, refusal.wait_s, refusal.words)
+        return Failure.not_run(refusal.summary, refusal.wait_s, refusal.words)
     # A proxy also says 503 when the worker dies in the middle of a call, but names no wait.
     not_ready = refusal.status == 503 and refusal.wait_s is not None
-    return refusal.error(KEY_VARIABLE, unread=not_ready)
+    return refusal.failure(KEY_VARIABLE, never_ran=not_ready)

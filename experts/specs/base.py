@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from experts.core.errors import BusyError, NotRunError
+from experts.core.errors import Failure
 from experts.core.meter import Meter
-from experts.core.types import PENALTIES, Options, Output, Price
+from experts.core.types import PENALTIES, Options, Price
 from experts.specs.urls import Urls
 
 MAX_SAMPLES = 32
@@ -23,7 +23,7 @@ class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
     # The settings that change what the expert answers.
     identity: ClassVar[set[str]] = {"kind", "label_map", "version"}
-    heeds_options: ClassVar[bool] = False
+    takes_options: ClassVar[bool] = False
     takes_any_text: ClassVar[bool] = False
 
     kind: str | None = None
@@ -54,10 +54,10 @@ class Spec(BaseModel):
 
     @model_validator(mode="after")
     def _can_be_asked_so(self) -> Self:
-        if self.cut_off and self.kind and not self.heeds_options:
+        if self.cut_off and self.kind and not self.takes_options:
             raise ValueError(f"`cut_off` needs a token cap, which the kind `{self.kind}` lacks")
         if self.samples > 1 and not self.varies():
-            fix = "set `temperature` above 0" if self.heeds_options else "leave it out"
+            fix = "set `temperature` above 0" if self.takes_options else "leave it out"
             raise ValueError(f"`samples` would pay for the same answer again; {fix}")
         return self
 
@@ -66,7 +66,7 @@ class Spec(BaseModel):
         """Whether the planner may lower its cap on output tokens."""
         if self.cut_off is not None:
             return self.cut_off
-        return bool(self.cost.per_million_output_tokens) and (self.heeds_options or not self.kind)
+        return bool(self.cost.per_million_output_tokens) and (self.takes_options or not self.kind)
 
     def varies(self, options: Options | None = None) -> bool:
         """Whether asking it again may give another answer."""
@@ -83,7 +83,7 @@ class Spec(BaseModel):
     @property
     def meter(self) -> Meter:
         meter = Meter.of(self.cost, self.max_output_tokens, getattr(self, "prompt", None))
-        return replace(meter, heeds_options=self.heeds_options)
+        return replace(meter, takes_options=self.takes_options)
 
     @property
     def max_concurrency(self) -> int:
@@ -94,13 +94,11 @@ class Spec(BaseModel):
         """Whether a chat that needs this, such as `tools`, may be sent to it."""
         return need in PENALTIES  # sampling settings mean nothing to an expert that does not sample
 
-    def retry_in_s(self, result: Output | Exception, attempts: int) -> float | None:
-        """How long to wait before asking again, or None to let this result stand."""
-        if not isinstance(result, BusyError) or attempts > self.retries:
+    def retry_in_s(self, failure: Failure, attempts: int) -> float | None:
+        """Return how long to wait before asking again, or None to let the failure stand."""
+        if not failure.retry or attempts > self.retries:
             return None
-        if result.wait_s is None and isinstance(result, NotRunError):
-            return None  # it has waited as long as it may
-        if result.wait_s is None:
+        if failure.wait_s is None:
             # Calls that were turned away together should not come back together.
             return FIRST_WAIT_S * 2 ** (attempts - 1) * random.uniform(1, 1.25)
-        return result.wait_s if result.wait_s <= self.timeout_s else None
+        return failure.wait_s if failure.wait_s <= self.timeout_s else None

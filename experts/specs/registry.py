@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from pydantic import field_serializer
 
-from experts.core.errors import ExpertError
-from experts.core.types import Output
+from experts.core.errors import Failure
 from experts.specs.base import Spec
 from experts.specs.remote import OipSpec, OpenAISpec, TeiSpec
 from experts.specs.transformers import TransformersSpec
@@ -25,10 +24,9 @@ class PythonSpec(Spec):
         named = call if hasattr(call, "__qualname__") else type(call)
         return call if isinstance(call, str) else f"{named.__module__}:{named.__qualname__}"
 
-    def retry_in_s(self, result: Output | Exception, attempts: int) -> float | None:
-        """A call that may have run is never repeated: the function may spend money on each."""
-        is_unread = isinstance(result, ExpertError) and result.unread
-        return super().retry_in_s(result, attempts) if is_unread else None
+    def retry_in_s(self, failure: Failure, attempts: int) -> float | None:
+        """Never repeat a call that may have run: the function may spend money on each."""
+        return None if failure.billed else super().retry_in_s(failure, attempts)
 
 
 KINDS: dict[str | None, type[Spec]] = {

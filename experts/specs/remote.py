@@ -82,7 +82,7 @@ class OpenAISpec(RemoteSpec):
     identity = Spec.identity | {"model", "prompt", "max_output_tokens", "temperature", "logprobs"}
     identity |= {"top_logprobs", "reasoning_effort", "extra_body", "starts_thinking"}
 
-    heeds_options = takes_any_text = True
+    takes_options = takes_any_text = True
 
     kind: Literal["openai"]
     model: str

@@ -19,7 +19,7 @@ class TransformersSpec(Spec):
     identity = Spec.identity | {"model", "max_input_tokens", "precision"} | prompting
     identity |= {"hypothesis_template"}
 
-    heeds_options = True
+    takes_options = True
 
     kind: Literal["transformers"]
     model: str

@@ -53,7 +53,11 @@ STORED = {
         "name meter label_map domain fingerprint latency_ms merit samples token_caps",
         merit="solo_quality",
     ),
-    "Meter": stored(Meter, "price max_output_tokens prompt_bytes copies heeds_options"),
+    "Meter": stored(
+        Meter,
+        "price max_output_tokens prompt_bytes copies heeds_options",
+        heeds_options="takes_options",
+    ),
     "Price": stored(
         Price,
         "per_call per_million_input_tokens per_million_output_tokens "

@@ -5,7 +5,8 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from experts.core.errors import ExpertError
+from experts.core.errors import Failure
+from experts.core.expert import Outcome
 from experts.core.meter import size_of
 from experts.core.samples import Sample
 from experts.core.types import Input, Options, Output
@@ -16,7 +17,7 @@ from foe_service.data.judging import case_of, judge_config, judges_agreement
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Source
 from foe_service.data.unread import why_unread
-from foe_service.pool.pool import Outcome, ReplicaSet, start_pool
+from foe_service.pool.pool import ReplicaSet, start_pool
 
 MAX_PROBS = 5
 
@@ -94,7 +95,7 @@ async def _ask(replica_set: ReplicaSet, name: str, item: Input, options: Options
     result: Outcome
     try:
         (result,) = await replica_set.ask([item], options)
-    except ExpertError as error:
+    except Failure as error:
         result = error
     took = f"{(time.monotonic() - started) * 1000:.0f} ms"
     if not isinstance(result, Output):

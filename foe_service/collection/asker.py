@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from experts.core.calls import Ticket
-from experts.core.errors import ExpertError, LateError, MisfitError, NotRunError
+from experts.core.errors import Failure, Fault
+from experts.core.expert import Ticket
 from experts.core.inputs import is_chat
 from experts.core.meter import size_of
 from experts.core.samples import Sample
 from experts.core.types import Input, Options, Output
-from foe_service.collection.store import Blank
+from foe_service.collection.store import Cell
 from foe_service.collection.triage import Triage
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record
@@ -29,7 +29,7 @@ PATIENCE = 40  # failures in a row before the expert is probed, or rows without 
 MAX_LOGGED = 3
 WASTE = 0.1  # of its calls, the share that may go to batches that one input fails
 
-Store = Callable[[str, Mapping[Blank, Output | None]], None]  # an expert's name, and its answers
+Store = Callable[[str, Mapping[Cell, Output | None]], None]  # an expert's name, and its answers
 
 
 @dataclass
@@ -43,26 +43,26 @@ class Asker:
     has_answered: bool  # in an earlier run
     answers: int = 0
     abstentions: int = 0
-    left: set[Blank] = field(default_factory=set)  # failed, and not stored
+    left: set[Cell] = field(default_factory=set)  # failed, and not stored
     stopped: str | None = None  # why it is asked no more in this run
-    misfit: InputError | None = None
+    config_error: InputError | None = None
 
     def __post_init__(self) -> None:
         self._meter, self._triage = self.expert.spec.meter, Triage()
-        self._queue: deque[Blank] = deque()
-        self._alone: deque[Blank] = deque()
+        self._queue: deque[Cell] = deque()
+        self._alone: deque[Cell] = deque()
         self._sizes: dict[str, int] = {}
         self._unreadable: dict[str, Output] = {}  # by the question on which it has abstained
         self._failed_batches = self._logged = 0
         self._probing = asyncio.Lock()
-        self._last_error: ExpertError | None = None
+        self._last_error: Failure | None = None
 
-    def worst(self, blank: Blank) -> float:
-        meter = self._meter.under(self._options(blank))
-        return meter.worst(self._size(blank.key)) + self.expert.overrun
+    def worst(self, cell: Cell) -> float:
+        meter = self._meter.under(self._options(cell))
+        return meter.worst(self._size(cell.key)) + self.expert.overrun
 
-    async def ask(self, blanks: Iterable[Blank] = ()) -> None:
-        self._queue.extend(blanks)
+    async def ask(self, cells: Iterable[Cell] = ()) -> None:
+        self._queue.extend(cells)
         await asyncio.gather(*(self._work() for _ in range(self.expert.spec.max_concurrency)))
 
     async def finish(self) -> None:
@@ -72,9 +72,10 @@ class Asker:
                 if (error := await self._probe()) and (self.answers or self.has_answered):
                     self._alone += self._triage.probe_failed(error)
                 await self.ask()
-        self.abstentions += len(guilty := self._triage.guilty)
-        self.left -= guilty.keys()
-        self.store(self.expert.name, dict.fromkeys(guilty))
+        blamed = self._triage.blamed
+        self.abstentions += len(blamed)
+        self.left -= blamed
+        self.store(self.expert.name, dict.fromkeys(sorted(blamed)))
 
     async def _work(self) -> None:
         while (self._alone or self._queue) and not self.stopped:
@@ -90,11 +91,11 @@ class Asker:
             async with self._probing:
                 await self._stop_if_broken()
 
-    async def _ask_batch(self, blanks: list[Blank]) -> None:
-        inputs = {key: self.questions[key].load_input() or "" for key in {b.key for b in blanks}}
-        ticket, options = Ticket(), self._options(blanks[0])
+    async def _ask_batch(self, cells: list[Cell]) -> None:
+        inputs = {key: self.questions[key].load_input() or "" for key in {b.key for b in cells}}
+        ticket, options = Ticket(), self._options(cells[0])
         calls = {
-            Call(inputs[b.key], self._size(b.key), self._meter.under(options)): b for b in blanks
+            Call(inputs[b.key], self._size(b.key), self._meter.under(options)): b for b in cells
         }
         async for receipts in paid_attempts(self.expert, [*calls], self.account, ticket, options):
             final = {calls[r.call]: r for r in receipts if not r.retried}
@@ -106,37 +107,37 @@ class Asker:
             if self.stopped:
                 ticket.cancel()
 
-    def _enter(self, receipts: Mapping[Blank, Receipt], batch_size: int) -> None:
+    def _enter(self, receipts: Mapping[Cell, Receipt], batch_size: int) -> None:
         outputs = {}
         # Failures first, so that the answers of the same call count as evidence about them.
-        for blank, receipt in sorted(
+        for cell, receipt in sorted(
             receipts.items(), key=lambda e: isinstance(e[1].outcome, Output)
         ):
-            if isinstance(outcome := receipt.outcome, ExpertError):
-                self._note_failure(blank, outcome, receipt.started)
+            if isinstance(outcome := receipt.outcome, Failure):
+                self._note_failure(cell, outcome, receipt.started)
                 continue
-            self._alone += self._triage.answered(blank, receipt.started)
-            self.left.discard(blank)
+            self._alone += self._triage.answered(cell, receipt.started)
+            self.left.discard(cell)
             self.answers += outcome.usable
             self.abstentions += not outcome.usable
             if not outcome.usable:
-                self._unreadable[blank.key] = outcome
+                self._unreadable[cell.key] = outcome
             # A share of the batch's time is too little for a lone call, but a server soon learns
             # that. Too much it would never learn, because a deadline would keep it from asking.
-            outputs[blank] = outcome.timed(receipt.took_s / batch_size)
+            outputs[cell] = outcome.timed(receipt.took_s / batch_size)
         self.store(self.expert.name, outputs)
 
-    def _note_failure(self, blank: Blank, error: ExpertError, started: float) -> None:
-        if isinstance(error, MisfitError):
+    def _note_failure(self, cell: Cell, error: Failure, started: float) -> None:
+        if error.fault is Fault.BAD_OUTPUT:
             message = f"expert {self.expert.name}: {error.detail}"
-            self.misfit = self.misfit or self.questions[blank.key].error(message)
+            self.config_error = self.config_error or self.questions[cell.key].error(message)
             self.stopped = message
             return
-        if blank not in self.left:
-            self._log(blank, str(error))
-        self.left.add(blank)
+        if cell not in self.left:
+            self._log(cell, str(error))
+        self.left.add(cell)
         self._last_error = error
-        self._triage.failed(blank, error, started)
+        self._triage.failed(cell, error, started)
 
     async def _stop_if_broken(self) -> None:
         error, streak = self._last_error, self._triage.streak
@@ -145,49 +146,51 @@ class Asker:
             self.stopped = (
                 f"no answer can be read from its first {self.abstentions} replies: {cause}"
             )
-        if self.stopped or not error or streak < (1 if error.fault == "set-up" else PATIENCE):
+        if self.stopped or not error or streak < (1 if error.fault is Fault.SETUP else PATIENCE):
             return
-        if (error.fault == "set-up" and error.certain) or not await self._works():
+        if (error.fault is Fault.SETUP and error.certain) or not await self._works():
             self.stopped = str(error)
 
     async def _works(self) -> bool:
         """Bad rows often stand together, so rows from far ahead are tried before a probe."""
         for share in (1, 0.5):
             if self._queue and self._triage.streak:
-                blank = self._queue[place := int(share * (len(self._queue) - 1))]
+                cell = self._queue[place := int(share * (len(self._queue) - 1))]
                 del self._queue[place]
-                await self._ask_batch([blank])
+                await self._ask_batch([cell])
         return not self._triage.streak or not await self._probe()
 
-    async def _probe(self) -> ExpertError | None:
+    async def _probe(self) -> Failure | None:
         """Ask about an input that is in no row, so that no stored answer is paid for again."""
         item: Input = self.expert.spec.warm_up or self.expert.parser.task.sample
         usual = self.expert.control or next(iter(self.questions.values())).input
         if isinstance(usual, list) and not is_chat(usual):
             item = [1.0] * len(usual)
         call = Call(item, size_of(item), self._meter)
-        outcome: Output | ExpertError = NotRunError("the cap affords no probe")
+        failure = Failure.not_run("the cap affords no probe")
         async for (receipt,) in paid_attempts(self.expert, [call], self.account, Ticket()):
-            if isinstance(outcome := receipt.outcome, Output | MisfitError):
+            if isinstance(receipt.outcome, Output) or receipt.outcome.fault is Fault.BAD_OUTPUT:
                 self._alone += self._triage.answered(None, receipt.started)
-        return None if isinstance(outcome, Output | MisfitError) else outcome
+                return None
+            failure = receipt.outcome
+        return failure
 
-    def _log(self, blank: Blank, cause: str) -> None:
+    def _log(self, cell: Cell, cause: str) -> None:
         if (logged := self._logged) < MAX_LOGGED:
-            row, self._logged = self.questions[blank.key], logged + 1
+            row, self._logged = self.questions[cell.key], logged + 1
             with tqdm.external_write_mode(sys.stderr):
-                log.warning("%s:%d: expert %s failed: %s", row.path, row.line, blank.name, cause)
+                log.warning("%s:%d: expert %s failed: %s", row.path, row.line, cell.name, cause)
 
     def _size(self, key: str) -> int:
         if key not in self._sizes:
             self._sizes[key] = size_of(self.questions[key].input or "", self.questions[key].options)
         return self._sizes[key]
 
-    def _options(self, blank: Blank) -> Options | None:
-        options = self.questions[blank.key].options if self.expert.spec.heeds_options else None
-        return options and options.for_call(Sample.named(blank.name).number)
+    def _options(self, cell: Cell) -> Options | None:
+        options = self.questions[cell.key].options if self.expert.spec.takes_options else None
+        return options and options.for_call(Sample.named(cell.name).number)
 
 
 def _may_be_one_input(receipt: Receipt) -> bool:
     error = receipt.outcome
-    return isinstance(error, LateError) or (isinstance(error, ExpertError) and error.may_be_input)
+    return isinstance(error, Failure) and (error.fault is Fault.TIMEOUT or error.may_be_input)

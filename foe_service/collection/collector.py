@@ -10,7 +10,7 @@ from tqdm import tqdm
 from foe_service.collection.journal import open_journal
 from foe_service.collection.judge import JudgeQueue
 from foe_service.collection.run import Run, Tally
-from foe_service.collection.store import Blank, RecordStore
+from foe_service.collection.store import Cell, RecordStore
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.aio import run_alone
 from foe_service.core.errors import InputError, suggestion
@@ -86,5 +86,5 @@ def _check_log(rows: Sequence[Record], name: str) -> None:
         log.warning(message, rows[0].path, listing(sorted(models)), name)
 
 
-def _count(wanted: Mapping[str, list[Blank]]) -> int:
+def _count(wanted: Mapping[str, list[Cell]]) -> int:
     return sum(map(len, wanted.values()))

@@ -13,13 +13,13 @@ from experts.core.types import Output
 from foe_service.collection.asker import Asker
 from foe_service.collection.journal import Entry, Journal
 from foe_service.collection.judge import JudgeQueue
-from foe_service.collection.store import Blank, RecordStore
+from foe_service.collection.store import Cell, RecordStore
 from foe_service.config.loader import JUDGE
 from foe_service.pool.payment import Account
 from foe_service.pool.pool import Pool
 
-Wanted = Mapping[str, Mapping[str, list[Blank]]]  # by expert, and then by question
-Work = dict[str, list[list[Blank]]]  # each expert's questions in turn, as the samples they lack
+Wanted = Mapping[str, Mapping[str, list[Cell]]]  # by expert, and then by question
+Work = dict[str, list[list[Cell]]]  # each expert's questions in turn, as the samples they lack
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Run:
             cases = [case for case in queue.wanted(rows) if case not in judged]
             judged.update(cases)
             self._progress.total += len(cases)
-            await self._ask_all({JUDGE: [[Blank(case, JUDGE)] for case in cases]} if cases else {})
+            await self._ask_all({JUDGE: [[Cell(case, JUDGE)] for case in cases]} if cases else {})
 
         for rows in queue.rounds(set(chain(*wanted.values())), lambda: self._money_left):
             await self._ask_all(
@@ -119,28 +119,28 @@ class Run:
     async def _ask_first(self, work: Work, counts: dict[str, int]) -> Work:
         """Ask each expert so many of its questions, side by side. Returns those left."""
         first = {name: chain(*own[: counts[name]]) for name, own in work.items()}
-        await asyncio.gather(*(self._askers[name].ask(blanks) for name, blanks in first.items()))
-        self._raise_misfit()
+        await asyncio.gather(*(self._askers[name].ask(cells) for name, cells in first.items()))
+        self._raise_config_error()
         return {name: own[counts[name] :] for name, own in work.items()}
 
     async def _finish(self, names: Iterable[str]) -> None:
         await asyncio.gather(*(self._askers[name].finish() for name in names))
-        self._raise_misfit()
+        self._raise_config_error()
 
-    def _raise_misfit(self) -> None:
+    def _raise_config_error(self) -> None:
         for asker in self._askers.values():
-            if asker.misfit:
-                raise asker.misfit
+            if asker.config_error:
+                raise asker.config_error
 
-    def _enter(self, name: str, outputs: Mapping[Blank, Output | None]) -> None:
+    def _enter(self, name: str, outputs: Mapping[Cell, Output | None]) -> None:
         mark, refreshed = self._askers[name].expert.spec.fingerprint or "", name in self._refresh
-        entries = [Entry(*blank, mark, output, refreshed) for blank, output in outputs.items()]
+        entries = [Entry(*cell, mark, output, refreshed) for cell, output in outputs.items()]
         for entry in entries:
             self._store.enter(entry)
         if entries:
             self._journal.append(entries)
         self._progress.set_postfix_str(f"spent {self._account.spent:.6g}", refresh=False)
         self._progress.update(len(entries))
-        if self._askers[name].misfit:  # the config must be mended, so the whole run ends
+        if self._askers[name].config_error:  # the config must be mended, so the whole run ends
             for asker in self._askers.values():
                 asker.stopped = asker.stopped or "the run has ended"

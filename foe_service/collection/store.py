@@ -21,7 +21,7 @@ from foe_service.data.sources import Source
 log = logging.getLogger(__name__)
 
 
-class Blank(NamedTuple):
+class Cell(NamedTuple):
     """A place for one output in the records."""
 
     key: str  # of its question
@@ -43,7 +43,7 @@ class RecordStore:
         check_chats_survive(destination, self.rows)
         self.questions: dict[str, Record] = {}
         self.others: dict[str, Record] = {}  # earlier records that are not among these examples
-        self.refreshed: set[Blank] = set()
+        self.refreshed: set[Cell] = set()
         self._able: dict[str, list[str]] = {}  # who may be asked each question that has settings
 
     def resume(self, journal: Journal) -> None:
@@ -107,15 +107,15 @@ class RecordStore:
             sample = self.config.samples.get(entry.expert)
             spec = sample and self.config.experts[sample.expert]
             if entry.refreshed and spec and spec.fingerprint == entry.fingerprint:
-                self.refreshed.add(Blank(entry.example, entry.expert))
+                self.refreshed.add(Cell(entry.example, entry.expert))
 
-    def wanted(self, expert: str, refresh: bool) -> dict[str, list[Blank]]:
+    def wanted(self, expert: str, refresh: bool) -> dict[str, list[Cell]]:
         """The questions that this expert has yet to answer, each with the samples that it lacks."""
         names, wanted = self._names(expert), defaultdict(list)
         for key, row in self.questions.items():
-            for blank in (Blank(key, name) for name in names if name in self._able.get(key, names)):
-                if not (blank in self.refreshed if refresh else blank.name in (row.outputs or {})):
-                    wanted[key].append(blank)
+            for cell in (Cell(key, name) for name in names if name in self._able.get(key, names)):
+                if not (cell in self.refreshed if refresh else cell.name in (row.outputs or {})):
+                    wanted[key].append(cell)
         return dict(wanted)
 
     def has_answers(self, expert: str) -> bool:

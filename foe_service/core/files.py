@@ -78,7 +78,7 @@ def read_json(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value with its line number. Blank lines are skipped."""
+    """Each value with its line number. Cell lines are skipped."""
     return _line_values(path, _filled_lines(path))
 
 

@@ -113,13 +113,13 @@ class Engine:
         """The result, with the reason if nobody answered through a fault of the input."""
         failures, request = executor.failures, result.request
         for failure in failures:
-            failure.expert.outdone |= result.answered
+            failure.expert.failed_alone |= result.answered
         causes = {failure.expert.name: failure.error.summary for failure in failures}
         all_failed = len(causes) == len(
             {self.bundle.samples[a.expert].expert for a in request.attempts}
         )
         may_wait = request.policy.deadline_ms is None
-        if all_failed and not result.answered and await monitor.blames_input(failures, may_wait):
+        if all_failed and not result.answered and await monitor.excuse(failures, may_wait):
             listed = "; ".join(f"{name}: {cause}" for name, cause in causes.items())
             result = replace(result, bad_input=f"no expert can answer this input ({listed})")
         monitor.look_over(self.runtime.pool)

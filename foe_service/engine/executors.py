@@ -12,7 +12,7 @@ from experts.core.types import Input, Output
 from foe_service.bundle.bundle import Bundle
 from foe_service.engine.request import Attempt, Decision, Request
 from foe_service.engine.round import CallRound
-from foe_service.pool.monitor import Failure
+from foe_service.pool.monitor import FailedCall
 from foe_service.pool.pool import Pool
 from fuser.arrays import Bools, Floats
 
@@ -43,13 +43,13 @@ class LiveExecutor:
     bundle: Bundle
     pool: Pool
     input: Input
-    heeds_breakers: bool
+    uses_breakers: bool
     started: float = field(default_factory=time.monotonic)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[FailedCall] = field(default_factory=list)
     down: list[str] = field(default_factory=list)  # when the request began
 
     def available(self) -> Bools:
-        if self.heeds_breakers:
+        if self.uses_breakers:
             self.down = [name for name, replica_set in self.pool.items() if not replica_set.admits]
         pool, down = self.pool, self.down
         return np.array([e.name in pool and e.name not in down for e in self.bundle.profiles])
@@ -66,7 +66,7 @@ class LiveExecutor:
         return (time.monotonic() - self.started) * 1000 + FINISHING_MS
 
     async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
-        call_round = CallRound(self.pool, self.input, request, decision, self.heeds_breakers)
+        call_round = CallRound(self.pool, self.input, request, decision, self.uses_breakers)
         try:
             if request.policy.deadline_ms is None and len(decision.ask) == 1:
                 await call_round.ask(*decision.ask)

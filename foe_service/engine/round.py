@@ -4,10 +4,10 @@ import logging
 import time
 from dataclasses import replace
 
-from experts.core.calls import Ticket
+from experts.core.expert import Ticket
 from experts.core.types import Input, Options, Output
 from foe_service.engine.request import Attempt, Decision, Request
-from foe_service.pool.monitor import Failure
+from foe_service.pool.monitor import FailedCall
 from foe_service.pool.payment import Account, Call, paid_attempts
 from foe_service.pool.pool import Pool
 
@@ -18,9 +18,9 @@ class CallRound:
     """The experts that are asked side by side, out of what is left of `max_cost`."""
 
     def __init__(
-        self, pool: Pool, item: Input, request: Request, decision: Decision, heeds_breakers: bool
+        self, pool: Pool, item: Input, request: Request, decision: Decision, uses_breakers: bool
     ) -> None:
-        self.failures: list[Failure] = []
+        self.failures: list[FailedCall] = []
         self._pool = pool
         self._input = item
         self._request = request
@@ -29,7 +29,7 @@ class CallRound:
         self._tickets: dict[int, Ticket] = {}
         self._attempts: dict[int, list[Attempt]] = {}
         for expert in decision.ask:
-            self._tickets[expert], self._attempts[expert] = Ticket(start_by, heeds_breakers), []
+            self._tickets[expert], self._attempts[expert] = Ticket(start_by, uses_breakers), []
         self._levels = decision.ask
         self._options = request.options
         if request.options and request.options.on_text:
@@ -59,9 +59,9 @@ class CallRound:
             log.warning(
                 "expert %s failed (%s): %s", replica_set.name, outcome.fault, outcome.summary
             )
-            self.failures.append(Failure(replica_set, outcome, receipt.started))
-            if not (outcome.unread and receipt.retried):
-                self._attempts[expert].append(replace(attempt, ran=not outcome.unread))
+            self.failures.append(FailedCall(replica_set, outcome, receipt.started))
+            if outcome.billed or not receipt.retried:
+                self._attempts[expert].append(replace(attempt, ran=outcome.billed))
 
     def close(self) -> list[Attempt]:
         """Every attempt so far. Calls that are running are charged, and none starts later."""

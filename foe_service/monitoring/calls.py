@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from experts.core.calls import Ticket
+from experts.core.expert import Ticket
 from experts.core.meter import size_of
 from experts.core.types import Input, Options, Output
 from foe_service.config.abilities import able_experts
@@ -71,7 +71,7 @@ class AuditCalls:
                 await asyncio.sleep(LOOK_EVERY_S)
         self._accounts.append((expert.name, account := Account(math.inf, self.limit)))
         call = Call(item, size_of(item, options), expert.spec.meter.under(options))
-        ticket, output = Ticket(heeds_breakers=True), None
+        ticket, output = Ticket(uses_breakers=True), None
         async for (receipt,) in paid_attempts(expert, [call], account, ticket, options):
             if isinstance(receipt.outcome, Output):
                 output = receipt.outcome.timed(receipt.took_s)

@@ -40,7 +40,7 @@ TITLES = {"old": "old bundle", "served": "old bundle, as served", "new": "new bu
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Refreshed:
     """What became of the bundle, and how the old and the new did on the newest rows."""
 
     replaced: bool
@@ -64,7 +64,7 @@ class Outcome:
 
 def refresh(
     folder: Path, config: Config, store: Source, records: Source | None, policy: Policy, seed: int
-) -> Outcome:
+) -> Refreshed:
     old = None if is_empty(folder) else load_bundle(folder)
     config = Runtime(old, config).config if old else config
     degraded = _degraded(store, config)
@@ -82,12 +82,12 @@ def refresh(
         rows += [replace(r, by_reference=rows[0].by_reference) for r in with_truth(config, given)]
     if old and len(newest) < MIN_TEST:
         why = f"only {len(newest)} audited requests are new to it, and a test needs {MIN_TEST}"
-        return Outcome(False, why)
+        return Refreshed(False, why)
     held = {record.id for record in newest}
     known = [record for record in rows if record.id not in held]
     planner = old.training["planner"] if old else None
     trained = pipeline.train(*_without_stale(config, known, degraded), None, planner, seed)
-    outcome = Outcome(True, "there was none yet")
+    outcome = Refreshed(True, "there was none yet")
     if old:
         before, after = (_tested(b, config, newest, policy) for b in (old, trained.bundle))
         outcome = _compare(before, after, _as_served(old, config, newest, policy, degraded))
@@ -159,7 +159,7 @@ def _as_served(
     return None
 
 
-def _compare(old: EvaluationRun, new: EvaluationRun, served: EvaluationRun | None) -> Outcome:
+def _compare(old: EvaluationRun, new: EvaluationRun, served: EvaluationRun | None) -> Refreshed:
     """Better is a clearly higher quality, or a clearly lower cost at about the same quality.
 
     Almost anything is better than a bundle that trusts a degraded expert. So the new one must also
@@ -178,7 +178,7 @@ def _compare(old: EvaluationRun, new: EvaluationRun, served: EvaluationRun | Non
     elif is_as_good and is_cheaper and standard_errors(saving) > CLEAR_LEAD:
         replaced, why = True, "the new one is as good, and cheaper"
     as_served = served.evaluation if served else None
-    return Outcome(replaced, why, old.evaluation, new.evaluation, as_served)
+    return Refreshed(replaced, why, old.evaluation, new.evaluation, as_served)
 
 
 def _above_floor(new: EvaluationRun, old: EvaluationRun) -> Floats:

@@ -10,7 +10,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from experts.core.errors import ExpertError
+from experts.core.errors import Failure
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Health:
     answered_at: float = -math.inf  # when its last answer came
     worked_at: float = -math.inf  # when the latest call that it answered began
     unreachable: bool = False  # it went down on a ping, and a ping can bring it back
-    heeds_pings: bool = False
+    answers_pings: bool = False
     paid_probes: int = 0  # that failed, since its last answer
 
     @property
@@ -62,14 +62,14 @@ class Health:
         self.paid_probes = 0
         self.close()
 
-    def note_failure(self, error: ExpertError, on_probe: bool = False) -> None:
-        if not counts(error):
+    def note_failure(self, error: Failure, on_probe: bool = False) -> None:
+        if not error.counts_against_expert:
             return
         was_down = self.is_down
         self.failures += 1
         if on_probe:
             self.doubtful = 0
-        elif not was_down and not (error.certain and error.unread):
+        elif not was_down and (error.billed or not error.certain):
             self.doubtful += 1
         if self.failures == self.max_failures:
             self.opened_at = time.monotonic()
@@ -84,10 +84,10 @@ class Health:
 
     def note_ping(self, is_up: bool) -> None:
         """A replica that answers calls, and has never answered a ping, is not judged by pings."""
-        self.heeds_pings |= is_up
+        self.answers_pings |= is_up
         if is_up and self.unreachable:
             self.close()
-        elif not is_up and (self.heeds_pings or self.answered_at == -math.inf):
+        elif not is_up and (self.answers_pings or self.answered_at == -math.inf):
             if not self.is_down:
                 log.warning("a replica of %s is down: it fails its health check", self.name)
             self.failures, self.doubtful = max(self.failures, self.max_failures), 0
@@ -103,8 +103,3 @@ class Health:
     def _wait(self) -> None:
         wait_s = self.first_wait_s * 2 ** min(self.trials, MAX_DOUBLINGS)
         self.next_trial = time.monotonic() + wait_s
-
-
-def counts(error: ExpertError) -> bool:
-    """Whether it may say something against the expert."""
-    return error.fault != "not run" and not (error.fault == "input" and error.certain)

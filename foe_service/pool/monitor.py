@@ -13,10 +13,10 @@ from contextvars import Context
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from experts.core.calls import Ticket
-from experts.core.errors import ExpertError
+from experts.core.errors import Failure
+from experts.core.expert import Ticket
 from experts.core.meter import size_of
-from foe_service.pool.health import counts
+from foe_service.pool.blame import blames_input
 from foe_service.pool.pool import STALL_TIMES, Pool, ReplicaSet
 from foe_service.pool.replica import Replica
 
@@ -27,11 +27,11 @@ PROOF_S, MAX_PROVEN = 60, 100
 PROMPT_PROBES, MAX_PAID_PROBES = 5, 12  # after the prompt ones, the wait doubles each time
 
 
-class Failure(NamedTuple):
+class FailedCall(NamedTuple):
     """One failed attempt of a request."""
 
     expert: ReplicaSet
-    error: ExpertError
+    error: Failure
     started: float
 
 
@@ -70,29 +70,33 @@ class Monitor:
                 if health.is_open and is_due and not health.unreachable:
                     self._probe_soon(expert, replica)
 
-    async def blames_input(self, failures: Sequence[Failure], may_wait: bool) -> bool:
-        """For a request that nobody answered. If so, its failures count against no expert."""
-        errors = [failure.error for failure in failures]
-        if not errors or not all(error.can_blame_input for error in errors):
+    async def excuse(self, failed: Sequence[FailedCall], may_wait: bool) -> bool:
+        """Return whether the input caused these failures. Those don't count toward a breaker."""
+        if not blames_input([call.error for call in failed], is_final=False):
             return False
-        now, refusals = time.monotonic(), {e.signature for e in errors if e.unread}
-        self._proven = {words: when for words, when in self._proven.items() if when > now - PROOF_S}
-        if not (any(map(_names_the_input, failures)) or refusals & self._proven.keys()):
-            # One failure that looks like the expert's may well be, though other inputs succeed.
-            if len(errors) == 1 and errors[0].fault != "input":
-                return False
-            if may_wait and not any(map(_has_worked_since, failures)):
-                expert = min(failures, key=lambda f: f.expert.spec.meter.worst(0)).expert
-                replica = min(expert.replicas, key=lambda replica: replica.health.failures)
-                await self._probe_after(expert, replica, max(f.started for f in failures))
-            if not any(map(_has_worked_since, failures)):
-                return False
-            if len(self._proven) < MAX_PROVEN:
-                self._proven |= dict.fromkeys(refusals, now)
-        for expert, error, _ in failures:
-            if counts(error):
+        if not await self._works_otherwise(failed, may_wait):
+            return False
+        for expert, error, _ in failed:
+            if error.counts_against_expert:
                 expert.failures -= 1
                 max(expert.replicas, key=lambda replica: replica.health.doubtful).health.excuse()
+        return True
+
+    async def _works_otherwise(self, failed: Sequence[FailedCall], may_wait: bool) -> bool:
+        """Return whether one of these experts answers other inputs, probing it if need be."""
+        now = time.monotonic()
+        refusals = {call.error.signature for call in failed if not call.error.billed}
+        self._proven = {words: when for words, when in self._proven.items() if when > now - PROOF_S}
+        if any(map(_names_the_input, failed)) or refusals & self._proven.keys():
+            return True
+        if may_wait and not any(map(_has_worked_since, failed)):
+            expert = min(failed, key=lambda call: call.expert.spec.meter.worst(0)).expert
+            replica = min(expert.replicas, key=lambda replica: replica.health.failures)
+            await self._probe_after(expert, replica, max(call.started for call in failed))
+        if not any(map(_has_worked_since, failed)):
+            return False
+        if len(self._proven) < MAX_PROVEN:
+            self._proven |= dict.fromkeys(refusals, now)
         return True
 
     async def _probe_after(self, expert: ReplicaSet, replica: Replica, since: float) -> None:
@@ -123,13 +127,16 @@ class Monitor:
             said = await replica.ask([item], None, ticket, math.inf)
         finally:
             replica.release()
-        outcome = said if isinstance(said, ExpertError) else expert.aligned(said[0])
+        outcome = said if isinstance(said, Failure) else expert.aligned(said[0])
         self._on_probe(expert.name, expert.spec.meter.charge(outcome, size_of(item)))
-        if not isinstance(outcome, ExpertError):
+        if not isinstance(outcome, Failure):
             health.note_answer(started)
             return
-        health.paid_probes += not outcome.unread
-        is_fair = expert.control is not None or expert.spec.warm_up is not None or expert.outdone
+        if outcome.billed:
+            health.paid_probes += 1
+        is_fair = (
+            expert.control is not None or expert.spec.warm_up is not None or expert.failed_alone
+        )
         if is_fair or not outcome.may_be_input:
             health.note_failure(outcome, on_probe=True)
         elif health.is_open:  # nothing is known that it should answer, so it keeps the benefit
@@ -155,11 +162,11 @@ def _over(check: _Check) -> bool:
     return check.task is None or check.task.done()
 
 
-def _names_the_input(failure: Failure) -> bool:
+def _names_the_input(failure: FailedCall) -> bool:
     """A server says "too long" of every input if its token cap is set too high."""
     error = failure.error
     return error.is_our_check or (error.certain and failure.expert.control is not None)
 
 
-def _has_worked_since(failure: Failure) -> bool:
+def _has_worked_since(failure: FailedCall) -> bool:
     return any(replica.health.worked_at > failure.started for replica in failure.expert.replicas)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
-from experts.core.calls import Ticket
-from experts.core.errors import ExpertError
+from experts.core.errors import Failure
+from experts.core.expert import Outcome, Ticket
 from experts.core.meter import Meter
 from experts.core.types import Input, Options
-from foe_service.pool.pool import Outcome, ReplicaSet
+from foe_service.pool.pool import ReplicaSet
 
 
 class Limit(Protocol):
@@ -92,7 +92,7 @@ async def paid_attempts(
             return
         try:
             outcomes, whole = await expert.ask([c.input for c in calls], options, ticket), False
-        except ExpertError as error:
+        except Failure as error:
             outcomes, whole = [error] * len(calls), len(calls) > 1
         account.spent -= reserved
         if (started := ticket.started) is None:
@@ -106,7 +106,7 @@ async def paid_attempts(
         for call, outcome, cost in zip(calls, outcomes, costs, strict=True):
             expert.overrun, retried = max(expert.overrun, cost - call.worst), False
             # One input may have failed its whole batch, and would again.
-            if isinstance(outcome, ExpertError) and not (whole and outcome.may_be_input):
+            if isinstance(outcome, Failure) and not (whole and outcome.may_be_input):
                 own_s = expert.spec.retry_in_s(outcome, attempt)
                 if own_s is not None and now + own_s < ticket.start_by and reserve(call):
                     again.append(call)

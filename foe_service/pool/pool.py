@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from experts import factory
-from experts.core.calls import Ticket
-from experts.core.errors import BusyError, ExpertError, MisfitError, SetupError
+from experts.core.errors import Failure, Fault, SetupError
+from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.meter import size_of
 from experts.core.parsing.parser import OutputParser
-from experts.core.types import Expert, Input, Options, Output
+from experts.core.types import Input, Options, Output
 from experts.specs.base import Spec
 from foe_service.config.loader import Config
-from foe_service.pool.health import Health, counts
+from foe_service.pool.health import Health
 from foe_service.pool.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,6 @@ STALL_S, STALL_TIMES = 1, 10  # silence beyond both this and so many usual answe
 
 TERMS = ("cost", "cut_off", "samples", "supports", "domain")  # no started expert reads these
 
-Outcome = Output | ExpertError
 Start = Callable[[Config, str], list[Expert]]
 
 
@@ -45,7 +44,7 @@ class ReplicaSet:
     overrun: float = 0.0  # the most that a call has cost beyond its meter's worst case
     control: Input | None = None  # an input that it is known to answer, to probe it with
     control_s: float = 0.0  # how long that took
-    outdone: bool = False  # it has failed on an input that another expert answered
+    failed_alone: bool = False  # it has failed on an input that another expert answered
     usual_s: float = math.inf  # how long its last answer took
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
 
@@ -88,7 +87,7 @@ class ReplicaSet:
         options: Options | None = None,
         ticket: Ticket | None = None,
     ) -> list[Outcome]:
-        """One call for all the inputs. Raises ExpertError if it fails as a whole.
+        """One call for all the inputs. Raises Failure if it fails as a whole.
 
         There are no results if no replica had a slot for it on the ticket's terms.
         """
@@ -96,18 +95,18 @@ class ReplicaSet:
         if options and "tools" in options.features and not self.spec.honours("tools"):
             options = options.without_tools()
         outcome = await self._ask_any(inputs, options, ticket or Ticket())
-        took_s, whole = time.monotonic() - started, isinstance(outcome, ExpertError)
+        took_s, whole = time.monotonic() - started, isinstance(outcome, Failure)
         if outcome and (not whole or took_s >= self.spec.timeout_s):
             self.timings.append((started + took_s, took_s * 1000))
-        if isinstance(outcome, ExpertError):
-            self.failures += len(inputs) * counts(outcome)
+        if isinstance(outcome, Failure):
+            self.failures += len(inputs) * outcome.counts_against_expert
             raise outcome
         for item, result in zip(inputs, outcome, strict=False):
             if isinstance(result, Output):
                 self.usual_s = took_s
                 self._note_answer(item, options, result)
             else:
-                self.failures += counts(result)
+                self.failures += result.counts_against_expert
         return outcome
 
     def latency_ms(self) -> float | None:
@@ -123,17 +122,17 @@ class ReplicaSet:
         inputs: Sequence[Input],
         options: Options | None,
         ticket: Ticket,
-    ) -> list[Outcome] | ExpertError:
+    ) -> list[Outcome] | Failure:
         """The least busy replica answers, or the next if it turns the call away unread."""
         ticket.timeout_s = self.spec.timeout_s * len(inputs)
-        outcome: list[Outcome] | ExpertError = []
+        outcome: list[Outcome] | Failure = []
         for replica in self._in_order() if len(self.replicas) > 1 else self.replicas:
             if not replica.take_slot():
                 wait_s = min(self.spec.timeout_s, ticket.start_by - time.monotonic())
                 if not await replica.wait_for_slot(max(wait_s, 0)):
                     break
             try:
-                is_out = ticket.heeds_breakers and not replica.health.admits
+                is_out = ticket.uses_breakers and not replica.health.admits
                 if is_out or (started := time.monotonic()) >= ticket.start_by:
                     continue
                 ticket.started = ticket.started or started
@@ -142,14 +141,14 @@ class ReplicaSet:
                 said = await replica.ask(inputs, options, ticket, self.stall_s)
             finally:
                 replica.release()
-            outcome = said if isinstance(said, ExpertError) else list(map(self.aligned, said))
-            results = [outcome] if isinstance(outcome, ExpertError) else outcome
+            outcome = said if isinstance(said, Failure) else list(map(self.aligned, said))
+            results = [outcome] if isinstance(outcome, Failure) else outcome
             if Output in map(type, results):
                 replica.health.note_answer(started)
                 break
-            if isinstance(results[0], ExpertError):
+            if isinstance(results[0], Failure):
                 replica.health.note_failure(results[0])
-            if not all(isinstance(result, BusyError) and result.unread for result in results):
+            if not all(map(_was_turned_away, results)):
                 break
         return outcome
 
@@ -160,11 +159,12 @@ class ReplicaSet:
         chosen = chosen or [replica for replica in self.replicas if replica.health.admits]
         return sorted(chosen or self.replicas, key=lambda replica: replica.busy)
 
-    def aligned(self, result: Output | ExpertError) -> Outcome:
+    def aligned(self, result: Outcome) -> Outcome:
         try:
             return self.parser.align(result) if isinstance(result, Output) else result
         except SetupError as error:
-            return MisfitError(str(error))
+            summary = "its output does not fit the task or the labels"
+            return Failure(Fault.BAD_OUTPUT, summary, str(error), certain=False)
 
     def _note_answer(self, item: Input, options: Options | None, output: Output) -> None:
         # The quickest makes the cheapest probe.
@@ -180,6 +180,12 @@ class ReplicaSet:
                 "`openai` kind, try the other `max_tokens_field`",
                 *(self.name, excess),
             )
+
+
+def _was_turned_away(outcome: Outcome) -> bool:
+    if isinstance(outcome, Output) or outcome.billed:
+        return False
+    return outcome.retry or outcome.fault is Fault.NOT_RUN
 
 
 Pool = dict[str, ReplicaSet]

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from experts.core.calls import Ticket, ask_within
-from experts.core.errors import ExpertError, LateError
-from experts.core.types import Expert, Input, Options, Output
+from experts.core.errors import Failure, Fault
+from experts.core.expert import Expert, Outcome, Ticket, ask_within
+from experts.core.types import Input, Options
 from foe_service.pool.health import Health
 
 
@@ -65,7 +65,7 @@ class Replica:
 
     async def ask(
         self, inputs: Sequence[Input], options: Options | None, ticket: Ticket, stall_s: float
-    ) -> Sequence[Output | ExpertError] | ExpertError:
+    ) -> Sequence[Outcome] | Failure:
         """An error alone is that of the whole call.
 
         Callers may all hang up before the time limit, so a call that is given up after `stall_s` of
@@ -73,17 +73,17 @@ class Replica:
         """
         self._in_flight.append(started := time.monotonic())
         health = self.health
-        if ticket.heeds_breakers and self.expert.slots:
+        if ticket.uses_breakers and self.expert.slots:
             was_down = health.is_down  # so this is a trial call
             ticket.is_barred = lambda: health.is_down and not was_down
         try:
             return await ask_within(self.expert, inputs, options, ticket, ticket.start_by - started)
-        except ExpertError as error:
+        except Failure as error:
             return error
         except asyncio.CancelledError:
             silent_s = time.monotonic() - max(started, ticket.left_queue, health.answered_at)
             if silent_s > stall_s and not (ticket.queued and self.expert.slots):
-                health.note_failure(LateError("it has stalled"))
+                health.note_failure(Failure(Fault.TIMEOUT, "it has stalled"))
             raise
         finally:
             self._in_flight.remove(started)

@@ -17,10 +17,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from starlette.routing import Route
 
-from experts.core.errors import BusyError, ExpertError, NotRunError, SetupError
+from experts.core.errors import Failure, Fault, SetupError
+from experts.core.expert import Outcome
 from experts.core.types import Input
 from experts.host import RETRY_AFTER_S, Host
-from experts.remote.wire import PATIENCE_HEADER, Call, Results, write_reply
+from experts.remote.wire import PATIENCE_HEADER, CallBody, write_reply
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.errors import ExpertDiedError, InputError, describe, shorten, suggestion
 from foe_service.core.inputs import check_input
@@ -115,12 +116,12 @@ def create_worker(hosts: Mapping[str, Host], lifespan: Callable[..., Any] | None
             hosted = ", ".join(hosts)
             return problem_reply(404, f"this worker hosts {hosted}, not {shorten(call.expert)}")
         started = time.perf_counter()
-        outcome: Results | ExpertError
+        outcome: Sequence[Outcome] | Failure
         try:
             outcome = await _answer(host, call, _patience_s(request))
-        except ExpertError as error:
+        except Failure as error:
             outcome = error
-        if isinstance(outcome, NotRunError) or (isinstance(outcome, BusyError) and not host.ready):
+        if isinstance(outcome, Failure) and _is_turned_away(outcome, host):
             refusals(call.expert).inc(len(call.inputs))
             later = LATER if outcome.wait_s else None
             return problem_reply(429 if host.ready else 503, outcome.summary, later)
@@ -154,14 +155,18 @@ def create_worker(hosts: Mapping[str, Host], lifespan: Callable[..., Any] | None
     return app
 
 
-def _parse(body: bytes) -> Call:
+def _parse(body: bytes) -> CallBody:
     try:
-        return Call.model_validate(json.loads(body))
+        return CallBody.model_validate(json.loads(body))
     except ValidationError as failure:
         error = min(failure.errors(), key=lambda error: error["type"] == "missing")
-        raise InputError(describe(error, Call.model_fields)) from None
+        raise InputError(describe(error, CallBody.model_fields)) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
+
+
+def _is_turned_away(failure: Failure, host: Host) -> bool:
+    return failure.fault is Fault.NOT_RUN or (failure.retry and not host.ready)
 
 
 def _patience_s(request: Request) -> float:
@@ -169,20 +174,20 @@ def _patience_s(request: Request) -> float:
     return float(given) / 1000 if given.isdecimal() else math.inf
 
 
-async def _answer(host: Host, call: Call, patience_s: float) -> Results:
+async def _answer(host: Host, call: CallBody, patience_s: float) -> Sequence[Outcome]:
     checked = [_checked(item) for item in call.inputs]
-    sound = [item for item in checked if not isinstance(item, ExpertError)]
+    sound = [item for item in checked if not isinstance(item, Failure)]
     results = iter(await host.ask(sound, call.chat_options, patience_s) if sound else [])
-    return [item if isinstance(item, ExpertError) else next(results) for item in checked]
+    return [item if isinstance(item, Failure) else next(results) for item in checked]
 
 
-def _checked(item: Any) -> Input | ExpertError:
+def _checked(item: Any) -> Input | Failure:
     try:
         return check_input(item)
     except InputError as error:
-        return ExpertError("the input is not valid", unread=True, detail=str(error), certain=True)
+        return Failure(Fault.INPUT, "the input is not valid", str(error), billed=False)
 
 
-def _errors_in(outcome: Results | ExpertError, count: int) -> list[ExpertError]:
-    results = [outcome] * count if isinstance(outcome, ExpertError) else outcome
-    return [result for result in results if isinstance(result, ExpertError)]
+def _errors_in(outcome: Sequence[Outcome] | Failure, count: int) -> list[Failure]:
+    results = [outcome] * count if isinstance(outcome, Failure) else outcome
+    return [result for result in results if isinstance(result, Failure)]

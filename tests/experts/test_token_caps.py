@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from experts.core.calls import Ticket
+from experts.core.expert import Ticket
 from experts.core.meter import size_of
 from experts.core.types import Options
 from foe_service.config.loader import config_of

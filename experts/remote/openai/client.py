@@ -10,11 +10,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from experts.core.errors import ExpertError, OutageError, SetupError
+from experts.core.errors import Failure, Fault, SetupError
+from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.parsing.parser import OutputParser
 from experts.core.parsing.thinking import AnswerFilter
-from experts.core.types import HINTS, Expert, Input, Options, Output
-from experts.remote.errors import Refusal
+from experts.core.types import HINTS, Input, Options, Output
+from experts.remote.errors import ErrorReply
 from experts.remote.http import Endpoint, chunks, whole
 from experts.remote.openai.body import body_for, may_think
 from experts.remote.openai.logprobs import Lettering
@@ -54,20 +55,20 @@ class OpenAIClient(Expert):
         return await self._models.answers(is_health_route=False)
 
     async def ask(
-        self, inputs: Sequence[Input], options: Options | None = None
-    ) -> list[Output | ExpertError]:
+        self, inputs: Sequence[Input], options: Options | None = None, ticket: Ticket | None = None
+    ) -> list[Outcome]:
         return await asyncio.gather(*(self._ask(item, options or Options()) for item in inputs))
 
-    async def _ask(self, item: Input, options: Options) -> Output | ExpertError:
+    async def _ask(self, item: Input, options: Options) -> Outcome:
         body = body_for(self._spec, item, options, weighs=self._lettering is not None)
         cap = options.cap(self._spec.max_output_tokens)
         try:
             reply = await self._post(body, options)
             output = reply.output(cap)
             return self._lettering.weigh(output, reply.answer_tokens) if self._lettering else output
-        except ExpertError as error:
+        except Failure as error:
             return error
-        except Refusal as refusal:
+        except ErrorReply as refusal:
             if refusal.status == 400 and refusal.words.startswith(UNFINISHED):
                 return Output(text="", output_tokens=cap, truncated=True)
             if unknown := HINTS.intersection(_named(refusal), options.sampling):
@@ -77,8 +78,10 @@ class OpenAIClient(Expert):
                 others = {k: v for k, v in options.sampling.items() if k not in unknown}
                 return await self._ask(item, replace(options, sampling=others))
             return _meaning(refusal, body, options, self._spec)
+        except SetupError as error:  # no label fits
+            return Failure(Fault.SETUP, str(error))
         except (ValidationError, OverflowError):
-            return OutageError("the reply is not a chat completion; check `url`")
+            return Failure(Fault.OUTAGE, "the reply is not a chat completion; check `url`")
 
     async def _post(self, body: dict[str, Any], options: Options) -> Reply:
         answer_filter = AnswerFilter(opened=self._spec.starts_thinking and may_think(body))
@@ -95,31 +98,39 @@ class OpenAIClient(Expert):
         return reply
 
 
-def _named(refusal: Refusal) -> list[str]:
+def _named(refusal: ErrorReply) -> list[str]:
     """The settings that a refusal may be about."""
     if refusal.status not in (400, 403, 422):
         return []
     return [param] if (param := _param(refusal)) else re.findall(r"\w+", refusal.words)
 
 
-def _param(refusal: Refusal) -> str | None:
+def _param(refusal: ErrorReply) -> str | None:
     param = refusal.said.get("param") if isinstance(refusal.said, dict) else None
     return param if isinstance(param, str) else None
 
 
 def _meaning(
-    refusal: Refusal, body: dict[str, Any], options: Options, spec: OpenAISpec
-) -> ExpertError:
+    refusal: ErrorReply, body: dict[str, Any], options: Options, spec: OpenAISpec
+) -> Failure:
     """A setting that the server names is the caller's fault if the caller set it, else ours."""
-    error = refusal.error()
-    if error.fault == "input" and error.certain:
+    error = refusal.failure()
+    if error.fault is Fault.INPUT and error.certain:
         return error
     for name in filter(body.__contains__, _named(refusal)):
         if name in options.sampling or name in options.features:
             summary = f"{refusal.summary} (the model refuses this `{name}`)"
-            return ExpertError(summary, True, refusal.words, certain=bool(_param(refusal)))
+            return Failure(
+                Fault.INPUT, summary, refusal.words, billed=False, certain=bool(_param(refusal))
+            )
         if fix := _fix(name, spec):
-            return SetupError(f"{refusal.summary} ({fix})", True, refusal.words, False)
+            return Failure(
+                Fault.SETUP,
+                f"{refusal.summary} ({fix})",
+                refusal.words,
+                billed=False,
+                certain=False,
+            )
     return error
 
 

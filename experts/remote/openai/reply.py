@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from experts.core.errors import BusyError
+from experts.core.errors import Failure, Fault
 from experts.core.parsing.answers import spelt_calls
 from experts.core.parsing.thinking import CLOSING, OPENING, AnswerFilter, Thinking
 from experts.core.types import THINKING_KEYS, Output
@@ -109,7 +109,7 @@ class Reply:
                 if not done:
                     self.read(data)
         if not done and self.finish_reason is None:
-            raise BusyError("the stream ended before the reply did")
+            raise Failure(Fault.OUTAGE, "the stream ended before the reply did", retry=True)
 
     def output(self, cap: int) -> Output:
         """An empty reply is an output too: it answers nothing, and its tokens are billed."""

@@ -10,7 +10,7 @@ from itertools import chain
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
-from experts.core.faults import FLAGGED
+from experts.core.errors import FLAGGED
 from experts.core.inputs import text_of
 from experts.core.parsing.thinking import Thinking
 from experts.core.prompts import media_in
@@ -95,7 +95,7 @@ class Exchange:
 
     def _unanswered(self, answer: Answer) -> Response:
         if cause := answer.result.bad_input:
-            code = "content_filter" if FLAGGED in cause else "bad_input"
+            code = "content_filter" if FLAGGED.advice in cause else "bad_input"
             return chat_error_reply(400, cause, code=code, foe=answer.foe)
         if answer.result.cost:
             self.failures.add(self._key, answer.result.why_unanswered)

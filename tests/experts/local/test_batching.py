@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experts.core.errors import ExpertError, OutageError, SetupError
+from experts.core.errors import Failure, SetupError
 from experts.core.types import Options, Output
 from experts.local.batching import BatchedExpert, next_batch
+from tests.support.failures import DOWN, sort_of
 
 
 class Echo:
@@ -37,7 +38,7 @@ def test_like_lengths_share_a_batch_and_answers_keep_their_order():
 def test_a_bad_input_fails_alone():
     first, bad, *rest = asyncio.run(BatchedExpert(Echo(), 8).ask(["one", "bad", "two", "six"]))
     assert [output.label for output in (first, *rest)] == ["one", "two", "six"]
-    assert isinstance(bad, ExpertError)
+    assert isinstance(bad, Failure)
     assert str(bad) == "ValueError: cannot read it"
     assert bad.summary == "ValueError"
 
@@ -142,7 +143,7 @@ def test_a_dead_loop_fails_every_waiter_and_stays_dead(fault, caplog):
     results = asyncio.run(expert.ask("abcde"))
     expert.model = Echo()
     results += asyncio.run(expert.ask("f"))
-    assert [type(result) for result in results] == [OutageError] * 6
+    assert [sort_of(result) for result in results] == [DOWN] * 6
     assert not expert.alive
     assert "stopped for good" in caplog.text
     assert "secret" not in caplog.text

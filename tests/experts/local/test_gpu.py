@@ -31,14 +31,14 @@ LOSE_THE_GPU = """
 import asyncio, torch
 from experts.local.batching import BatchedExpert
 from experts.local.devices import recover
-from experts.core.errors import OutageError
+from experts.core.errors import Failure
 
 def model(inputs):
     return torch.zeros(2, device="cuda")[torch.tensor([9], device="cuda")].tolist()
 
 expert = BatchedExpert(model, 8, recover=lambda: recover(torch.device("cuda")))
 results = asyncio.run(expert.ask(["a", "b"]))
-print(expert.alive, [isinstance(result, OutageError) for result in results])
+print(expert.alive, [isinstance(r, Failure) and r.fault == "outage" for r in results])
 """
 RUINER = "  ruiner: {kind: python, call: 'ruin:predict'}\n"
 RUIN = """

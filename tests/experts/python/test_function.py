@@ -6,8 +6,8 @@ from threading import Barrier
 import numpy as np
 import pytest
 
-from experts.core.calls import Ticket, ask_within
-from experts.core.errors import ExpertError, LateError, NotRunError, SetupError
+from experts.core.errors import Failure, SetupError
+from experts.core.expert import Ticket, ask_within
 from experts.core.types import Output
 from experts.python.function import FunctionExpert
 from experts.python.loading import load_function
@@ -86,13 +86,13 @@ def test_numpy_values_become_plain_ones(returned, meant):
 def test_a_bad_output_fails_alone(bad, cause):
     good, failure = ask(lambda inputs: ["a", bad], ["x", "y"])
     assert good == Output(label="a")
-    assert isinstance(failure, ExpertError)
+    assert isinstance(failure, Failure)
     assert cause in str(failure)
 
 
 @pytest.mark.parametrize("returned", [None, "a", b"a", {"a"}, {"label": "a"}, np.array(1), []])
 def test_anything_but_one_output_for_each_input_fails_the_call(returned):
-    with pytest.raises(ExpertError, match="returned"):
+    with pytest.raises(Failure, match="returned"):
         ask(lambda inputs: returned)
 
 
@@ -117,9 +117,9 @@ def test_an_exception_says_whose_fault_it_seems(raised, fault, certain):
     def predict(inputs):
         raise raised
 
-    with pytest.raises(ExpertError, match=raised.__name__) as caught:
+    with pytest.raises(Failure, match=raised.__name__) as caught:
         ask(predict)
-    assert (caught.value.fault, caught.value.certain, caught.value.unread) == (
+    assert (caught.value.fault, caught.value.certain, not caught.value.billed) == (
         fault,
         certain,
         False,
@@ -138,9 +138,9 @@ def test_hung_threads_are_replaced_up_to_a_limit_and_a_call_behind_them_never_ru
         expert = FunctionExpert(predict, 1)
         for _ in range(3):
             assert (await expert.ask(["good"]))[0].label == "good"
-            with pytest.raises(LateError):
+            with pytest.raises(Failure, match="no answer within"):
                 await ask_within(expert, ["hang"], None, Ticket(timeout_s=0.2))
-        with pytest.raises(NotRunError):
+        with pytest.raises(Failure, match="waited too long"):
             await ask_within(expert, ["behind"], None, Ticket(timeout_s=0.2))
         assert not expert.alive
         release.set()

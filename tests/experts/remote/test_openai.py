@@ -6,7 +6,7 @@ from email.utils import formatdate
 
 import pytest
 
-from experts.core.errors import BusyError, ExpertError, SetupError
+from experts.core.errors import Failure
 from experts.core.prompts import messages_for
 from experts.core.types import Options
 from experts.specs.remote import OpenAISpec
@@ -14,6 +14,7 @@ from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError
 from foe_service.pool.pool import start_pool
+from tests.support.failures import BAD_INPUT, BAD_SETUP, BUSY, sort_of
 from tests.support.provider import Said, chunk, completion, refused, used
 
 GENERATE = {"task": "generate"}
@@ -125,8 +126,8 @@ def test_a_stream_gives_its_usage_last_or_with_a_choice_or_never(ask, provider, 
 @pytest.mark.parametrize("ending", [[{"error": {"message": "overloaded", "code": 500}}], []])
 def test_a_stream_that_breaks_off_is_no_answer(ask, ending):
     error = ask([chunk("a"), *ending], options=Options(on_text=lambda piece: None))
-    assert isinstance(error, BusyError)
-    assert not error.unread
+    assert sort_of(error) == BUSY
+    assert error.billed
 
 
 def test_label_probabilities_sum_spellings_and_skip_the_very_unlikely(ask, provider):
@@ -157,15 +158,19 @@ def test_labels_are_mapped_once_and_need_no_logprobs(ask):
 @pytest.mark.parametrize(
     ("status", "kind", "unread"),
     [
-        (400, ExpertError, True),
-        (404, SetupError, True),
-        *((status, BusyError, True) for status in (408, 409, 429)),
-        *((status, BusyError, False) for status in (500, 503)),
+        (400, BAD_INPUT, True),
+        (404, BAD_SETUP, True),
+        *((status, BUSY, True) for status in (408, 409, 429)),
+        *((status, BUSY, False) for status in (500, 503)),
     ],
 )
 def test_each_status_says_whether_to_retry_and_whether_tokens_are_owed(ask, status, kind, unread):
     error = ask(refused(status, message="the cause", code=status))
-    assert (type(error), error.unread, str(error)) == (kind, unread, f"HTTP {status}: the cause")
+    assert (sort_of(error), not error.billed, str(error)) == (
+        kind,
+        unread,
+        f"HTTP {status}: the cause",
+    )
 
 
 def test_waits_come_in_three_forms(ask):
@@ -174,15 +179,15 @@ def test_waits_come_in_three_forms(ask):
     date = formatdate(time.time() + 86400, usegmt=True)
     assert 80000 < ask(refused(429, {"Retry-After": date})).wait_s <= 86400
     assert ask(refused(429, {"Retry-After": "soon"})).wait_s is None
-    assert not isinstance(ask(refused(500, {"x-should-retry": "false"})), BusyError)
+    assert not ask(refused(500, {"x-should-retry": "false"})).retry
 
 
 def test_what_is_not_a_completion_is_no_answer(ask):
-    assert isinstance(ask(Said(["<html>"], headers={"Content-Type": "text/html"})), ExpertError)
-    assert isinstance(ask({"error": "overloaded"}), ExpertError)
+    assert isinstance(ask(Said(["<html>"], headers={"Content-Type": "text/html"})), Failure)
+    assert isinstance(ask({"error": "overloaded"}), Failure)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert ask(None, url=f"http://127.0.0.1:{closed.getsockname()[1]}").unread
+        assert not ask(None, url=f"http://127.0.0.1:{closed.getsockname()[1]}").billed
 
 
 def test_the_key_is_sent_and_never_shown(ask, provider, monkeypatch):
@@ -236,4 +241,4 @@ def test_half_a_text_that_ended_in_an_error_is_no_answer(ask, finish, streamed):
         Said([chunk("Li"), chunk(finish=finish)]) if streamed else completion("Li", finish=finish)
     )
     error = ask(said)
-    assert (error.fault, error.unread) == ("outage", False)
+    assert (error.fault, error.billed) == ("outage", True)

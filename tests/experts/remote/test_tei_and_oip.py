@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from hypothesis import strategies as st
 
-from experts.core.errors import BusyError, ExpertError, OutageError, SetupError
+from experts.core.errors import Failure, SetupError
 from experts.core.types import Output
 from experts.factory import start_here, start_replicas
 from experts.remote.http import Endpoint
@@ -21,6 +21,7 @@ from experts.specs.remote import OipSpec, TeiSpec
 from foe_service.config.loader import load_config
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError
+from tests.support.failures import BAD_INPUT, BAD_SETUP, BUSY, DOWN, sort_of
 from tests.support.provider import Said, providing
 
 BINARY = {"task": "classify", "labels": ["bad", "good"]}
@@ -41,7 +42,7 @@ def ask(provider):
         (expert,) = start_replicas(spec, "it", Path(), parser)
         try:
             results = asyncio.run(expert.ask(inputs))
-        except ExpertError as error:
+        except Failure as error:
             results = [error] * len(inputs)
         return [parser.align(each) if isinstance(each, Output) else each for each in results]
 
@@ -80,7 +81,7 @@ def test_tei_gets_two_texts_as_a_batch_and_its_scores_are_read_by_name(ask, prov
 def test_a_batch_over_the_limit_of_tei_is_split_and_a_bad_input_fails_alone(ask):
     *good, empty, numbers = ask(TEI, tei, ["abcd"] * 70 + ["", [1.0]])
     assert {(output.probs["bad"], output.input_truncated) for output in good} == {(0.25, None)}
-    assert (type(empty), type(numbers), len(good)) == (ExpertError, ExpertError, 70)
+    assert (sort_of(empty), sort_of(numbers), len(good)) == (BAD_INPUT, BAD_INPUT, 70)
 
 
 def test_a_text_too_long_for_tei_is_cut_and_says_so(ask):
@@ -102,15 +103,15 @@ def test_one_logit_is_a_raw_value_or_the_chance_of_one_of_two_classes(ask, provi
 @pytest.mark.parametrize(
     ("status", "kind"),
     [
-        *((status, ExpertError) for status in (400, 413, 422)),
-        (404, SetupError),
-        (424, OutageError),
-        *((status, BusyError) for status in (429, 503)),
+        *((status, BAD_INPUT) for status in (400, 413, 422)),
+        (404, BAD_SETUP),
+        (424, DOWN),
+        *((status, BUSY) for status in (429, 503)),
     ],
 )
 def test_each_status_has_its_meaning(ask, settings, status, kind):
     (error,) = ask(settings, Said({"error": "the cause"}, status), pages=["/v2/models/m/ready"])
-    assert (type(error), error.unread) == (kind, True)
+    assert (sort_of(error), not error.billed) == (kind, True)
     assert (error.summary, error.detail) == (f"HTTP {status}", "the cause")
 
 
@@ -148,7 +149,7 @@ def test_oip_settings_reach_the_request(ask, provider):
     settings |= {"input_shape": [2, 2], "datatype": "INT64"}
     reply = {"outputs": tensor([1], 1)["outputs"] + tensor([0.25, 0.75], 1, 2, name="p")["outputs"]}
     good, *bad = ask(OIP | settings, reply, [[1.0, 2, 3, 4], [1, 2], [0.5, 1, 1, 1], "text"])
-    assert (good.probs["bad"], [type(error) for error in bad]) == (0.75, [ExpertError] * 3)
+    assert (good.probs["bad"], [sort_of(error) for error in bad]) == (0.75, [BAD_INPUT] * 3)
     assert provider.last[0] == "/v2/models/a%2Fb/versions/3/infer"
     sent = {"name": "x", "shape": [1, 2, 2], "datatype": "INT64", "data": [1, 2, 3, 4]}
     assert json.dumps(provider.bodies) == json.dumps(
@@ -184,7 +185,7 @@ def test_rows_of_any_lengths_get_their_own_answers(ask, rows):
 
 def test_a_400_from_a_model_that_is_not_ready_is_no_fault_of_the_input(ask):
     (error,) = ask(OIP, Said({"error": "unknown model"}, 400))
-    assert (type(error), error.unread, error.detail) == (BusyError, True, "unknown model")
+    assert (sort_of(error), not error.billed, error.detail) == (BUSY, True, "unknown model")
 
 
 @pytest.mark.parametrize(
@@ -234,13 +235,13 @@ def test_a_worker_asks_several_urls_in_turn(provider):
 
 def test_a_redirect_is_not_followed(ask, provider):
     (error,) = ask(TEI, Said({}, 307, {"Location": f"{provider.url}/elsewhere"}))
-    assert (type(error), error.summary, len(provider.bodies)) == (SetupError, "HTTP 307", 1)
+    assert (sort_of(error), error.summary, len(provider.bodies)) == (BAD_SETUP, "HTTP 307", 1)
 
 
 def test_an_endless_reply_is_cut_off(ask, monkeypatch):
     monkeypatch.setattr("experts.remote.http.MAX_REPLY_BYTES", 2**20)
     (error,) = ask(TEI, Said("x" * 2**16 for _ in range(10_000)))
-    assert (type(error), str(error)) == (OutageError, "the reply is larger than 1 MiB")
+    assert (sort_of(error), str(error)) == (DOWN, "the reply is larger than 1 MiB")
 
 
 def test_a_proxy_is_used_except_for_loopback(ask, provider, monkeypatch):
@@ -273,9 +274,9 @@ def test_a_connection_is_kept_for_the_next_call_but_not_for_long(monkeypatch):
 @pytest.mark.parametrize(
     ("said", "kind"),
     [
-        (b"", BusyError),
-        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n[", BusyError),
-        (b"\x00\xff garbage\r\n\r\n", OutageError),
+        (b"", BUSY),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n[", BUSY),
+        (b"\x00\xff garbage\r\n\r\n", DOWN),
     ],
 )
 def test_a_call_that_breaks_off_may_have_been_read_and_is_not_repeated(said, kind):
@@ -290,9 +291,9 @@ def test_a_call_that_breaks_off_may_have_been_read_and_is_not_repeated(said, kin
         async with await asyncio.start_server(break_off, "127.0.0.1", 0) as server:
             await Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None).call({})
 
-    with pytest.raises(ExpertError) as caught:
+    with pytest.raises(Failure) as caught:
         asyncio.run(call())
-    assert (caught.type, caught.value.unread, len(calls)) == (kind, False, 1)
+    assert (sort_of(caught.value), not caught.value.billed, len(calls)) == (kind, False, 1)
     assert "127.0.0.1" not in str(caught.value)
 
 

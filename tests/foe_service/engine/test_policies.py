@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from experts.core.types import Expert, Options, Output, Price
+from experts.core.expert import Expert
+from experts.core.types import Options, Output, Price
 from experts.python.function import FunctionExpert
 from foe_service.core.aio import in_order
 from foe_service.core.errors import InputError
@@ -279,7 +280,7 @@ class Slow(Expert):
     def __init__(self, name, abstains=False):
         self.name, self.abstains, self.rng = name, abstains, random.Random(name)
 
-    async def ask(self, inputs, options=None):
+    async def ask(self, inputs, options=None, ticket=None):
         for _ in range(self.rng.randrange(8)):
             await asyncio.sleep(0)
         said = ({"text": ""} if self.abstains else crowd.say(self.name, item) for item in inputs)

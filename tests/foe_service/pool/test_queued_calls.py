@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from experts.core.calls import Ticket
-from experts.core.errors import OutageError
+from experts.core.errors import Failure, Fault
+from experts.core.expert import Ticket
 from experts.python.function import FunctionExpert
 from foe_service.config.loader import load_config
 from foe_service.pool.payment import Account, Call, paid_attempts
@@ -47,7 +47,7 @@ def expert_of(tmp_path):
 
 async def started(expert, *items, ticket=None):
     async def receipt_of(item):
-        call, own = Call(item, 1, expert.spec.meter), ticket or Ticket(heeds_breakers=True)
+        call, own = Call(item, 1, expert.spec.meter), ticket or Ticket(uses_breakers=True)
         ((receipt,),) = [r async for r in paid_attempts(expert, [call], Account(math.inf), own)]
         return receipt
 
@@ -109,7 +109,7 @@ def test_a_call_that_is_called_off_while_it_waits_never_runs_and_is_free(expert_
         if cause == "the request ends":
             ticket.cancel()
         else:
-            expert.replicas[0].health.note_failure(OutageError("down"), on_probe=True)
+            expert.replicas[0].health.note_failure(Failure(Fault.OUTAGE, "down"), on_probe=True)
         release.set()
         time.sleep(1)  # or else the first answer might bring the expert back in time
         return await first + await second

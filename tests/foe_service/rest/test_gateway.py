@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experts.core.errors import BusyError, ExpertError, LateError, OutageError
-from experts.core.types import Expert, Output
+from experts.core.errors import Failure, Fault
+from experts.core.expert import Expert
+from experts.core.types import Output
 from foe_service.bundle.store import save_bundle
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
@@ -32,7 +33,7 @@ class Scripted(Expert):
         self.name, self.fault, self.gate, self.extra = name, None, None, {}
         self.calls = self.at_once = self.most_at_once = 0
 
-    async def ask(self, inputs, options=None):
+    async def ask(self, inputs, options=None, ticket=None):
         self.calls += 1
         self.at_once += 1
         self.most_at_once = max(self.most_at_once, self.at_once)
@@ -95,12 +96,17 @@ def test_a_replica_is_down_just_when_the_last_calls_were_all_refused(outcomes, m
     health = Health("it", most, first_wait_s=3600)
     for succeeded in outcomes:
         health.note_call()
-        health.note_answer(0) if succeeded else health.note_failure(BusyError("no", unread=True))
+        health.note_answer(0) if succeeded else health.note_failure(
+            Failure(Fault.OUTAGE, "no", billed=False, retry=True)
+        )
     expected = len(outcomes) >= most and not any(outcomes[-most:])
     assert (health.is_down, health.admits) == (expected, not expected)
 
 
-@pytest.mark.parametrize("fault", [OutageError("down"), ExpertError("a bug of its own")])
+@pytest.mark.parametrize(
+    "fault",
+    [Failure(Fault.OUTAGE, "down"), Failure(Fault.INPUT, "a bug of its own", certain=False)],
+)
 def test_a_breaker_takes_an_expert_out_and_brings_it_back(build, fault):
     gateway, experts = build(breaker_failures=3, breaker_wait_s=3600)
     (dear,) = experts["dear"]
@@ -123,7 +129,7 @@ def test_a_breaker_takes_an_expert_out_and_brings_it_back(build, fault):
 
 def test_of_requests_that_come_together_one_pays_for_the_trial(build):
     gateway, experts = build(breaker_failures=1, breaker_wait_s=3600)
-    experts["dear"][0].fault = OutageError("down")
+    experts["dear"][0].fault = Failure(Fault.OUTAGE, "down")
     ask(gateway)
     end_waits(gateway)
 
@@ -136,7 +142,7 @@ def test_of_requests_that_come_together_one_pays_for_the_trial(build):
 def test_inputs_that_nobody_can_answer_open_no_breaker(build):
     gateway, experts = build(breaker_failures=1, breaker_wait_s=3600)
     for (expert,) in experts.values():
-        expert.fault = ExpertError("not a text")
+        expert.fault = Failure(Fault.INPUT, "not a text", certain=False)
     assert [len(ask(gateway)["failed"]) for _ in range(3)] == [4] * 3
 
 
@@ -177,14 +183,17 @@ def test_a_stall_opens_the_breaker_though_every_caller_hangs_up_first(build, mon
 
     for _ in range(2):
         asyncio.run(impatient())
-    experts["dear"][0].gate, experts["dear"][0].fault = None, LateError("the probe hangs too")
+    experts["dear"][0].gate, experts["dear"][0].fault = (
+        None,
+        Failure(Fault.TIMEOUT, "the probe hangs too"),
+    )
     asyncio.run(look_over(gateway))
     assert ask(gateway)["note"] == "out of service: dear"
 
 
 def test_a_replica_keeps_its_limit_when_the_other_is_down(build):
     gateway, experts = build(replicas=2, concurrency=2, breaker_failures=1, breaker_wait_s=3600)
-    experts["dear"][0].fault = BusyError("refused", unread=True)
+    experts["dear"][0].fault = Failure(Fault.OUTAGE, "refused", billed=False, retry=True)
 
     async def crowded():
         return await asyncio.gather(*(gateway.engine.predict("x", ALL) for _ in range(12)))
@@ -225,7 +234,7 @@ def test_mending_the_config_takes_up_the_bundle_that_it_held_back(project, bundl
 def test_with_everyone_down_nothing_is_spent(build):
     gateway, experts = build(breaker_failures=1, breaker_wait_s=3600)
     for (expert,) in experts.values():
-        expert.fault = OutageError("down")
+        expert.fault = Failure(Fault.OUTAGE, "down")
     first, second = ask(gateway), ask(gateway, Policy(budget=1))
     assert (first["cost"], second["cost"], second["stop"]) == (6.3, 0, "no_answer")
 
@@ -243,7 +252,7 @@ def test_replicas_share_calls_and_one_that_refuses_costs_nothing(build):
     for _ in range(6):
         ask(gateway)
     assert [replica.calls for replica in experts["dear"]] == [3, 3]
-    experts["dear"][0].fault = BusyError("refused", unread=True)
+    experts["dear"][0].fault = Failure(Fault.OUTAGE, "refused", billed=False, retry=True)
     assert {(a["cost"], len(a["failed"])) for a in (ask(gateway) for _ in range(20))} == {(6.3, 0)}
     assert [replica.calls for replica in experts["dear"]] == [3 + 5, 3 + 20]
 
@@ -343,7 +352,7 @@ def test_an_expert_returns_without_traffic_and_failed_probes_are_bounded(build, 
     gateway, experts = build(breaker_failures=1, breaker_wait_s=1e-9)
     ask(gateway)
     (dear,), (reds,) = experts["dear"], experts["reds"]
-    dear.fault = reds.fault = OutageError("down")
+    dear.fault = reds.fault = Failure(Fault.OUTAGE, "down")
     ask(gateway)
     reds.fault = None
     for _ in range(40):

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from experts.core.calls import Ticket
-from experts.core.errors import BusyError, ExpertError, LateError, OutageError, SetupError
+from experts.core.errors import Failure, Fault, SetupError
+from experts.core.expert import Ticket
 from experts.core.threads import Threads
 from experts.core.types import REQUEST_ID, Options, Output
 from experts.factory import start_replicas
@@ -28,6 +28,7 @@ from foe_service.data.judging import judge_config
 from foe_service.pool.payment import Account, Call, paid_attempts
 from foe_service.pool.pool import start_pool
 from foe_service.rest.worker import hosts_for
+from tests.support.failures import BAD_INPUT, BAD_SETUP, BUSY, DOWN, sort_of
 from tests.support.provider import Said, completion, refused
 from tests.support.servers import PATIENCE_S, Server, eventually
 
@@ -118,7 +119,7 @@ def connect(tmp_path, monkeypatch):
 
 
 def failure(expert, inputs=("a",)):
-    with pytest.raises(ExpertError) as caught:
+    with pytest.raises(Failure) as caught:
         asyncio.run(expert.ask(inputs))
     return caught.value
 
@@ -141,8 +142,8 @@ def test_outputs_come_as_the_expert_gave_them_and_a_bad_input_fails_alone(worker
     inputs = ["é\x00\u2028", None, "none", {"image": "/etc/hostname"}, "b"]
     first, *bad, last = asyncio.run(connect(worker.url, "rules").ask(inputs))
     assert (first, last) == (Output(label="bad", text=inputs[0]), Output(label="bad", text="b"))
-    assert [(type(error), error.unread) for error in bad] == [
-        (ExpertError, unread) for unread in (True, False, True)
+    assert [(sort_of(error), not error.billed) for error in bad] == [
+        (BAD_INPUT, unread) for unread in (True, False, True)
     ]
     after = [metric(worker, name, "rules") for name in names]
     assert [new - old for old, new in zip(before, after, strict=True)] == [5, 3, 1]
@@ -157,9 +158,9 @@ def test_a_failure_is_logged_under_the_request_id_and_without_the_input(worker, 
         REQUEST_ID.set("request-7")
         await connect(worker.url, "rules").ask(["a", "secret"])
 
-    with pytest.raises(ExpertError, match=r"ValueError: cannot read .*secret") as caught:
+    with pytest.raises(Failure, match=r"ValueError: cannot read .*secret") as caught:
         asyncio.run(ask())
-    assert (caught.type, caught.value.summary) == (ExpertError, "ValueError")
+    assert (sort_of(caught.value), caught.value.summary) == (BAD_INPUT, "ValueError")
     eventually(lambda: any("request-7" in line and "ValueError" in line for line in worker.log))
     eventually(lambda: any("request-7" in line and "/v1/ask" in line for line in worker.log))
     assert "secret" not in "".join(worker.log)
@@ -173,7 +174,7 @@ def test_chat_options_and_a_providers_wait_cross_the_wire(worker, connect, provi
     assert (output.text, output.input_tokens) == ("good", 7)
     assert provider.bodies[0].items() >= ({"temperature": 0.5, "max_tokens": 9} | features).items()
     (error,) = asyncio.run(llm.ask(["hi"]))
-    assert (type(error), error.wait_s, error.unread) == (BusyError, 3, True)
+    assert (sort_of(error), error.wait_s, not error.billed) == (BUSY, 3, True)
 
 
 def test_a_list_of_two_texts_reaches_the_expert_as_a_pair(worker, provider):
@@ -191,9 +192,9 @@ def test_a_full_queue_refuses_and_a_cancelled_call_leaves_it(worker, connect):
     async def overfill():
         stuck = asyncio.create_task(slow.ask(["never", "never"]))
         await until_queued(2)
-        with pytest.raises(BusyError, match=r"HTTP 429: .*max_queue") as caught:
+        with pytest.raises(Failure, match=r"HTTP 429: .*max_queue") as caught:
             await slow.ask(["loaded"])
-        assert (caught.value.unread, caught.value.wait_s) == (True, 1)
+        assert (caught.value.billed, caught.value.retry, caught.value.wait_s) == (False, True, 1)
         assert (await connect(worker.url, "rules").ask(["a"]))[0].usable
         stuck.cancel()
         await until_queued(0)
@@ -203,7 +204,7 @@ def test_a_full_queue_refuses_and_a_cancelled_call_leaves_it(worker, connect):
     assert asyncio.run(overfill()) == [Output(label="good")]
     assert metric(worker, "refusals_total", "slow") == refusals + 1
     assert metric(worker, "failures_total", "slow") == 0  # it left by no timeout
-    assert type(failure(slow, ["loaded"] * 3)) is SetupError
+    assert sort_of(failure(slow, ["loaded"] * 3)) == BAD_SETUP
 
 
 @pytest.mark.parametrize(
@@ -217,7 +218,7 @@ def test_a_full_queue_refuses_and_a_cancelled_call_leaves_it(worker, connect):
 )
 def test_a_worker_that_does_not_fit_is_a_fault_of_the_setup(worker, connect, settings, message):
     error = failure(connect(worker.url, "rules", **settings))
-    assert (type(error), message in str(error)) == (SetupError, True)
+    assert (sort_of(error), message in str(error)) == (BAD_SETUP, True)
 
 
 @pytest.mark.parametrize(
@@ -240,14 +241,14 @@ def test_a_malformed_call_is_refused(worker, body):
 @pytest.mark.parametrize(
     ("said", "kind", "unread"),
     [
-        (Said({}, 503, {"Retry-After": "1"}), BusyError, True),
-        (Said({}, 503), BusyError, False),
-        (b"<html>", OutageError, False),
-        (b"[" * 100_000, OutageError, False),
-        ({"error": "no"}, BusyError, False),
-        ([], OutageError, False),
-        ([{"output": {"label": "good"}}] * 2, OutageError, False),
-        ([{"output": {"probs": {"good": 7}}}], OutageError, False),
+        (Said({}, 503, {"Retry-After": "1"}), BUSY, True),
+        (Said({}, 503), BUSY, False),
+        (b"<html>", DOWN, False),
+        (b"[" * 100_000, DOWN, False),
+        ({"error": "no"}, BUSY, False),
+        ([], DOWN, False),
+        ([{"output": {"label": "good"}}] * 2, DOWN, False),
+        ([{"output": {"probs": {"good": 7}}}], DOWN, False),
     ],
     ids=range(8),
 )
@@ -255,7 +256,7 @@ def test_what_is_not_an_answer_is_never_taken_for_one(connect, provider, said, k
     fingerprint = PythonSpec(kind="python", call="rules:wait").fingerprint
     provider.says({"fingerprint": fingerprint, "results": said} if type(said) is list else said)
     error = failure(connect(provider.url, "slow"))
-    assert (type(error), error.unread) == (kind, unread)
+    assert (sort_of(error), not error.billed) == (kind, unread)
     assert "fingerprint" not in str(error)
 
 
@@ -265,19 +266,22 @@ def test_a_function_is_asked_again_only_if_it_surely_did_not_run(connect):
         down = failure(connect(f"http://127.0.0.1:{closed.getsockname()[1]}", "rules"))
     spec = PythonSpec(kind="python", call="a:b")
     assert [spec.retry_in_s(down, attempts) is None for attempts in (1, 2, 3)] == [0, 0, 1]
-    assert spec.retry_in_s(BusyError("HTTP 429", 7, unread=True), 1) == 7
-    assert spec.retry_in_s(BusyError("the connection broke"), 1) is None
+    assert (
+        spec.retry_in_s(Failure(Fault.OUTAGE, "HTTP 429", billed=False, retry=True, wait_s=7), 1)
+        == 7
+    )
+    assert spec.retry_in_s(Failure(Fault.OUTAGE, "the connection broke", retry=True), 1) is None
 
 
-ERRORS = st.one_of(
-    st.builds(kind, st.text(), unread=st.booleans(), detail=st.none() | st.text(), **more)
-    for kind, more in [
-        (ExpertError, {}),
-        (OutageError, {"certain": st.booleans()}),
-        (SetupError, {"certain": st.booleans()}),
-        (LateError, {}),
-        (BusyError, {"wait_s": st.none() | st.floats(0, 99)}),
-    ]
+ERRORS = st.builds(
+    Failure,
+    st.sampled_from(Fault),
+    st.text(),
+    st.none() | st.text(),
+    billed=st.booleans(),
+    certain=st.booleans(),
+    retry=st.booleans(),
+    wait_s=st.none() | st.floats(0, 99),
 )
 PROBS = st.dictionaries(st.text(), st.floats(0.01, 1), min_size=1, max_size=3)
 OUTPUTS = st.fixed_dictionaries(
@@ -356,17 +360,17 @@ def test_a_host_is_ready_only_when_warm_and_alive(folder, monkeypatch):
     assert (str(failure(host, ["never"])), host.waiting) == ("no answer within 0.01 s", 0)
     assert host.ready
     monkeypatch.setattr(type(host._expert), "alive", False)
-    assert (host.ready, failure(host).unread) == (False, True)
+    assert (host.ready, not failure(host).billed) == (False, True)
 
 
 def test_cancelled_calls_do_not_pile_up_behind_a_hung_one():
     threads, hung, inputs = Threads(1), threading.Event(), {"a"}
 
     async def abandon(job):
-        hanging = asyncio.create_task(threads.run(hung.wait))
+        hanging = asyncio.create_task(threads.run(hung.wait, Ticket()))
         await asyncio.sleep(0)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(threads.run(job), 0.01)
+            await asyncio.wait_for(threads.run(job, Ticket()), 0.01)
         hanging.cancel()
 
     held = weakref.ref(inputs)
@@ -388,7 +392,7 @@ def test_sigterm_ends_a_worker_that_is_still_loading(tmp_path, provider):
         assert server.process.wait(PATIENCE_S) == 0
 
 
-BUSY = """
+SLOW_MODULE = """
 import time
 from pathlib import Path
 
@@ -402,7 +406,7 @@ def predict(texts):
 
 @contextmanager
 def lone_worker(folder, code="", **settings):
-    (folder / "busy.py").write_text(BUSY + code)
+    (folder / "busy.py").write_text(SLOW_MODULE + code)
     expert = {"kind": "python", "call": "busy:predict", "concurrency": 1, "timeout_s": 1} | settings
     config = {"task": "classify", "labels": ["bad", "good"], "experts": {"it": expert}}
     (folder / "foe.yaml").write_text(json.dumps(config))
@@ -429,7 +433,7 @@ def test_of_a_burst_only_the_calls_that_ran_are_charged(tmp_path):
 def test_a_worker_whose_expert_has_died_exits(tmp_path):
     no_spare_threads = "import experts.core.threads as threads; threads.MAX_REPLACED = 0"
     with lone_worker(tmp_path, no_spare_threads) as (server, expert):
-        with pytest.raises(LateError):
+        with pytest.raises(Failure, match="no answer within"):
             asyncio.run(expert.ask(["hang"]))
         assert server.process.wait(PATIENCE_S) == 1
     assert "it can no longer answer" in server.log[-1]

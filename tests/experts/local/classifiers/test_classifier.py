@@ -15,7 +15,7 @@ import torch
 import transformers
 from PIL import Image
 
-from experts.core.errors import ExpertError
+from experts.core.errors import Failure
 from experts.local.classifiers.fast_bert import take_shortcuts
 from experts.local.classifiers.int8 import quantize
 from experts.local.devices import in_turn
@@ -144,7 +144,7 @@ def test_images_of_any_size_and_mode(tmp_path):
     assert [output.probs for output in outputs] == [expected(model, **each) for each in pixels]
     assert outputs[0] != outputs[1]
     assert "needs an input of the form" in str(text)
-    assert isinstance(damaged, ExpertError)
+    assert isinstance(damaged, Failure)
 
 
 @pytest.mark.usefixtures("bert")

@@ -1,0 +1,101 @@
+"""The interface of an expert, and the time limit on one call to it."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from experts.core.errors import Failure, Fault
+from experts.core.types import Input, Options, Output
+
+# The share of its time that a call may wait in a worker. The rest is for saying that it never ran.
+QUEUE_SHARE = 0.8
+
+Outcome = Output | Failure
+
+
+@dataclass(slots=True)
+class Ticket:
+    """What the caller and the expert know of one call: when it may start, and how far it has come.
+
+    The caller sets the first group of fields. The expert sets the last, perhaps on its own thread.
+    """
+
+    start_by: float = math.inf  # on the monotonic clock, as all these times are
+    uses_breakers: bool = False
+    timeout_s: float = math.inf
+    is_barred: Callable[[], bool] = bool  # by a breaker that has opened while it was queued
+    started: float | None = None  # when it was handed to the expert, while it is in flight
+
+    queued: bool = False  # the expert holds it in a queue, and has run none of it
+    left_queue: float = -math.inf  # its time limit counts anew from then
+
+    def cancel(self) -> None:
+        self.start_by = -math.inf
+
+    def may_start(self) -> bool:
+        return time.monotonic() < self.start_by and not self.is_barred()
+
+    @property
+    def patience_s(self) -> float:
+        """How long a queue in another process may hold the call."""
+        return QUEUE_SHARE * max(min(self.timeout_s, self.start_by - time.monotonic()), 0)
+
+
+class Expert(Protocol):
+    """One model, as all callers see it."""
+
+    slots: int | None = None  # how many calls it can run at once, if it has a limit of its own
+    has_queue: bool = False  # it can be handed more calls than that, and keeps to its slots itself
+
+    @property
+    def alive(self) -> bool:
+        """False while only a restart would let it answer."""
+        return True
+
+    async def ask(
+        self, inputs: Sequence[Input], options: Options | None = None, ticket: Ticket | None = None
+    ) -> Sequence[Outcome]:
+        """Return one outcome for each input, in order. Raises a Failure if the whole call fails."""
+        ...
+
+    async def is_up(self) -> bool:
+        """Return whether it can be reached, without running the model."""
+        return self.alive
+
+
+async def ask_within(
+    expert: Expert,
+    inputs: Sequence[Input],
+    options: Options | None,
+    ticket: Ticket,
+    patience_s: float = math.inf,
+) -> Sequence[Outcome]:
+    """Ask the expert. Give up after `timeout_s`, or after `patience_s` if it is still queued."""
+    loop = asyncio.get_running_loop()
+    began = time.monotonic()
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        end = max(began, ticket.left_queue) + ticket.timeout_s
+        if ticket.queued:
+            end = min(end, began + patience_s)
+        if end > time.monotonic():
+            timer = loop.call_later(end - time.monotonic(), check)
+        else:
+            timeout.reschedule(0)
+
+    ticket.queued = False
+    timer = loop.call_later(min(ticket.timeout_s, patience_s), check)
+    try:
+        async with asyncio.timeout(None) as timeout:
+            return await expert.ask(inputs, options, ticket)
+    except TimeoutError:
+        if ticket.queued:
+            raise Failure.not_run("it waited too long in the expert's queue") from None
+        raise Failure(Fault.TIMEOUT, f"no answer within {ticket.timeout_s:g} s") from None
+    finally:
+        timer.cancel()
