@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from experts.local.emr_files import MASKS, OWN, SharedFiles, files_shared_by, read_marker
+from experts.local.merge_files import MASKS, OWN, SharedFiles, files_shared_by, read_marker
 
 Tensors = dict[str, Tensor]
 

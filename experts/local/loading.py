@@ -11,7 +11,7 @@ import transformers
 from experts.core.errors import SetupError
 from experts.local.devices import in_turn
 from experts.local.emr import load_packed
-from experts.local.emr_files import is_packed
+from experts.local.merge_files import is_packed
 
 SAMPLE_TEXT = "A short sentence, to warm the model up."
 HAS_ROUTERS = "foe_routers"  # in the config.json of a weight-ensembling mixture of experts

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from experts.local.emr_files import files_shared_by, is_packed
+from experts.local.merge_files import files_shared_by, is_packed
 
 NOTE = "merge.json"
 

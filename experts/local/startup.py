@@ -19,9 +19,9 @@ from experts.local.classifiers.heads import WithHead, head_of
 from experts.local.classifiers.int8 import require_onnx
 from experts.local.classifiers.zero_shot import ZeroShot
 from experts.local.devices import choose_device, cpu_thread, recover
-from experts.local.emr_files import experts_in, is_packed
 from experts.local.language_model import load_language_model
 from experts.local.loading import SAMPLE_TEXT, is_language_model, source_of
+from experts.local.merge_files import experts_in, is_packed
 from experts.local.prompted import LabelScorer, Writer, template_variables
 from experts.specs.transformers import TransformersSpec
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from experts.core.errors import SetupError
 from experts.merging.job import Job
-from experts.merging.lineup import Rule
+from experts.merging.sources import Rule
 
 # Zeroes all of a task vector but a share of it, in place. It is given the share and a seed.
 Thinning = Callable[[Tensor, float, Sequence[int]], None]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from experts.core.errors import SetupError
 from experts.core.parsing.labels import Labels
-from experts.merging.files.checkpoint import Checkpoint, Stored
+from experts.merging.checkpoint import Checkpoint, Stored
 
 log = logging.getLogger(__name__)
 

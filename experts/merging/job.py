@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from experts.merging.layers import before_layers, layer_of
-from experts.merging.lineup import Lineup, Rule
 from experts.merging.recipe import Clause, Example, Parameter, Piece
+from experts.merging.sources import Lineup, Rule
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from experts.core.errors import SetupError
-from experts.merging.files.checkpoint import Checkpoint
+from experts.merging.checkpoint import Checkpoint
 
 _LAYER = re.compile(r"(?P<stack>.*?(?:^|\.))(?P<index>\d+)(?=\.)")
 

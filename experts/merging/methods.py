@@ -2,14 +2,12 @@
 
 from functools import partial
 
-from experts.merging import arithmetic
+from experts.merging import arithmetic, emr, upcycling
 from experts.merging.arithmetic import Thinning, keep_at_random, keep_largest
-from experts.merging.emr import packing
 from experts.merging.job import Method
 from experts.merging.learned.table import learned_methods
 from experts.merging.recipe import Parameter
 from experts.merging.transport import fusion
-from experts.merging.upcycling import method as upcycling
 
 _WEIGHT = Parameter(1.0, per_model=True, per_tensor=True)
 
@@ -41,7 +39,7 @@ METHODS = {
     "passthrough": Method(
         arithmetic.passthrough, {"scale": Parameter(1.0, per_model=True, per_tensor=True)}, models=1
     ),
-    "emr": packing.METHOD,
+    "emr": emr.METHOD,
     "optimal_transport": fusion.METHOD,
     "upcycle": upcycling.METHOD,
 }

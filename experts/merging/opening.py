@@ -10,10 +10,9 @@ from huggingface_hub import snapshot_download
 
 from experts.core.errors import SetupError
 from experts.local.loading import loading
-from experts.merging import vocabulary
-from experts.merging.files import adapters
-from experts.merging.files.checkpoint import Checkpoint, open_checkpoint
-from experts.merging.files.companions import (
+from experts.merging import adapters, vocabulary
+from experts.merging.checkpoint import Checkpoint, open_checkpoint
+from experts.merging.companions import (
     GENERATION,
     PROCESSOR,
     TOKENIZER,
@@ -23,8 +22,8 @@ from experts.merging.files.companions import (
 )
 from experts.merging.heads import in_order_of, warn_of_unnamed_labels, with_head_of
 from experts.merging.layers import restack
-from experts.merging.lineup import Lineup
 from experts.merging.recipe import Piece, Recipe
+from experts.merging.sources import Lineup
 
 _DOWNLOADED = ["config.json", "model*.safetensors*", "adapter_*.json", "adapter_*.safetensors"]
 

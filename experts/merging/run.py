@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from experts.local.provenance import write_note
-from experts.merging.files.draft import drafting, files_in, require_free
+from experts.merging.draft import drafting, files_in, require_free
 from experts.merging.job import Job
-from experts.merging.lineup import Lineup
 from experts.merging.methods import METHODS
 from experts.merging.recipe import Example, Recipe
+from experts.merging.sources import Lineup
 from experts.merging.writing import write_model
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import json
 
 from experts.core.errors import SetupError
-from experts.merging.files.companions import tokenizer_of
-from experts.merging.lineup import Lineup
+from experts.merging.companions import tokenizer_of
+from experts.merging.sources import Lineup
 from experts.merging.vocabulary import plainly_same
 
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from transformers import AddedToken
 
-from experts.merging.files.checkpoint import Checkpoint, Stored
-from experts.merging.files.companions import VOCABULARY, files_of, tokenizer_of
+from experts.merging.checkpoint import Checkpoint, Stored
+from experts.merging.companions import VOCABULARY, files_of, tokenizer_of
 
 log = logging.getLogger(__name__)
 

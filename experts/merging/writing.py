@@ -13,8 +13,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from experts.core.errors import SetupError
-from experts.merging.files.checkpoint import DTYPES, WEIGHTS
-from experts.merging.lineup import Lineup, Rule
+from experts.merging.checkpoint import DTYPES, WEIGHTS
+from experts.merging.sources import Lineup, Rule
 
 Layout = Mapping[str, tuple[Sequence[int], torch.dtype]]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from experts.core.errors import SetupError
-from experts.merging.files.draft import require_free
+from experts.merging.draft import require_free
 from experts.merging.methods import METHODS
 from experts.merging.opening import open_lineup
 from experts.merging.recipe import Example

@@ -15,7 +15,6 @@ from experts.core.inputs import image_of, pair_of
 from experts.core.types import Input
 from experts.local.classifiers.fast_bert import take_shortcuts
 from experts.local.classifiers.int8 import Tensors, quantize
-from experts.local.emr_files import is_packed
 from experts.local.loading import (
     SAMPLE_TEXT,
     load_model,
@@ -24,6 +23,7 @@ from experts.local.loading import (
     pad_token,
     positions,
 )
+from experts.local.merge_files import is_packed
 
 _SHORT_TEXT = "A short one"
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from experts.merging.job import Job, Method
 from experts.merging.learned import rules
-from experts.merging.learned.entropy import Tuning
+from experts.merging.learned.data import Study
 from experts.merging.learned.soup import greedy_soup
-from experts.merging.learned.study import Study
-from experts.merging.lineup import Rule
+from experts.merging.learned.tuning import Tuning
+from experts.merging.sources import Rule
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from experts.local.loading import HAS_ROUTERS
 from experts.local.wemoe import add_routers, mlp_parameters, save_routers
 from experts.merging.job import Job
 from experts.merging.learned import rules, soup
-from experts.merging.learned.entropy import Kept, Tuning, tune
-from experts.merging.learned.study import Study
-from experts.merging.lineup import Rule
+from experts.merging.learned.data import Study
+from experts.merging.learned.tuning import Kept, Tuning, tune
+from experts.merging.sources import Rule
 from experts.merging.writing import write_model
 
 log = logging.getLogger(__name__)

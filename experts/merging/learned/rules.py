@@ -8,10 +8,10 @@ from torch import Tensor
 
 from experts.local.wemoe import out_by_in
 from experts.merging.arithmetic import mean
-from experts.merging.learned import entropy, regression
-from experts.merging.learned.entropy import Kept, Tuning
-from experts.merging.learned.study import Study
-from experts.merging.lineup import Lineup, Rule
+from experts.merging.learned import regression
+from experts.merging.learned.data import Study
+from experts.merging.learned.tuning import Kept, Tuning, adamerge
+from experts.merging.sources import Lineup, Rule
 
 _EPSILON = 1e-6
 
@@ -80,7 +80,7 @@ def adamerging(study: Study, scale: float, layer_wise: bool, tuning: Tuning) -> 
     model = study.load(start)
     names = {p: n for p, n in lineup.parameter_names.items() if p in dict(model.named_parameters())}
     vectors = {p: task_vectors(lineup, name) for p, name in names.items() if lineup.has_base(name)}
-    _, kept = entropy.adamerge(model, vectors, scale, layer_wise, tuning)
+    _, kept = adamerge(model, vectors, scale, layer_wise, tuning)
     tuned = {names[p]: model.get_parameter(p).detach().cpu() for p in vectors}
     return lambda name, *given: tuned[name] if name in tuned else start(name, *given), kept
 

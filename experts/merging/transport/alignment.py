@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from experts.merging.transport.activations import Activations
 from experts.merging.transport.anatomy import Anatomy
+from experts.merging.transport.encoders import Activations
 from experts.merging.transport.plans import plan_by_heads, plan_for
 
 Place = Any  # as `Activations` names them

@@ -12,8 +12,8 @@ from experts.local.classifiers.classifier import ImageEncoder, TextEncoder
 from experts.local.loading import positions
 from experts.merging.job import Job, Method
 from experts.merging.learned.batches import batches, for_classifier
-from experts.merging.lineup import Lineup, Rule
 from experts.merging.recipe import Parameter
+from experts.merging.sources import Lineup, Rule
 from experts.merging.transport.alignment import Matching, align
 from experts.merging.transport.anatomy import ARCHITECTURES
 from experts.merging.unlent import require_own_heads, require_same_tokens

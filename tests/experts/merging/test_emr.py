@@ -20,7 +20,7 @@ from experts.local import emr
 from experts.local.emr import factors_for, rebuild
 from experts.local.loading import load_model
 from experts.local.provenance import weight_files
-from experts.merging.emr.arithmetic import Election, pack_bits
+from experts.merging.election import Election, pack_bits
 from foe_service.cli.main import main
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError

@@ -15,14 +15,14 @@ from experts.core.errors import SetupError
 from experts.local.classifiers.classifier import TextEncoder, load_classifier
 from experts.local.language_model import LanguageModel
 from experts.local.wemoe import add_routers, mlp_parameters
-from experts.merging.files.checkpoint import open_checkpoint
+from experts.merging.checkpoint import open_checkpoint
 from experts.merging.learned import methods
 from experts.merging.learned.batches import batches, for_classifier, for_language_model, score
-from experts.merging.learned.entropy import Tuning, adamerge, tune
+from experts.merging.learned.data import Study
 from experts.merging.learned.regression import mats, regmean
 from experts.merging.learned.soup import greedy_soup
 from experts.merging.learned.statistics import fisher_information, grams
-from experts.merging.learned.study import Study
+from experts.merging.learned.tuning import Tuning, adamerge, tune
 from foe_service.core.errors import InputError
 from tests.experts.local.classifiers.test_classifier import (
     TEXT,

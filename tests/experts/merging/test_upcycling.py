@@ -7,7 +7,7 @@ import torch
 import transformers
 import yaml
 
-from experts.merging.upcycling import routers, weights
+from experts.merging import routers, weights
 from tests.experts.merging.test_rules import factors, save_adapter
 from tests.support import crowd
 from tests.support.kin import LABELS, Bench, assert_same, bert, tokenizer, tuned

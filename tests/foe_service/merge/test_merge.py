@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from experts.local.provenance import merge_seconds
-from experts.merging.files import checkpoint
-from experts.merging.files.draft import drafting
+from experts.merging import checkpoint
+from experts.merging.draft import drafting
 from experts.merging.methods import METHODS
 from experts.merging.recipe import Example
 from foe_service.merge.recipe import read_recipe

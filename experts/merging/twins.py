@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from experts.core.errors import SetupError
-from experts.merging.lineup import Lineup
+from experts.merging.sources import Lineup
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of a dense MLP
 _IDLE_WIDTH = 64  # of Qwen2-MoE's shared expert, which it cannot do without

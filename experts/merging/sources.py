@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from experts.core.errors import SetupError
-from experts.merging.files.checkpoint import Checkpoint
-from experts.merging.files.companions import Companions
+from experts.merging.checkpoint import Checkpoint
+from experts.merging.companions import Companions
 from experts.merging.heads import comes_with_tuning, require_same_labels
 from experts.merging.layers import depths, require_same_form
 

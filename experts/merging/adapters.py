@@ -17,8 +17,8 @@ import transformers
 from torch import Tensor
 
 from experts.local.loading import loading
-from experts.merging.files.checkpoint import Checkpoint, Stored, list_tensors, named
-from experts.merging.files.naming import Naming, naming_of
+from experts.merging.checkpoint import Checkpoint, Stored, list_tensors, named
+from experts.merging.naming import Naming, naming_of
 
 SETTINGS = "adapter_config.json"
 

@@ -11,7 +11,7 @@ import transformers
 
 from experts.core.errors import SetupError
 from experts.local.loading import load_tokenizer, loading
-from experts.merging.files.checkpoint import Checkpoint
+from experts.merging.checkpoint import Checkpoint
 
 VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "*.model", "*.spm", "added_tokens.json")
 TOKENIZER = (*VOCABULARY, "tokenizer_config.json", "special_tokens_map.json", "chat_template.*")

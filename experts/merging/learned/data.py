@@ -21,8 +21,8 @@ from experts.local.loading import positions
 from experts.merging.job import Job
 from experts.merging.learned import batches, statistics
 from experts.merging.learned.batches import UNLABELLED, Encoder, Row
-from experts.merging.lineup import Lineup, Rule
 from experts.merging.recipe import Example
+from experts.merging.sources import Lineup, Rule
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from experts.merging.files.checkpoint import Stored
+from experts.merging.checkpoint import Stored
 from experts.merging.heads import require_same_labels
-from experts.merging.lineup import Lineup
+from experts.merging.sources import Lineup
 
 _BLOCK = 2**18  # numbers. Embeddings are often larger than a whole layer
 

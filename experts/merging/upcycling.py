@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from experts.core.errors import SetupError
-from experts.merging.files.checkpoint import WEIGHTS
-from experts.merging.files.companions import Companions, tokenizer_of
+from experts.merging.checkpoint import WEIGHTS
+from experts.merging.companions import Companions, tokenizer_of
 from experts.merging.job import Job, Method
+from experts.merging.prompts import has_prompts, read_prompts
 from experts.merging.recipe import Parameter
-from experts.merging.upcycling.prompts import has_prompts, read_prompts
-from experts.merging.upcycling.routers import fitted_routers, random_routers
-from experts.merging.upcycling.twins import PROJECTIONS, Twin, dense_config, sparse_config, twin_of
-from experts.merging.upcycling.weights import Weights
+from experts.merging.routers import fitted_routers, random_routers
+from experts.merging.twins import PROJECTIONS, Twin, dense_config, sparse_config, twin_of
+from experts.merging.weights import Weights
 from experts.merging.writing import write_tensors
 
 _IN_MLP = re.compile(r"layers\.\d+\.mlp\.")

@@ -18,9 +18,9 @@ from torch.nn.functional import linear
 from tqdm import tqdm
 from transformers.activations import ACT2FN
 
-from experts.merging.upcycling.prompts import Prompts
-from experts.merging.upcycling.twins import PROJECTIONS
-from experts.merging.upcycling.weights import Weights
+from experts.merging.prompts import Prompts
+from experts.merging.twins import PROJECTIONS
+from experts.merging.weights import Weights
 
 RIDGE = 1.0  # as a share of the mean square of a state's entries
 SHARPNESS = 5.0  # the logit of a token that is surely an expert's own

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from experts.core.errors import SetupError
 from experts.local.loading import HAS_ROUTERS, loading
-from experts.merging.files.naming import Naming, naming_of
+from experts.merging.naming import Naming, naming_of
 
 WEIGHTS = "model.safetensors"
 DTYPES = {

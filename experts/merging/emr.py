@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from experts.core.errors import SetupError
-from experts.local.emr_files import MARKER, MASKS, OWN, Marker, SharedFiles, shared_files
-from experts.merging.emr.arithmetic import Election
-from experts.merging.files.checkpoint import Checkpoint
+from experts.local.merge_files import MARKER, MASKS, OWN, Marker, SharedFiles, shared_files
+from experts.merging.checkpoint import Checkpoint
+from experts.merging.election import Election
 from experts.merging.job import Job, Method
-from experts.merging.lineup import Lineup
+from experts.merging.sources import Lineup
 from experts.merging.unlent import require_own_heads, require_same_tokens
 from experts.merging.writing import write_tensors
 

@@ -1,1 +1,0 @@
-"""Upcycling: dense fine-tunes of one base as one sparse mixture of experts."""
