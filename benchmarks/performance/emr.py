@@ -20,7 +20,7 @@ import yaml
 
 from benchmarks.sets import FOE, SCRATCH, table
 from examples.sentiment.finetune import finetune, read_domains
-from experts.local.provenance import weight_files
+from experts.local.merge_files import weight_files
 from foe_service.config.loader import load_config
 from foe_service.pool.pool import start_pool
 

@@ -1,15 +1,20 @@
-"""The files of a pack: the folder that `merge_method: emr` writes.
+"""The files that `foe merge` writes beside weights. This module doesn't import torch.
+
+Every merge has a `merge.json`. `merge_method: emr` writes a folder called a pack:
 
     base-<checksum>.safetensors       shared by its experts
     unified-<checksum>.safetensors    likewise
     <expert>/emr.json                 the checksum and its scale, beside its config and tokenizer
     <expert>/masks.safetensors        a bit for each shared weight
-    <expert>/own.safetensors          what it shares with nobody, such as its head
+    <expert>/own.safetensors          what it doesn't share, such as its head
 
-No file has a name that transformers would load. The checksum keeps an expert that was moved into
-another pack from running on the wrong weights.
+No file of a pack has a name that transformers would load. The checksum keeps an expert that was
+moved into another pack from running on the wrong weights.
 """
 
+import json
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
@@ -18,6 +23,8 @@ from pydantic import BaseModel, Field, FiniteFloat
 MARKER = "emr.json"
 MASKS = "masks.safetensors"
 OWN = "own.safetensors"
+
+NOTE = "merge.json"
 
 
 class Marker(BaseModel):
@@ -56,3 +63,32 @@ def shared_files(pack: Path, checksum: str) -> SharedFiles:
 
 def files_shared_by(expert: Path) -> SharedFiles:
     return shared_files(expert.resolve().parent, read_marker(expert).checksum)
+
+
+def write_note(folder: Path, method: str, seconds: float, **more: object) -> None:
+    note = {"merge_method": method, "seconds": round(seconds, 2), **more}
+    (folder / NOTE).write_text(json.dumps(note, indent=2) + "\n")
+
+
+def merge_seconds(weight_files: Iterable[Path]) -> float | None:
+    """How long these weights took to merge. None for no merge, and for one expert of a pack."""
+    match list({path.with_name(NOTE) for path in weight_files}):
+        case [note] if note.is_file():
+            return float(json.loads(note.read_bytes())["seconds"])
+    return None
+
+
+def weight_files(model: str, folder: Path) -> set[Path]:
+    """Those that it needs on this machine. A hub model has none until it is in the cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    local = (folder / Path(model).expanduser()).resolve()
+    files: list[Path] = []
+    with suppress(ValueError):  # a bad name or a damaged pack, which starting it explains
+        if not local.is_dir():
+            if not isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+                return set()
+            local = Path(config).parent
+        files += local.glob("*.safetensors")
+        files += files_shared_by(local) if is_packed(local) else ()
+    return {path for path in files if path.is_file()}

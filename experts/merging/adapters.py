@@ -17,8 +17,7 @@ import transformers
 from torch import Tensor
 
 from experts.local.loading import loading
-from experts.merging.checkpoint import Checkpoint, Stored, list_tensors, named
-from experts.merging.naming import Naming, naming_of
+from experts.merging.checkpoint import Checkpoint, Naming, Stored, list_tensors, named, naming_of
 
 SETTINGS = "adapter_config.json"
 

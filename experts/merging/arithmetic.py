@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from experts.core.errors import SetupError
-from experts.merging.job import Job
+from experts.merging.recipe import Job
 from experts.merging.sources import Rule
 
 # Zeroes all of a task vector but a share of it, in place. It is given the share and a seed.

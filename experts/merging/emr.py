@@ -1,4 +1,8 @@
-"""Writing a pack, in one pass over the fine-tunes that holds one tensor of each."""
+"""EMR-Merging (Huang et al., 2024): many fine-tunes of one base in the memory of a few.
+
+Fine-tune k is rebuilt as base + scale[k] × mask[k] × unified. A pack is written in one pass over
+the fine-tunes, which holds one tensor of each.
+"""
 
 import hashlib
 import logging
@@ -15,13 +19,40 @@ from torch import Tensor
 from experts.core.errors import SetupError
 from experts.local.merge_files import MARKER, MASKS, OWN, Marker, SharedFiles, shared_files
 from experts.merging.checkpoint import Checkpoint
-from experts.merging.election import Election
-from experts.merging.job import Job, Method
-from experts.merging.sources import Lineup
-from experts.merging.unlent import require_own_heads, require_same_tokens
+from experts.merging.recipe import Job, Method
+from experts.merging.sources import Lineup, require_own_heads, require_same_tokens
 from experts.merging.writing import write_tensors
 
 log = logging.getLogger(__name__)
+
+
+class Election:
+    """As in the authors' code, a scale sums over tensors' means: a bias counts like a matrix."""
+
+    def __init__(self, count: int) -> None:
+        self._wanted, self._kept = [0.0] * count, [0.0] * count
+
+    def elect(self, deltas: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The unified tensor, and a packed mask for each fine-tune's change to the base."""
+        positive = sum(deltas, torch.zeros(())) > 0
+        masks = [torch.where(positive, delta > 0, delta < 0) for delta in deltas]
+        largest = torch.zeros_like(deltas[0])
+        for delta, mask in zip(deltas, masks, strict=True):
+            torch.maximum(largest, delta.abs() * mask, out=largest)
+        for k, (delta, mask) in enumerate(zip(deltas, masks, strict=True)):
+            self._wanted[k] += float(delta.abs().mean())
+            self._kept[k] += float((largest * mask).mean())
+        return torch.where(positive, largest, -largest), [pack_bits(mask) for mask in masks]
+
+    @property
+    def scales(self) -> list[float]:
+        pairs = zip(self._wanted, self._kept, strict=True)
+        return [wanted / kept if kept else 0.0 for wanted, kept in pairs]
+
+
+def pack_bits(mask: Tensor) -> Tensor:
+    """Along the last axis, so that a row can be unpacked by itself."""
+    return torch.from_numpy(np.packbits(mask.numpy(), axis=-1))
 
 
 def pack(job: Job) -> None:

@@ -1,15 +1,37 @@
 """Every `merge_method`, with what it takes and needs."""
 
+from collections.abc import Callable
 from functools import partial
 
 from experts.merging import arithmetic, emr, upcycling
 from experts.merging.arithmetic import Thinning, keep_at_random, keep_largest
-from experts.merging.job import Method
-from experts.merging.learned.table import learned_methods
-from experts.merging.recipe import Parameter
+from experts.merging.learned import methods as learned
+from experts.merging.learned import tuning
+from experts.merging.learned.auto import auto
+from experts.merging.recipe import SEED, Job, Method, Parameter
+from experts.merging.sources import Rule
 from experts.merging.transport import fusion
 
 _WEIGHT = Parameter(1.0, per_model=True, per_tensor=True)
+_LAMBDA = Parameter(0.3)
+_HELD_OUT = Parameter(400, least=1)
+
+
+def _sampling(max_examples: int) -> dict[str, Parameter]:
+    return {"max_examples": Parameter(max_examples, least=1), "seed": SEED}
+
+
+def _tuning(learning_rate: float) -> dict[str, Parameter]:
+    return _sampling(1024) | {
+        "held_out": _HELD_OUT,
+        "lambda": _LAMBDA,
+        "steps": Parameter(1000, least=1),
+        "learning_rate": Parameter(learning_rate, least=0),
+    }
+
+
+def _learned(run: Callable[[Job], Rule], **parameters: Parameter) -> Method:
+    return Method(run, _sampling(256) | parameters, examples="inputs")
 
 
 def _task_vectors(thin: Thinning | None = None, elect: bool = False) -> Method:
@@ -42,5 +64,15 @@ METHODS = {
     "emr": emr.METHOD,
     "optimal_transport": fusion.METHOD,
     "upcycle": upcycling.METHOD,
+    "greedy_soup": Method(learned.greedy_soup, _sampling(256), examples="labelled"),
+    "fisher": _learned(learned.fisher, empirical=Parameter(False), normalize=Parameter(False)),
+    "regmean": _learned(learned.regmean, off_diagonal=Parameter(0.95, least=0, most=1)),
+    "mats": _learned(learned.mats, iterations=Parameter(30, least=1), **{"lambda": _LAMBDA}),
+    "adamerging": Method(
+        tuning.adamerging, _tuning(1e-3) | {"layer_wise": Parameter(True)}, "required", "inputs"
+    ),
+    "wemoe": Method(tuning.wemoe, _tuning(1e-4), "required", "inputs"),
 }
-METHODS |= learned_methods(METHODS)
+METHODS["auto"] = Method(
+    partial(auto, methods=METHODS), _sampling(128) | {"held_out": _HELD_OUT}, examples="labelled"
+)

@@ -1,12 +1,16 @@
-"""What to merge and how, as typed values."""
+"""What to merge and how: the recipe, the interface of a method, and one run of it."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
 
 from experts.core.types import Input
+from experts.merging.layers import before_layers, layer_of
+from experts.merging.sources import Lineup, Rule
 
 
 class Example(NamedTuple):
@@ -26,6 +30,9 @@ class Parameter:
     choices: tuple[str, ...] = ()
     per_model: bool = False
     per_tensor: bool = False  # it takes gradients and filters
+
+
+SEED = Parameter(0, least=0, most=2**32 - 1)
 
 
 class Clause(NamedTuple):
@@ -60,3 +67,65 @@ class Recipe:
     pad_to_multiple_of: int = 1
     chat_template: str | None = None
     folder: Path = Path()  # the models' paths are relative to it
+
+
+@dataclass(frozen=True)
+class Method:
+    """One `merge_method`: its function, its parameters and what it needs."""
+
+    # Gives the rule to write; or None, having written a folder of its own kind in `job.folder`.
+    run: Callable[["Job"], Rule | None]
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)
+    # A required base is not one of the models, even if it is listed. A `first` base is the first.
+    base: Literal["required", "optional", "first"] = "optional"
+    examples: Literal["none", "optional", "inputs", "labelled"] = "none"
+    models: int | None = None  # how many it takes, if only one number will do
+    same_shapes: bool = True
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a method, with its models, examples and parameter values."""
+
+    method: Method
+    lineup: Lineup
+    pieces: Sequence[Sequence[Piece]]  # of each model
+    folder: Path  # a draft, which becomes the result if the method does not raise
+    examples: Sequence[Sequence[Example]] = ()  # for each model: its own, or else the shared ones
+    shared_examples: Sequence[Example] = ()  # the recipe's own, if it has any
+    note: dict[str, Any] = field(default_factory=dict)  # findings for the folder's merge.json
+
+    def value(self, key: str, name: str = "", model: int = 0) -> Any:
+        """A parameter's value; `name` and `model` matter if it is per tensor or per model."""
+        piece, depth = self._place(name, self.pieces[model])
+        for clause in piece.parameters.get(key, ()):
+            if clause.filter in name and (values := clause.values):
+                if len(values) == 1:
+                    return values[0]
+                return float(np.interp(depth, np.linspace(0, 1, len(values)), values))
+        return self.method.parameters[key].default
+
+    def values(self, key: str, name: str = "") -> list[Any]:
+        """For each model."""
+        return [self.value(key, name, model) for model in range(len(self.pieces))]
+
+    def instead(self, method: Method, values: Mapping[str, Any]) -> Self:
+        """The same models and examples for another method, with its defaults but for `values`."""
+        given = {key: [Clause([value])] for key, value in values.items()}
+        pieces = [[replace(piece, parameters=given) for piece in own] for own in self.pieces]
+        return replace(self, method=method, pieces=pieces, note={})
+
+    def _place(self, name: str, pieces: Sequence[Piece]) -> tuple[Piece, float]:
+        """The piece that a tensor is in, and how deep.
+
+        As in mergekit, a gradient runs anew through each slice, and is at its start outside them.
+        """
+        if name not in self.lineup.depths:
+            early = len(pieces) == 1 or not name or name in before_layers(self.lineup.lead)
+            return pieces[0 if early else -1], 0.0
+        layer = layer_of(name)
+        for piece in pieces:
+            if layer < (count := len(piece.layers or ())):
+                return piece, layer / (count - 1) if count > 1 else 1.0
+            layer -= count
+        return pieces[0], self.lineup.depths[name]

@@ -1,4 +1,4 @@
-"""A router for each layer: random, or fitted to the states that prompts reach there.
+"""The routers of an upcycled model: random, or fitted to the hidden states of prompts.
 
 The prompts go through the mixture itself, one layer at a time, so a router is fitted to what it
 will read, and no more than a layer's attention or one expert's MLP is in memory.
@@ -7,9 +7,11 @@ mergekit takes each expert's mean state as its row. Those means are mostly what 
 so here the rows are a ridge regression from a token's state to whose prompt it is in.
 """
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,13 +20,120 @@ from torch.nn.functional import linear
 from tqdm import tqdm
 from transformers.activations import ACT2FN
 
-from experts.merging.prompts import Prompts
-from experts.merging.twins import PROJECTIONS
-from experts.merging.weights import Weights
+from experts.core.errors import SetupError
+from experts.core.types import Input
+from experts.local.classifiers.classifier import TextEncoder
+from experts.local.language_model import LanguageModel, Tokens
+from experts.local.loading import positions
+from experts.merging.checkpoint import Stored
+from experts.merging.recipe import Example, Job
+from experts.merging.sources import Lineup, require_same_labels
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of a dense MLP
+_BLOCK = 2**18  # numbers. Embeddings are often larger than a whole layer
+
+MAX_TOKENS = 512  # of one prompt, since the states of all tokens are in memory together
 
 RIDGE = 1.0  # as a share of the mean square of a state's entries
 SHARPNESS = 5.0  # the logit of a token that is surely an expert's own
 _TOKENS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Nothing is kept: a tensor is read each time it is asked for."""
+
+    lineup: Lineup
+
+    @property
+    def prefix(self) -> str:
+        """Of the names of all tensors but the head's."""
+        name = next(name for name in self.lineup.names if "embed_tokens." in name)
+        return name.partition("embed_tokens.")[0]
+
+    def own(self, expert: int, layer: int, projection: str) -> Stored:
+        name = f"{self.prefix}layers.{layer}.mlp.{projection}.weight"
+        return self.lineup.models[expert].tensors[name]
+
+    def shared(self, name: str) -> Tensor:
+        return torch.cat(list(self.shared_blocks(name)))
+
+    def shared_blocks(self, name: str) -> Iterator[Tensor]:
+        """The base's tensor, or else the models' mean, some rows at a time."""
+        lineup = self.lineup
+        donors = [lineup.base] if lineup.base and lineup.has_base(name) else lineup.models
+        for model in donors if name in lineup.heads else ():
+            require_same_labels(lineup.lead, model)
+        first, *others = (model.tensors[name] for model in donors)
+        in_blocks = all(each.is_on_disk for each in (first, *others))
+        for rows in first.blocks(_BLOCK) if in_blocks else [slice(None)]:
+            mean = first.read_rows(rows)
+            for count, other in enumerate(others, 2):
+                mean.lerp_(other.read_rows(rows), 1 / count)  # exact for copies
+            yield mean
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[tokens, width]"""
+        states, start = torch.zeros(len(tokens), self.lineup.lead.config.hidden_size), 0
+        for block in self.shared_blocks(f"{self.prefix}embed_tokens.weight"):
+            here = (start <= tokens) & (tokens < start + len(block))
+            states[here] = block[tokens[here] - start]
+            start += len(block)
+        return states
+
+
+class Prompts(NamedTuple):
+    """Some texts that one expert should get, or should not."""
+
+    expert: int
+    wanted: bool
+    rows: list[Tokens]
+
+
+def has_prompts(job: Job) -> bool:
+    inline = (own[0].positive_prompts or own[0].negative_prompts for own in job.pieces)
+    return any(job.examples) or any(inline)
+
+
+def read_prompts(job: Job, tokenizer: Any) -> list[Prompts]:
+    """A recipe's own prompts stand as they are. Examples are put as a hosted expert gets them."""
+    skeleton, found = job.lineup.lead.skeleton, list[Prompts]()
+    limit = min(positions(skeleton), MAX_TOKENS)
+    writer = LanguageModel(skeleton, tokenizer) if skeleton.can_generate() else None
+
+    def plain(item: Input) -> Tokens:
+        return TextEncoder(tokenizer, limit).batch([item])[0]["input_ids"][0].tolist()
+
+    def encoded(example: Example, as_chat: bool = False) -> Tokens:
+        try:
+            if not (writer and as_chat):
+                return plain(example.input)
+            prompt = writer.prompt(None, example.input, writer.positions).tokens
+            return (prompt + writer.encode(example.target or ""))[:limit]
+        except ValueError as error:
+            raise SetupError(f"cannot use the prompt {example.input!r:.60}: {error}") from error
+
+    for k, (model, (piece, *_)) in enumerate(zip(job.lineup.models, job.pieces, strict=True)):
+        examples = job.examples[k] if job.examples else []
+        count = min(len(examples), job.value("max_examples"))
+        drawn = random.Random(job.value("seed")).sample(examples, count)
+        rows = [encoded(example, as_chat=True) for example in drawn]
+        rows += [encoded(Example(text)) for text in piece.positive_prompts]
+        if not rows:
+            raise SetupError(
+                f"{model.source} has no prompts to set the routers by; give each model `examples` "
+                "or `positive_prompts`, or set `gate_mode: random` and train the result"
+            )
+        for other in found:
+            if other.wanted and sorted(other.rows) == sorted(rows):
+                raise SetupError(
+                    f"{job.lineup.models[other.expert].source} and {model.source} have the same "
+                    "prompts, so no router can tell them apart; give each model its own"
+                )
+        found.append(Prompts(k, True, rows))
+        if piece.negative_prompts:
+            found.append(Prompts(k, False, [encoded(Example(t)) for t in piece.negative_prompts]))
+    return found
 
 
 def random_routers(config: Any, experts: int, seed: int) -> Tensor:

@@ -1,19 +1,38 @@
-"""One merge, from an open lineup to a finished folder."""
+"""Running one merge: open the recipe's models, run its method, and write the folder."""
 
 import logging
+import math
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from experts.local.provenance import write_note
-from experts.merging.draft import drafting, files_in, require_free
-from experts.merging.job import Job
+import torch
+from huggingface_hub import snapshot_download
+
+from experts.core.errors import SetupError
+from experts.local.loading import loading
+from experts.local.merge_files import write_note
+from experts.merging import adapters, vocabulary
+from experts.merging.checkpoint import Checkpoint, open_checkpoint
+from experts.merging.layers import restack
 from experts.merging.methods import METHODS
-from experts.merging.recipe import Example, Recipe
-from experts.merging.sources import Lineup
-from experts.merging.writing import write_model
+from experts.merging.recipe import Example, Job, Piece, Recipe
+from experts.merging.sources import Lineup, in_order_of, warn_of_unnamed_labels, with_head_of
+from experts.merging.vocabulary import (
+    GENERATION,
+    PROCESSOR,
+    TOKENIZER,
+    Companions,
+    commonest_chat_template,
+    tokenizer_of,
+)
+from experts.merging.writing import drafting, files_in, require_free, write_model
 
 log = logging.getLogger(__name__)
+
+
+_DOWNLOADED = ["config.json", "model*.safetensors*", "adapter_*.json", "adapter_*.safetensors"]
 
 
 def merge(
@@ -47,3 +66,79 @@ def _warn_of_idle_filters(recipe: Recipe, lineup: Lineup) -> None:
     for text in sorted({c.filter for settings in given for clauses in settings for c in clauses}):
         if not any(text in name for name in lineup.names):
             log.warning("The filter %r is in no tensor's name, so it has no effect", text)
+
+
+def open_lineup(recipe: Recipe) -> Lineup:
+    base = recipe.base[0].model if recipe.base else None
+    sources = dict.fromkeys(p.model for pieces in [*recipe.models, recipe.base] for p in pieces)
+    opened = {source: _open(source, recipe.folder, base) for source in sources}
+    lead = max(opened.values(), key=lambda model: bool(model.labels))  # the first classifier
+    warn_of_unnamed_labels(list(opened.values()))
+    opened = {source: in_order_of(lead, model) for source, model in opened.items()}
+    opened, companions = _with_one_tokenizer(opened, base, recipe)
+
+    def assembled(pieces: Sequence[Piece]) -> Checkpoint:
+        slices = [(opened[piece.model], piece.layers) for piece in pieces if piece.layers]
+        return restack(slices) if slices else opened[pieces[0].model]
+
+    models = list(map(assembled, recipe.models))
+    if classifiers := [model for model in models if model.labels]:
+        models = [model if model.labels else with_head_of(classifiers, model) for model in models]
+    return Lineup.of(
+        models,
+        assembled(recipe.base) if recipe.base else None,
+        companions,
+        getattr(torch, recipe.dtype) if recipe.dtype else None,
+    )
+
+
+def _open(source: str, root: Path, base: str | None) -> Checkpoint:
+    """An adapter goes on the model before its `+`, else the recipe's base, else its own."""
+    beneath, _, name = ("", "", source) if (root / source).exists() else source.rpartition("+")
+    folder = _locate(name, root)
+    if not beneath and not (folder / adapters.SETTINGS).is_file():
+        return open_checkpoint(source, folder)
+    own = adapters.read_settings(source, folder).get("base_model_name_or_path")
+    beneath = beneath or (base if base != source else None) or own or ""
+    if not beneath or beneath == source:
+        raise SetupError(f"the adapter {source} does not name its base; write BASE+{source}")
+    return adapters.adapted(_open(beneath, root, None), source, folder)
+
+
+def _locate(source: str, root: Path) -> Path:
+    local = root / os.path.expanduser(source)  # noqa: PTH111 (Path raises for an unknown user)
+    if local.exists():
+        return local
+    if source.startswith((".", "/", "~")) or ("/" in source and local.parent.is_dir()):
+        raise SetupError(f"the model folder {local} does not exist")
+    name, _, revision = source.partition("@")
+    wanted = [*_DOWNLOADED, *TOKENIZER, *PROCESSOR, *GENERATION]
+    with loading(f"{source}, which is no folder beside the recipe, from the hub"):
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
+
+
+def _with_one_tokenizer(
+    models: dict[str, Checkpoint], base: str | None, recipe: Recipe
+) -> tuple[dict[str, Checkpoint], Companions]:
+    union = recipe.tokenizer == "union"
+    donors = list(models.values()) if union else [models[recipe.tokenizer]]
+    changed = None
+    if recipe.pad_to_multiple_of > 1 or not vocabulary.plainly_same(list(models.values())):
+        donor = next((model for model in donors if tokenizer_of([model])), None)
+        if donor:
+            tokenizer = tokenizer_of([donor])
+            if union and vocabulary.extend(tokenizer, donors):
+                changed = tokenizer
+            tokens = tokenizer.get_vocab()
+            size = max(max(tokens.values()) + 1, *map(vocabulary.size_of, donors))
+            size = math.ceil(size / recipe.pad_to_multiple_of) * recipe.pad_to_multiple_of
+            models = vocabulary.with_rows_of(tokens, size, donor, models, base)
+        elif not union or recipe.pad_to_multiple_of > 1:
+            raise SetupError(f"{donors[0].source} has no tokenizer to match the models' rows by")
+    if template := recipe.chat_template:
+        changed = changed or Companions(donors).tokenizer()
+        everyone = list(models.values())
+        changed.chat_template = (
+            commonest_chat_template(everyone) if template == "auto" else template
+        )
+    return models, Companions([*donors, *models.values()], changed)

@@ -1,23 +1,29 @@
-"""The models of a recipe side by side, so that one name gives the same tensor of each.
+"""The source models of a merge, arranged so that one name gives the same tensor of each.
 
-The first model leads: the result has its config, its labels and its names for the tensors.
-Nothing is kept: a tensor is read each time it is asked for, and is the caller's to change.
+The result has the first model's config, labels and tensor names. Nothing is cached: a tensor is
+read each time it is asked for, and the caller may change it. The rows of classifiers' heads are
+matched by label, since an equal shape proves nothing.
 """
 
+import json
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from experts.core.errors import SetupError
-from experts.merging.checkpoint import Checkpoint
-from experts.merging.companions import Companions
-from experts.merging.heads import comes_with_tuning, require_same_labels
+from experts.core.parsing.labels import Labels
+from experts.merging.checkpoint import Checkpoint, Stored
 from experts.merging.layers import depths, require_same_form
+from experts.merging.vocabulary import Companions, plainly_same, tokenizer_of
+
+log = logging.getLogger(__name__)
 
 # From a name, the base's tensor and the models' tensors to the merged one. There is no base tensor
 # without a base, for a head that the base lacks, or for BatchNorm's statistics: average those.
@@ -169,3 +175,95 @@ def _untied(lead: Checkpoint, everyone: Sequence[Checkpoint]) -> Checkpoint:
     if all(m.tensors[name].tied for m in everyone for name in copies if name in m.tensors):
         return lead
     return lead.untied()
+
+
+def in_order_of(lead: Checkpoint, model: Checkpoint) -> Checkpoint:
+    """The model with its head's rows in the lead's order, if the two have the same labels."""
+    ours, theirs = lead.labels, list(map(Labels(lead.labels).find, model.labels))
+    if model.labels == ours or len(theirs) != len(ours) or set(theirs) != set(ours):
+        return model
+    order = torch.tensor([theirs.index(label) for label in ours])
+    axes = model.axes(lambda config: setattr(config, "num_labels", len(ours) + 1))
+    reordered = {
+        name: replace(model.tensors[name], read=partial(_take, model.tensors[name], axis, order))
+        for name, axis in axes.items()
+    }
+    config = deepcopy(model.config)
+    config.id2label, config.label2id = lead.config.id2label, lead.config.label2id
+    return replace(model, config=config, tensors={**model.tensors, **reordered})
+
+
+def _take(stored: Stored, axis: int, order: Tensor) -> Tensor:
+    return stored.read().index_select(axis, order)
+
+
+def with_head_of(classifiers: Sequence[Checkpoint], encoder: Checkpoint) -> Checkpoint:
+    """An encoder as a classifier whose head is the mean of theirs, and so pulls it nowhere."""
+    lead = classifiers[0]
+
+    def mean(name: str) -> Tensor:
+        total = torch.zeros(lead.tensors[name].shape)
+        for model in classifiers:
+            require_same_labels(lead, model)
+            total += model.tensors[name].read()
+        return total / len(classifiers)
+
+    tensors = {name: s for name, s in encoder.tensors.items() if not encoder.is_head(name)}
+    for name, stored in lead.tensors.items():
+        if own := tensors.get(name):
+            tensors[name] = replace(stored, shape=own.shape, dtype=own.dtype, read=own.read)
+        elif comes_with_tuning(lead, name):
+            tensors[name] = replace(stored, read=partial(mean, name))
+    return replace(encoder, config=lead.config, tensors=tensors)
+
+
+def comes_with_tuning(model: Checkpoint, name: str) -> bool:
+    return model.is_head(name) or "pooler." in name
+
+
+def warn_of_unnamed_labels(models: Sequence[Checkpoint]) -> None:
+    if sum("LABEL_1" in model.labels for model in models) > 1:
+        log.warning(
+            "The labels have no names, so LABEL_0 is taken to mean the same in every model. "
+            "If it doesn't, name them under `id2label` in each config.json"
+        )
+
+
+def require_same_labels(lead: Checkpoint, model: Checkpoint) -> None:
+    if model.labels != lead.labels:
+        raise SetupError(
+            f"{lead.source} has {_listed(lead.labels)} and {model.source} has "
+            f"{_listed(model.labels)}, so their heads cannot be merged. If the labels mean the "
+            "same, give them the same names under `id2label` in config.json. If not, keep a head "
+            "for each with `merge_method: emr`, or keep the first model's by giving the others' "
+            "`weight` a `filter` for the head with `value: 0`"
+        )
+
+
+def _listed(labels: Sequence[str]) -> str:
+    shown = ", ".join(labels[:6]) + (", …" if len(labels) > 6 else "")
+    return f"the labels ({shown})" if labels else "no labels"
+
+
+def require_own_heads(lineup: Lineup, method: str) -> None:
+    for model in lineup.models:
+        if len(model.folders) > 1:  # an adapter, which may bring a head to its base
+            continue
+        saved = json.loads((model.folders[0] / "config.json").read_bytes()).get("architectures")
+        if saved != model.config.architectures:
+            raise SetupError(
+                f"{model.source} is no classifier, and {method} cannot put it among classifiers; "
+                "fine-tune it with a head, or leave it out"
+            )
+
+
+def require_same_tokens(lineup: Lineup, method: str) -> None:
+    if plainly_same(lineup.companions.donors) or not tokenizer_of(lineup.models):
+        return
+    tokens = lineup.companions.tokenizer().get_vocab()
+    for model in lineup.models:
+        if (own := tokenizer_of([model])) and (odd := own.get_vocab().items() ^ tokens.items()):
+            raise SetupError(
+                f"{method} needs one vocabulary, and that of {model.source} differs at the token "
+                f"{min(odd)[0]!r}; merge only models that share a tokenizer"
+            )

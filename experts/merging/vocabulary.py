@@ -1,27 +1,88 @@
-"""Embeddings and output heads, with their rows matched by token.
+"""Tokenizers and the other files beside the weights, and matching embedding rows by token.
 
-A model that lacks a token takes the base's row, or else the mean of the models that have it, and
-so pulls that row nowhere. Rows past the last token are padding, and are matched by position.
+A model that lacks a token takes the base's row, or else the mean of the models that have it, so
+it doesn't move that row. Rows past the last token are padding, and are matched by position.
 """
 
 import filecmp
 import logging
+import shutil
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import AddedToken
 
+from experts.core.errors import SetupError
+from experts.local.loading import load_tokenizer, loading
 from experts.merging.checkpoint import Checkpoint, Stored
-from experts.merging.companions import VOCABULARY, files_of, tokenizer_of
 
 log = logging.getLogger(__name__)
 
+VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "*.model", "*.spm", "added_tokens.json")
+TOKENIZER = (*VOCABULARY, "tokenizer_config.json", "special_tokens_map.json", "chat_template.*")
+PROCESSOR = ("*processor_config.json",)
+GENERATION = ("generation_config.json",)
+
+
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
+
+
+def files_of(models: Sequence[Checkpoint], patterns: Sequence[str]) -> list[Path]:
+    """From the first folder that has any: files of two tokenizers must not be mixed."""
+    for folder in (folder for model in models for folder in model.folders):
+        if files := sorted({file for pattern in patterns for file in folder.glob(pattern)}):
+            return files
+    return []
+
+
+def tokenizer_of(models: Sequence[Checkpoint]) -> Any:
+    """That of the first to have one."""
+    for model in models:
+        if files := files_of([model], VOCABULARY):
+            with loading(f"the tokenizer of {model.source}"):
+                return load_tokenizer(str(files[0].parent))
+    return None
+
+
+def commonest_chat_template(models: Sequence[Checkpoint]) -> str | None:
+    templates = (getattr(tokenizer_of([model]), "chat_template", None) for model in models)
+    counts = Counter(template for template in templates if isinstance(template, str))
+    return counts.most_common(1)[0][0] if counts else None
+
+
+@dataclass(frozen=True)
+class Companions:
+    """The files beside the weights, and the models that they come from."""
+
+    donors: Sequence[Checkpoint]  # each kind of file comes from the first that has it
+    changed_tokenizer: Any = None
+
+    def tokenizer(self) -> Any:
+        tokenizer = self.changed_tokenizer or tokenizer_of(self.donors)
+        if tokenizer is None:
+            raise SetupError("none of the models has a tokenizer; save one into a model's folder")
+        return tokenizer
+
+    def image_processor(self) -> Any:
+        if not (files := files_of(self.donors, PROCESSOR)):
+            raise SetupError("none of the models has an image processor; save one beside a model")
+        with loading(str(files[0])):
+            return transformers.AutoImageProcessor.from_pretrained(files[0].parent)
+
+    def save(self, folder: Path) -> None:
+        if self.changed_tokenizer:
+            self.changed_tokenizer.save_pretrained(folder)
+        for kind in (PROCESSOR, GENERATION, () if self.changed_tokenizer else TOKENIZER):
+            for file in files_of(self.donors, kind):
+                shutil.copyfile(file, folder / file.name)
 
 
 def size_of(model: Checkpoint) -> int:

@@ -1,18 +1,26 @@
-"""Writing a model one tensor at a time. safetensors' own writer needs them all in memory."""
+"""Writing a merge: one tensor at a time, into a folder that appears whole or not at all.
+
+safetensors' own writer needs every tensor in memory.
+"""
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm import tqdm
 
 from experts.core.errors import SetupError
+from experts.local.merge_files import NOTE
 from experts.merging.checkpoint import DTYPES, WEIGHTS
 from experts.merging.sources import Lineup, Rule
 
@@ -93,3 +101,59 @@ def _is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     return all(map(math.isfinite, tensor.detach().aminmax()))
+
+
+def files_in(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def require_free(folder: Path, inputs: Iterable[Path] = ()) -> None:
+    if any(path.resolve().is_relative_to(folder.resolve()) for path in inputs):
+        raise SetupError(f"{folder} holds an input of this merge; name another folder with -o")
+    if folder.exists() and not folder.is_dir():
+        raise SetupError(f"{folder} is a file; name a folder with -o")
+    if folder.resolve().is_mount() or folder.resolve() == Path.cwd():
+        raise SetupError(f"{folder} cannot be swapped for the result; name a folder inside it")
+    merged = []
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        merged = [NOTE, *json.loads((folder / NOTE).read_bytes())["files"]]
+    for file in files_in(folder):
+        if file not in merged:
+            raise SetupError(
+                f"{folder} holds {file}, which no merge wrote; name a new or empty folder with -o"
+            )
+        if (folder / file).lstat().st_mtime_ns > (folder / NOTE).stat().st_mtime_ns:
+            raise SetupError(
+                f"{folder / file} has changed since it was merged; name another folder with -o"
+            )
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """All work is in one hidden folder beside it, which the next run clears if this is killed."""
+    folder = folder.resolve()  # a link stays a link
+    work = folder.with_name(f".{folder.name}.partial")
+    draft, old = work / "draft", work / "old"
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(work / "lock").acquire(blocking=False)
+    except Timeout:
+        raise SetupError(f"another merge is writing {folder}") from None
+    with lock:
+        try:
+            for left in (draft, old):
+                shutil.rmtree(left, ignore_errors=True)
+            draft.mkdir()
+            yield draft
+            for name in files_in(draft):
+                with (draft / name).open("rb") as file:
+                    os.fsync(file.fileno())
+            require_free(folder)  # files may have come while the merge ran
+            if folder.exists():
+                folder.rename(old)
+            draft.rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+            shutil.rmtree(work, ignore_errors=True)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from experts.core.meter import size_of
-from experts.local.provenance import merge_seconds, weight_files
+from experts.local.merge_files import merge_seconds, weight_files
 from experts.specs.transformers import TransformersSpec
 from foe_service.bundle.bundle import Bundle
 from foe_service.config.loader import Config

@@ -1,19 +1,18 @@
-"""Reading a merge's recipe, which has mergekit's keys."""
+"""Reading a recipe, in the format of mergekit or of mergekit-moe."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from experts.merging.methods import METHODS
-from experts.merging.recipe import Piece, Recipe
+from experts.merging.recipe import Clause, Parameter, Piece, Recipe
 from foe_service.config.yaml_reader import Place, YamlReader
-from foe_service.core.errors import suggestion
-from foe_service.merge.mixture import EXPERT_KEYS, read_mixture
-from foe_service.merge.parameters import read_parameters
+from foe_service.core.errors import InputError, describe, shorten, suggestion
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Layer = Annotated[int, Field(ge=0, le=10_000)]
@@ -200,3 +199,96 @@ def _tokenizer_source(document: YamlReader, keys: _Recipe) -> str:
         ("tokenizer", "source") if keys.tokenizer else ("tokenizer_source",),
         f"the tokenizer's source should be `union`, `base` or one of the models, not {source!r}",
     )
+
+
+class _Expert(BaseModel):
+    """An entry of `experts`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    source_model: str
+    positive_prompts: list[str] | None = None
+    negative_prompts: list[str] | None = None
+
+
+class _Mixture(BaseModel):
+    """The top level."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    base_model: str
+    experts: Annotated[list[_Expert], Field(min_length=2)]
+    gate_mode: Literal["hidden", "random"] = "hidden"
+    experts_per_token: Annotated[int, Field(ge=1)] = 2
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+
+
+EXPERT_KEYS = list(_Expert.model_fields)
+
+
+def read_mixture(document: YamlReader, data: dict[str, Any], folder: Path) -> Recipe:
+    keys = document.validate(_Mixture, data, ())
+    parameters = {key: [Clause([getattr(keys, key)])] for key in ("gate_mode", "experts_per_token")}
+    models = [
+        Piece(e.source_model, None, parameters, e.positive_prompts or (), e.negative_prompts or ())
+        for e in keys.experts
+    ]
+    base = Piece(keys.base_model)
+    return Recipe("upcycle", [[model] for model in models], [base], keys.dtype, folder=folder)
+
+
+def read_parameters(
+    document: YamlReader, method: str, scopes: Sequence[tuple[Place, Mapping[str, Any] | None]]
+) -> dict[str, list[Clause]]:
+    """For one model, from its own scope outward."""
+    known, found = METHODS[method].parameters, dict[str, list[Clause]]()
+    for i, (scope, given) in enumerate(scopes):
+        for key, value in (given or {}).items():
+            place = (*scope, "parameters", key)
+            if key not in known:
+                takes = f"it takes {', '.join(known) or 'none'}{suggestion(key, known)}"
+                raise document.error(place, f"{method} has no parameter {key!r}: {takes}")
+            if i == 0 and not known[key].per_model:
+                message = f"`{key}` holds for all models; move it to the recipe's own `parameters`"
+                raise document.error(place, message)
+            found.setdefault(key, []).extend(_clauses(document, place, known[key], value))
+    return found
+
+
+def _clauses(document: YamlReader, place: Place, parameter: Parameter, given: Any) -> list[Clause]:
+    if isinstance(given, list) and not parameter.per_tensor:
+        raise _error(document, place, "should be one value, without a gradient or filters")
+    if not (isinstance(given, list) and any(isinstance(item, dict) for item in given)):
+        return [Clause(_values(document, place, parameter, given))]
+    clauses = []
+    for i, item in enumerate(given):
+        item = item if isinstance(item, dict) else {"value": item}
+        for key in sorted(item.keys() - {"filter", "value"}):
+            message = f"unknown key {key!r}{suggestion(key, ['filter', 'value'])}"
+            raise _error(document, (*place, i), message)
+        text = item.get("filter") or ""
+        if not isinstance(text, str):
+            raise _error(document, (*place, i, "filter"), f"should be text, not {shorten(text)}")
+        values = _values(document, (*place, i, "value"), parameter, item.get("value"))
+        clauses.append(Clause(values, "" if text == "*" else text))
+    return clauses
+
+
+def _values(document: YamlReader, place: Place, parameter: Parameter, given: Any) -> list[Any]:
+    kind: Any = type(parameter.default)
+    if kind in (int, float):
+        bounds = {"ge": parameter.least, "le": parameter.most}
+        limits: dict[str, Any] = {key: kind(n) for key, n in bounds.items() if math.isfinite(n)}
+        kind = Annotated[kind, Field(allow_inf_nan=False if kind is float else None, **limits)]
+    if parameter.choices and given not in parameter.choices:
+        message = f"should be one of {', '.join(parameter.choices)}, not {shorten(given)}"
+        raise _error(document, place, message)
+    items = given if isinstance(given, list) and given else [given]
+    try:
+        return list(map(TypeAdapter(kind).validate_python, items))
+    except ValidationError as failure:
+        raise document.error(place, describe({**failure.errors()[0], "loc": place})) from None
+
+
+def _error(document: YamlReader, place: Place, message: str) -> InputError:
+    return document.error(place, f"{'.'.join(map(str, place))}: {message}")

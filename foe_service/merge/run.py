@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from experts.core.errors import SetupError
-from experts.merging.draft import require_free
 from experts.merging.methods import METHODS
-from experts.merging.opening import open_lineup
 from experts.merging.recipe import Example
-from experts.merging.run import merge
+from experts.merging.run import merge, open_lineup
+from experts.merging.writing import require_free
 from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError

@@ -12,11 +12,17 @@ from typing import Any
 
 from torch import Tensor
 
-from experts.merging.job import Job, Method
-from experts.merging.learned import rules
 from experts.merging.learned.data import Study
-from experts.merging.learned.soup import greedy_soup
-from experts.merging.learned.tuning import Tuning
+from experts.merging.learned.methods import (
+    average,
+    average_of,
+    choose_soup,
+    fisher_rule,
+    mats_rule,
+    regmean_rule,
+)
+from experts.merging.learned.tuning import Tuning, adamerging_rule
+from experts.merging.recipe import Job, Method
 from experts.merging.sources import Rule
 
 log = logging.getLogger(__name__)
@@ -40,7 +46,7 @@ class _Sweep:
     study: Study
     tried: list[dict[str, Any]] = field(default_factory=list)
     best: dict[str, Any] = field(default_factory=lambda: {"score": -math.inf})
-    rule: Rule = rules.average
+    rule: Rule = average
 
     def attempt(
         self,
@@ -81,7 +87,7 @@ class _Sweep:
 
     def soup(self, members: list[int]) -> float:
         names = [self.job.lineup.models[k].name for k in members]
-        return self.attempt("greedy_soup", {"models": names}, rules.average_of(members))
+        return self.attempt("greedy_soup", {"models": names}, average_of(members))
 
 
 def auto(job: Job, methods: Mapping[str, Method]) -> Rule:
@@ -92,18 +98,18 @@ def auto(job: Job, methods: Mapping[str, Method]) -> Rule:
     sweep.attempt("linear", {})
     if count == 2:
         sweep.attempt("slerp", {})
-    greedy_soup(count, sweep.soup)
+    choose_soup(count, sweep.soup)
     if job.lineup.base:
         scale, skipped = _with_base(sweep), []
     else:
         scale, skipped = 1 / count, _NEED_A_BASE
         log.info("Skipping %s: the recipe has no `base_model`", ", ".join(skipped))
-    sweep.attempt("fisher", {}, rules.fisher(study.fisher_information(False), normalize=False))
+    sweep.attempt("fisher", {}, fisher_rule(study.fisher_information(False), normalize=False))
     for share in _OFF_DIAGONALS:
-        sweep.attempt("regmean", {"off_diagonal": share}, rules.regmean(study, share))
+        sweep.attempt("regmean", {"off_diagonal": share}, regmean_rule(study, share))
     for iterations in _ITERATIONS:
         settings = {"iterations": iterations} | ({"lambda": scale} if job.lineup.base else {})
-        sweep.attempt("mats", settings, rules.mats(study, iterations, scale))
+        sweep.attempt("mats", settings, mats_rule(study, iterations, scale))
     log.info("Kept:\n%s", _line(sweep.best))
     job.note.update(
         chosen=sweep.best, measure=measure, held_out=rows, sweep=sweep.tried, skipped=skipped
@@ -118,7 +124,7 @@ def _with_base(sweep: _Sweep) -> float:
     for density in _DARE_DENSITIES:
         sweep.attempt("dare_linear", {"density": density, "lambda": scale})
     tuning = Tuning(study.fitting, study.held_out, _STEPS, _LEARNING_RATE, study.seed)
-    rule, kept = rules.adamerging(study, scale, True, tuning)
+    rule, kept = adamerging_rule(study, scale, True, tuning)
     settings = {"lambda": scale, "steps": kept.step, "learning_rate": _LEARNING_RATE}
     sweep.attempt("adamerging", settings, rule)
     return scale

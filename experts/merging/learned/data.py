@@ -1,15 +1,16 @@
-"""The models of a merge together with its examples, and the statistics of the two."""
+"""A merge's examples, split for fitting and scoring, and each model's statistics on them."""
 
 import json
 import random
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from experts.core.errors import SetupError
@@ -18,10 +19,19 @@ from experts.local.classifiers.fast_bert import take_shortcuts
 from experts.local.devices import choose_device
 from experts.local.language_model import LanguageModel
 from experts.local.loading import positions
-from experts.merging.job import Job
-from experts.merging.learned import batches, statistics
-from experts.merging.learned.batches import UNLABELLED, Encoder, Row
-from experts.merging.recipe import Example
+from experts.local.wemoe import linear_layers
+from experts.merging.learned.batches import (
+    UNLABELLED,
+    Encoder,
+    Row,
+    batches,
+    for_classifier,
+    for_language_model,
+    log_probs,
+    probabilities,
+    score,
+)
+from experts.merging.recipe import Example, Job
 from experts.merging.sources import Lineup, Rule
 
 
@@ -66,12 +76,12 @@ class Study:
         model = self.load(merge)
         if self.lineup.lead.labels:
             take_shortcuts(model)
-        return batches.score(model, sets)
+        return score(model, sets)
 
     @cached_property
     def grams(self) -> list[dict[str, Tensor]]:
         """For each model, by the name of the layer's weight in the lineup."""
-        found = (statistics.grams(model, rows) for model, rows in self._each("Gram matrices"))
+        found = (gram_matrices(model, rows) for model, rows in self._each("Gram matrices"))
         return [self._renamed({f"{n}.weight": g for n, g in each.items()}) for each in found]
 
     def fisher_information(self, empirical: bool) -> list[dict[str, Tensor]]:
@@ -81,7 +91,7 @@ class Study:
             raise SetupError("`empirical: true` needs a `target` in every example")
         draws = torch.Generator().manual_seed(self.seed)
         return [
-            self._renamed(statistics.fisher_information(model, rows, empirical, draws))
+            self._renamed(fisher_information(model, rows, empirical, draws))
             for model, rows in self._each("Fisher information")
         ]
 
@@ -91,7 +101,7 @@ class Study:
         for i, rows in enumerate(self.held_out):
             if unlabelled := [row for row in rows if UNLABELLED in row.targets]:
                 owners = [k for k, own in enumerate(self.own) if own == i] or range(len(self.own))
-                probs = [batches.probabilities(self._model(k), unlabelled) for k in owners]
+                probs = [probabilities(self._model(k), unlabelled) for k in owners]
                 answers = torch.stack(probs).sum(0).argmax(1, keepdim=True)
                 rows = [row for row in rows if UNLABELLED not in row.targets]
                 rows += map(Row, (row.tensors for row in unlabelled), answers)
@@ -114,13 +124,13 @@ def _encoder(lineup: Lineup) -> Encoder:
     kind = type(lead.skeleton)
     has_classes = len(lead.labels) > 1 and lead.config.problem_type != "multi_label_classification"
     if has_classes and "ForImageClassification" in kind.__name__:
-        return batches.for_classifier(ImageEncoder(companions.image_processor()), lead.labels)
+        return for_classifier(ImageEncoder(companions.image_processor()), lead.labels)
     if has_classes and kind.__name__.endswith("ForSequenceClassification"):
         tokenizer = companions.tokenizer()
         limit = min(tokenizer.model_max_length, positions(lead.skeleton))
-        return batches.for_classifier(TextEncoder(tokenizer, limit), lead.labels)
+        return for_classifier(TextEncoder(tokenizer, limit), lead.labels)
     if kind is transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(lead.config), None):
-        return batches.for_language_model(LanguageModel(lead.skeleton, companions.tokenizer()))
+        return for_language_model(LanguageModel(lead.skeleton, companions.tokenizer()))
     raise SetupError(
         "examples can be used with causal language models, and with classifiers that give a text "
         f"or an image one of several labels; {lead.source} ({kind.__name__}) is neither, so use a "
@@ -136,3 +146,57 @@ def _encoded(encode: Encoder, examples: Sequence[Example]) -> list[Row]:
         except (ValueError, OSError) as error:
             raise SetupError(f"cannot use the example {example.input!r:.60}: {error}") from error
     return rows
+
+
+@torch.no_grad()
+def gram_matrices(model: Any, rows: Sequence[Row]) -> dict[str, Tensor]:
+    """XᵀX/N for each linear layer, where X has a row for each token that the layer reads."""
+    sums: dict[str, Tensor] = {}
+    counts: Counter[str] = Counter()
+
+    def note(name: str, _: Any, inputs: tuple[Tensor]) -> None:
+        tokens = inputs[0].flatten(0, -2)
+        if name not in sums:
+            sums[name] = tokens.new_zeros(tokens.shape[1], tokens.shape[1])
+        sums[name].addmm_(tokens.T, tokens)
+        counts[name] += len(tokens)
+
+    # An output layer that is tied to the embeddings is averaged with them.
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    hooks = [
+        layer.register_forward_pre_hook(partial(note, name))
+        for name, layer in linear_layers(model).items()
+        if id(layer.weight) not in tables
+    ]
+    # With no padding in a batch, there is none to exclude, however a layer arranges its tokens.
+    for batch in batches(model, rows, padded=False):
+        model(**batch.tensors)
+    for hook in hooks:
+        hook.remove()
+    return {name: (total / counts[name]).cpu() for name, total in sums.items()}
+
+
+def fisher_information(
+    model: Any, rows: Sequence[Row], empirical: bool, draws: torch.Generator
+) -> dict[str, Tensor]:
+    """The mean of each example's squared gradient of log p(y|x).
+
+    y is drawn from the model, or is the target if `empirical`.
+    """
+    parameters = dict(model.requires_grad_().named_parameters())
+    sums = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
+    # An example touches few of an embedding table's rows, and the table may be half of the model.
+    for table in model.modules():
+        if isinstance(table, nn.Embedding):
+            table.sparse = True
+    for row in rows:
+        predicted = log_probs(model, next(batches(model, [row]))).cpu()
+        drawn = torch.multinomial(predicted.detach().exp(), 1, generator=draws)
+        likelihood = predicted.gather(1, row.targets[:, None] if empirical else drawn).sum()
+        gradients = torch.autograd.grad(likelihood, list(parameters.values()), allow_unused=True)
+        for total, gradient in zip(sums.values(), gradients, strict=True):
+            if gradient is not None and gradient.is_sparse:
+                total += gradient.coalesce().square()
+            elif gradient is not None:
+                total.addcmul_(gradient, gradient)
+    return {name: (total / len(rows)).cpu() for name, total in sums.items()}

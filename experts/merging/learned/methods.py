@@ -1,88 +1,168 @@
-"""From a recipe's settings to each method that learns from examples."""
+"""The methods that use examples without tuning: greedy soup, Fisher merging, RegMean and MaTS.
+
+RegMean (Jin et al., 2023) and MaTS (Tam et al., 2024) both seek, for each linear layer, the weights
+whose outputs stay closest to each model's own on that model's inputs. All that they need of the
+inputs is their Gram matrix. Their weights are out×in.
+"""
 
 import logging
-from copy import deepcopy
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from experts.core.errors import SetupError
-from experts.local.loading import HAS_ROUTERS
-from experts.local.wemoe import add_routers, mlp_parameters, save_routers
-from experts.merging.job import Job
-from experts.merging.learned import rules, soup
+from experts.local.wemoe import out_by_in
+from experts.merging.arithmetic import mean
 from experts.merging.learned.data import Study
-from experts.merging.learned.tuning import Kept, Tuning, tune
+from experts.merging.recipe import Job
 from experts.merging.sources import Rule
-from experts.merging.writing import write_model
 
 log = logging.getLogger(__name__)
+
+
+_EPSILON = 1e-6
+
+_RIDGE = 1e-5  # of the mean of the diagonal: just above the rounding in a float32 Gram matrix
+_SOLVED = 1e-20  # of the squared norm of the right-hand side
 
 
 def greedy_soup(job: Job) -> Rule:
     study, models = Study.of(job), job.lineup.models
 
     def score(members: list[int]) -> float:
-        found = study.score(rules.average_of(members), study.fitting)
+        found = study.score(average_of(members), study.fitting)
         log.info("%.4f  %s", found, " + ".join(models[k].name for k in members))
         return found
 
-    members = soup.greedy_soup(len(models), score)
+    members = choose_soup(len(models), score)
     job.note["soup"] = [models[k].name for k in members]
     log.info("Kept %s", " + ".join(job.note["soup"]))
-    return rules.average_of(members)
+    return average_of(members)
 
 
 def fisher(job: Job) -> Rule:
     information = Study.of(job).fisher_information(job.value("empirical"))
-    return rules.fisher(information, job.value("normalize"))
+    return fisher_rule(information, job.value("normalize"))
 
 
 def regmean(job: Job) -> Rule:
-    return rules.regmean(Study.of(job), job.value("off_diagonal"))
+    return regmean_rule(Study.of(job), job.value("off_diagonal"))
 
 
 def mats(job: Job) -> Rule:
-    return rules.mats(Study.of(job), job.value("iterations"), job.value("lambda"))
+    return mats_rule(Study.of(job), job.value("iterations"), job.value("lambda"))
 
 
-def adamerging(job: Job) -> Rule:
-    study, tuning = _tuning(job)
-    rule, kept = rules.adamerging(study, job.value("lambda"), job.value("layer_wise"), tuning)
-    _report(job, kept)
+def choose_soup(count: int, score: Callable[[list[int]], float]) -> list[int]:
+    """The models admitted, best first. `score` judges the uniform average of those it is given."""
+    alone = [score([k]) for k in range(count)]
+    first, *others = sorted(range(count), key=lambda k: -alone[k])
+    soup, best = [first], alone[first]
+    for k in others:
+        if (enlarged := score([*soup, k])) > best:
+            soup, best = [*soup, k], enlarged
+    return soup
+
+
+def average(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
+    return mean(name, tensors)
+
+
+def average_of(members: Sequence[int]) -> Rule:
+    return lambda name, base, tensors: mean(name, [tensors[k] for k in members])
+
+
+def task_arithmetic(scale: float) -> Rule:
+    def rule(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
+        merged = mean(name, tensors)
+        return merged if base is None else base.lerp(merged, scale * len(tensors))
+
     return rule
 
 
-def wemoe(job: Job) -> None:
-    lineup, lead = job.lineup, job.lineup.lead
-    if not lead.labels:  # a router reads the whole input, so it would see what is yet to be written
-        raise SetupError(f"wemoe is for classifiers, and {lead.source} is none")
-    if not (parameters := mlp_parameters(lead.skeleton)):
-        raise SetupError(f"{lead.source} has no transformer MLPs to route; try `adamerging`")
-    names = {parameter: lineup.parameter_names[parameter] for parameter in parameters}
-    vectors = {parameter: rules.task_vectors(lineup, name) for parameter, name in names.items()}
-    study, tuning = _tuning(job)
-    model = study.load(start := rules.task_arithmetic(job.value("lambda")))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(study.seed)
-        routers = add_routers(model, vectors)
-    _report(job, tune(model, list(routers.parameters()), tuning))
-    stored = {parameter: vectors[parameter].to(lineup.dtype(n)) for parameter, n in names.items()}
-    save_routers(job.folder, routers, stored)
-    setattr(config := deepcopy(lead.config), HAS_ROUTERS, True)
-    marked = replace(lineup, models=[replace(lead, config=config), *lineup.models[1:]])
-    write_model(marked, start, job.folder)
+def fisher_rule(information: Sequence[Mapping[str, Tensor]], normalize: bool) -> Rule:
+    """Fisher merging (Matena and Raffel, 2022). If `normalize`, each model's has a norm of 1."""
+    norms = (torch.nn.utils.get_total_norm(list(each.values())) for each in information)
+    scales = [1 / (float(norm) + _EPSILON) if normalize else 1 for norm in norms]
+
+    def rule(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
+        if name not in information[0]:
+            return mean(name, tensors)
+        total, weights = torch.zeros((2, *information[0][name].shape))
+        for tensor, own, scale in zip(tensors, information, scales, strict=True):
+            weight = scale * (own[name] + _EPSILON)
+            total += weight * tensor
+            weights += weight
+        return total / weights
+
+    return rule
 
 
-def _tuning(job: Job) -> tuple[Study, Tuning]:
-    study = Study.of(job, job.value("held_out")).labelled()
-    steps, rate = job.value("steps"), job.value("learning_rate")
-    return study, Tuning(study.fitting, study.held_out, steps, rate, study.seed)
+def regmean_rule(study: Study, off_diagonal: float) -> Rule:
+    return _by_layer(study, average, partial(solve_regmean, off_diagonal=off_diagonal))
 
 
-def _report(job: Job, kept: Kept) -> None:
-    job.note["kept"] = kept._asdict()
-    if kept.step:
-        log.info("Kept step %d: it scores %.4f on held-out rows, and the start %.4f", *kept)
-    else:
-        log.warning("Tuning only lowered the held-out score of %.4f, so it was undone", kept.score)
+def mats_rule(study: Study, iterations: int, scale: float) -> Rule:
+    start = task_arithmetic(scale)  # which is the average where there is no base
+    return _by_layer(study, start, partial(solve_mats, iterations=iterations))
+
+
+def _by_layer(study: Study, start: Rule, solve: Callable[..., Tensor]) -> Rule:
+    """Linear layers' weights are solved for, and every other tensor stays as `start` makes it."""
+    grams, lead = study.grams, study.lineup.lead
+
+    def rule(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
+        merged = start(name, base, tensors)
+        if not all(name in each for each in grams):
+            return merged
+        layer = lead.skeleton.get_submodule(str(lead.tensors[name].parameter).rpartition(".")[0])
+        first, *weights = (out_by_in(layer, each).to(study.device) for each in (merged, *tensors))
+        solved = solve(first, weights, [each[name].to(study.device) for each in grams])
+        return out_by_in(layer, solved).cpu().contiguous()
+
+    return rule
+
+
+def solve_regmean(
+    average: Tensor, weights: Sequence[Tensor], grams: Sequence[Tensor], off_diagonal: float
+) -> Tensor:
+    """Solves for the step away from the average, so inputs that are always 0 keep the average."""
+    average = average.double()
+    shrunk = [
+        torch.lerp(gram.diag().diag().double(), gram.double(), off_diagonal) for gram in grams
+    ]
+    system, residual = _normal_equations(average, weights, shrunk)
+    system.diagonal().add_(_RIDGE * float(system.diagonal().mean()) or 1.0)
+    return (average + torch.linalg.solve(system, residual, left=False)).float()
+
+
+def solve_mats(
+    start: Tensor, weights: Sequence[Tensor], grams: Sequence[Tensor], iterations: int
+) -> Tensor:
+    """By conjugate gradients. What the inputs never excite stays as it is in `start`."""
+    merged = start.double()
+    system, residual = _normal_equations(merged, weights, grams)
+    solved = _SOLVED * (residual + merged @ system).square().sum()
+    direction, error = residual, residual.square().sum()
+    for _ in range(iterations):
+        pushed = direction @ system
+        curvature = (direction * pushed).sum()
+        if error <= solved or curvature <= 0:  # rounding can take a singular system below 0
+            break
+        merged = merged + error / curvature * direction
+        residual = residual - error / curvature * pushed
+        error, before = residual.square().sum(), error
+        direction = residual + error / before * direction
+    return merged.float()
+
+
+def _normal_equations(
+    start: Tensor, weights: Sequence[Tensor], grams: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """ΣG, and ΣW·G − start·ΣG."""
+    system, residual = torch.zeros_like(grams[0], dtype=torch.float64), torch.zeros_like(start)
+    for weight, gram in zip(weights, map(Tensor.double, grams), strict=True):
+        system += gram
+        residual += (weight - start) @ gram
+    return system, residual

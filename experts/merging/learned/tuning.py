@@ -1,18 +1,31 @@
-"""Tuning a merge without labels, by making its predictions confident.
+"""AdaMerging and WEMoE, which tune a merge without labels by minimising its entropy.
 
-A model that always gives one answer is the most confident of all. So the tuning is scored on
-held-out rows as it goes, and ends at its best point, which may be where it began.
+A model that always gives one answer has the least entropy of all. So the tuning is scored on
+held-out rows as it goes, and ends at its best step, which may be where it began.
 """
 
+import logging
 import random
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from experts.core.errors import SetupError
+from experts.local.loading import HAS_ROUTERS
+from experts.local.wemoe import add_routers, mlp_parameters, save_routers
 from experts.merging.learned.batches import Row, batches, log_probs, score
+from experts.merging.learned.data import Study
+from experts.merging.learned.methods import task_arithmetic
+from experts.merging.recipe import Job
+from experts.merging.sources import Lineup, Rule
+from experts.merging.writing import write_model
+
+log = logging.getLogger(__name__)
 
 _BATCH = 16  # from each set of examples
 _CHECKS = 10
@@ -34,6 +47,66 @@ class Kept(NamedTuple):
     step: int
     score: float
     score_at_start: float
+
+
+def adamerging(job: Job) -> Rule:
+    study, tuning = _tuning(job)
+    rule, kept = adamerging_rule(study, job.value("lambda"), job.value("layer_wise"), tuning)
+    _report(job, kept)
+    return rule
+
+
+def wemoe(job: Job) -> None:
+    lineup, lead = job.lineup, job.lineup.lead
+    if not lead.labels:  # a router reads the whole input, so it would see what is yet to be written
+        raise SetupError(f"wemoe is for classifiers, and {lead.source} is none")
+    if not (parameters := mlp_parameters(lead.skeleton)):
+        raise SetupError(f"{lead.source} has no transformer MLPs to route; try `adamerging`")
+    names = {parameter: lineup.parameter_names[parameter] for parameter in parameters}
+    vectors = {parameter: task_vectors(lineup, name) for parameter, name in names.items()}
+    study, tuning = _tuning(job)
+    model = study.load(start := task_arithmetic(job.value("lambda")))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(study.seed)
+        routers = add_routers(model, vectors)
+    _report(job, tune(model, list(routers.parameters()), tuning))
+    stored = {parameter: vectors[parameter].to(lineup.dtype(n)) for parameter, n in names.items()}
+    save_routers(job.folder, routers, stored)
+    setattr(config := deepcopy(lead.config), HAS_ROUTERS, True)
+    marked = replace(lineup, models=[replace(lead, config=config), *lineup.models[1:]])
+    write_model(marked, start, job.folder)
+
+
+def _tuning(job: Job) -> tuple[Study, Tuning]:
+    study = Study.of(job, job.value("held_out")).labelled()
+    steps, rate = job.value("steps"), job.value("learning_rate")
+    return study, Tuning(study.fitting, study.held_out, steps, rate, study.seed)
+
+
+def _report(job: Job, kept: Kept) -> None:
+    job.note["kept"] = kept._asdict()
+    if kept.step:
+        log.info("Kept step %d: it scores %.4f on held-out rows, and the start %.4f", *kept)
+    else:
+        log.warning("Tuning only lowered the held-out score of %.4f, so it was undone", kept.score)
+
+
+def adamerging_rule(
+    study: Study, scale: float, layer_wise: bool, tuning: Tuning
+) -> tuple[Rule, Kept]:
+    lineup, start = study.lineup, task_arithmetic(scale)
+    model = study.load(start)
+    names = {p: n for p, n in lineup.parameter_names.items() if p in dict(model.named_parameters())}
+    vectors = {p: task_vectors(lineup, name) for p, name in names.items() if lineup.has_base(name)}
+    _, kept = adamerge(model, vectors, scale, layer_wise, tuning)
+    tuned = {names[p]: model.get_parameter(p).detach().cpu() for p in vectors}
+    return lambda name, *given: tuned[name] if name in tuned else start(name, *given), kept
+
+
+def task_vectors(lineup: Lineup, name: str) -> Tensor:
+    """Stacked. A tensor that the base lacks has none, so they are 0."""
+    stack, base = torch.stack(list(lineup.tensors(name))), lineup.base_tensor(name)
+    return stack.zero_() if base is None else stack.sub_(base)
 
 
 def tune(

@@ -10,13 +10,11 @@ from torch import Tensor
 from experts.core.errors import SetupError
 from experts.local.classifiers.classifier import ImageEncoder, TextEncoder
 from experts.local.loading import positions
-from experts.merging.job import Job, Method
 from experts.merging.learned.batches import batches, for_classifier
-from experts.merging.recipe import Parameter
-from experts.merging.sources import Lineup, Rule
+from experts.merging.recipe import Job, Method, Parameter
+from experts.merging.sources import Lineup, Rule, require_own_heads, require_same_tokens
 from experts.merging.transport.alignment import Matching, align
-from experts.merging.transport.anatomy import ARCHITECTURES
-from experts.merging.unlent import require_own_heads, require_same_tokens
+from experts.merging.transport.encoders import ARCHITECTURES
 
 log = logging.getLogger(__name__)
 

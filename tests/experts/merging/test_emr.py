@@ -19,8 +19,8 @@ from safetensors.torch import load_file
 from experts.local import emr
 from experts.local.emr import factors_for, rebuild
 from experts.local.loading import load_model
-from experts.local.provenance import weight_files
-from experts.merging.election import Election, pack_bits
+from experts.local.merge_files import weight_files
+from experts.merging.emr import Election, pack_bits
 from foe_service.cli.main import main
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
@@ -276,7 +276,7 @@ def test_weight_files(berts, tmp_path, monkeypatch):
 
 def test_weight_files_need_no_torch(berts):
     code = (
-        "import sys, pathlib; from experts.local.provenance import weight_files;"
+        "import sys, pathlib; from experts.local.merge_files import weight_files;"
         "files = weight_files('pack/films', pathlib.Path());"
         "print(len(files), 'torch' in sys.modules)"
     )

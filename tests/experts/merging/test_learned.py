@@ -16,12 +16,10 @@ from experts.local.classifiers.classifier import TextEncoder, load_classifier
 from experts.local.language_model import LanguageModel
 from experts.local.wemoe import add_routers, mlp_parameters
 from experts.merging.checkpoint import open_checkpoint
-from experts.merging.learned import methods
+from experts.merging.learned import tuning
 from experts.merging.learned.batches import batches, for_classifier, for_language_model, score
-from experts.merging.learned.data import Study
-from experts.merging.learned.regression import mats, regmean
-from experts.merging.learned.soup import greedy_soup
-from experts.merging.learned.statistics import fisher_information, grams
+from experts.merging.learned.data import Study, fisher_information, gram_matrices
+from experts.merging.learned.methods import choose_soup, solve_mats, solve_regmean
 from experts.merging.learned.tuning import Tuning, adamerge, tune
 from foe_service.core.errors import InputError
 from tests.experts.local.classifiers.test_classifier import (
@@ -81,7 +79,7 @@ def task_vectors(base, models, names):
 def test_a_soup_admits_only_what_scores_strictly_higher():
     scores = {(0,): 6, (1,): 8, (2,): 7, (3,): 5, (1, 2): 8, (1, 0): 9, (1, 0, 3): 4}
     asked = []
-    assert greedy_soup(4, lambda soup: asked.append(soup) or scores[tuple(soup)]) == [1, 0]
+    assert choose_soup(4, lambda soup: asked.append(soup) or scores[tuple(soup)]) == [1, 0]
     assert len(asked) == 2 * 4 - 1
 
 
@@ -99,10 +97,10 @@ def regression_case(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_regmean_and_mats_find_least_squares_and_leave_dead_inputs_alone(seed):
     weights, matrices, best = regression_case(seed)
-    merged = regmean(sum(weights) / 2, weights, matrices, off_diagonal=1)
+    merged = solve_regmean(sum(weights) / 2, weights, matrices, off_diagonal=1)
     assert merged[:, :4].numpy() == pytest.approx(best, abs=2e-4)
     assert merged[:, 4].numpy() == pytest.approx((weights[0] + weights[1])[:, 4].numpy() / 2)
-    merged = mats(torch.full((3, 5), 7.0), weights, matrices, iterations=100)
+    merged = solve_mats(torch.full((3, 5), 7.0), weights, matrices, iterations=100)
     assert merged[:, :4].numpy() == pytest.approx(best, abs=1e-6)
     assert merged[:, 4].tolist() == [7, 7, 7]
 
@@ -111,18 +109,20 @@ def test_regmean_and_mats_by_hand():
     weights = [torch.tensor([[1.0, 0]]), torch.tensor([[0.0, 2]])]
     matrices = [torch.tensor([[2.0, 2], [2, 2]]), torch.eye(2)]
     # W·[[3, 1], [1, 3]] = (2, 1) + (0, 2)
-    assert regmean(sum(weights) / 2, weights, matrices, 0.5)[0].tolist() == pytest.approx(
+    assert solve_regmean(sum(weights) / 2, weights, matrices, 0.5)[0].tolist() == pytest.approx(
         [3 / 8, 7 / 8], abs=1e-4
     )
     # R = (2, 4) and R·A = (14, 16), so a = 20 / 92.
-    one_step = mats(torch.zeros(1, 2), weights, matrices, iterations=1)
+    one_step = solve_mats(torch.zeros(1, 2), weights, matrices, iterations=1)
     assert one_step[0].tolist() == pytest.approx([10 / 23, 20 / 23])
-    assert regmean(sum(weights) / 2, weights, [torch.zeros(2, 2)] * 2, 1).tolist() == [[0.5, 1]]
+    assert solve_regmean(sum(weights) / 2, weights, [torch.zeros(2, 2)] * 2, 1).tolist() == [
+        [0.5, 1]
+    ]
 
 
 def test_a_gram_matrix_is_of_real_tokens_only():
     model = bert()
-    found = grams(model, rows_of(TEXTS))
+    found = gram_matrices(model, rows_of(TEXTS))
     states = [alone(model, text, output_hidden_states=True).hidden_states for text in TEXTS]
     for name, rows in [
         ("bert.encoder.layer.0.attention.self.key", [each[0][0] for each in states]),
@@ -201,8 +201,8 @@ def test_adamerging_follows_the_slope_of_entropy(layer_wise):
     slopes = np.reshape([slope(entropy, point, i) for i in np.ndindex(point.shape)], point.shape)
     answers = [LABELS[alone(merged(), text).logits.argmax()] for text in TEXTS]
     rows = rows_of(TEXTS, answers)
-    tuning = Tuning([rows[:2], rows[2:]], [rows], steps=1, learning_rate=1e-3, seed=0)
-    found, kept = adamerge(merged(), vectors, 0.3, layer_wise, tuning)
+    one_step = Tuning([rows[:2], rows[2:]], [rows], steps=1, learning_rate=1e-3, seed=0)
+    found, kept = adamerge(merged(), vectors, 0.3, layer_wise, one_step)
     assert kept.step == 1
     assert found.grad.numpy() == pytest.approx(slopes, abs=1e-6)
     assert found.numpy() == pytest.approx(0.3 - 1e-3 * np.sign(slopes), abs=1e-6)  # Adam's first
@@ -384,7 +384,7 @@ def test_a_routed_merge_is_served_and_is_task_arithmetic_elsewhere(
     merge, request, tmp_path, family, monkeypatch
 ):
     family, tuned = request.getfixturevalue(family), []
-    monkeypatch.setattr(methods, "tune", lambda *given: tuned.append(given[0]) or tune(*given))
+    monkeypatch.setattr(tuning, "tune", lambda *given: tuned.append(given[0]) or tune(*given))
     plain, *_ = merge(family, "wemoe", {"steps": 3, "learning_rate": 0.01})
     for name, _ in plain.named_parameters():
         found, base, a, b = weights_of(name, plain, family.base, *family.models)

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import save_file
 
 from experts.local.classifiers.classifier import load_classifier
-from experts.merging.opening import open_lineup
 from experts.merging.recipe import Piece, Recipe
+from experts.merging.run import open_lineup
 from foe_service.merge.recipe import read_recipe
 from tests.support.kin import (
     LABELS,

@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from experts.merging.transport.alignment import Matching, align
-from experts.merging.transport.plans import hard_plan, soft_plan
+from experts.merging.transport.alignment import Matching, align, hard_plan, soft_plan
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz"]
 HEADS, WIDTH, INNER = 3, 12, 16

@@ -7,7 +7,7 @@ import torch
 import transformers
 import yaml
 
-from experts.merging import routers, weights
+from experts.merging import routers
 from tests.experts.merging.test_rules import factors, save_adapter
 from tests.support import crowd
 from tests.support.kin import LABELS, Bench, assert_same, bert, tokenizer, tuned
@@ -29,7 +29,7 @@ def dense(kind="LlamaForCausalLM", **settings):
 
 @pytest.fixture
 def bench(tmp_path, foe, monkeypatch):
-    monkeypatch.setattr(weights, "_BLOCK", 100)  # so that tiny tensors are in several blocks too
+    monkeypatch.setattr(routers, "_BLOCK", 100)  # so that tiny tensors are in several blocks too
     return Bench(tmp_path, foe)
 
 

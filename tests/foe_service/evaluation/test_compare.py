@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from experts.local.provenance import write_note
+from experts.local.merge_files import write_note
 from fuser.ensembles import ensembles, mixture_weights
 from tests.support import crowd
 

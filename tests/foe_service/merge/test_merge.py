@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from experts.local.provenance import merge_seconds
+from experts.local.merge_files import merge_seconds
 from experts.merging import checkpoint
-from experts.merging.draft import drafting
 from experts.merging.methods import METHODS
 from experts.merging.recipe import Example
+from experts.merging.writing import drafting
 from foe_service.merge.recipe import read_recipe
 from tests.support.kin import Bench, bert, llama
 from tests.support.manual import blocks
