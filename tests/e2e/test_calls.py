@@ -15,7 +15,7 @@ import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 import foe_service
-from tests.support import rambler
+from tests.support import verbose_model
 from tests.support.servers import PATIENCE_S, Server, eventually
 
 pytestmark = pytest.mark.slow
@@ -74,12 +74,12 @@ def traffic(tmp_path_factory):
     """The replies, by whether they were streamed, and both servers' metrics after them."""
     folder = tmp_path_factory.mktemp("calls")
     live = {"kind": "transformers", "model": MODEL, "device": "cpu", "temperature": 0.7}
-    (path := folder / "foe.yaml").write_text(json.dumps(rambler.config(**live)))
+    (path := folder / "foe.yaml").write_text(json.dumps(verbose_model.config(**live)))
     with ExitStack() as stack:
         worker = stack.enter_context(Server("worker", cwd=folder))
-        foe_service.train(rambler.records(400), folder / "bundle", path, fuser="agreement")
+        foe_service.train(verbose_model.records(400), folder / "bundle", path, fuser="agreement")
         eventually(lambda: httpx.get(f"{worker.url}/readyz", trust_env=False).is_success)
-        path.write_text(json.dumps(rambler.config(**live, worker=worker.url)))
+        path.write_text(json.dumps(verbose_model.config(**live, worker=worker.url)))
         url = stack.enter_context(Server("serve", "bundle", "--no-steer", cwd=folder)).url
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", timeout=PATIENCE_S, max_retries=0)
         stack.enter_context(client)
@@ -99,7 +99,7 @@ def test_a_long_reply_is_cut_at_a_learned_cap_and_the_model_is_asked_again(repli
     story = replies[1]
     (name, cap, output), *_ = story.calls
     assert story.foe["queried"][:2] == ["chat", "chat#2"]
-    assert cap == story.foe["token_caps"][name] == output["output_tokens"] < rambler.OWN_CAP
+    assert cap == story.foe["token_caps"][name] == output["output_tokens"] < verbose_model.OWN_CAP
     assert name in story.foe["failed"]
 
 
@@ -108,7 +108,7 @@ def test_no_reply_is_a_text_that_our_cap_cut(replies):
         *_, (cap, output) = ((c, o) for name, c, o in reply.calls if name == reply.foe["chosen"])
         assert reply.text == output["text"] != ""
         if output.get("truncated"):
-            assert (cap, output["output_tokens"]) == (None, rambler.OWN_CAP)
+            assert (cap, output["output_tokens"]) == (None, verbose_model.OWN_CAP)
         assert reply.finish_reason == ("length" if output.get("truncated") else "stop")
         assert not any(o["text"] for _, cap, o in reply.calls if cap and o.get("truncated"))
 
@@ -121,7 +121,7 @@ def test_the_charge_is_that_of_the_tokens_used(replies):
         read = len(prompt["input_ids"]) * len(reply.foe["queried"])
         written = sum(output["output_tokens"] for *_, output in reply.calls)
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (read, written)
-        assert reply.foe["cost"] == pytest.approx(rambler.bill(read, written))
+        assert reply.foe["cost"] == pytest.approx(verbose_model.bill(read, written))
         for *_, output in reply.calls:
             # A model may spell a word in other pieces than its tokenizer does, and adds an end.
             spelt = len(tokenizer(output["text"]).input_ids)

@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 import foe_service
 from foe_service.cli.main import main
 from tests.e2e.test_parts import FIXTURES, write_config
-from tests.support import crowd, llms, rambler
+from tests.support import crowd, llms, verbose_model
 from tests.support.manual import ROOT
 from tests.support.provider import completion
 from tests.support.servers import serving
@@ -442,9 +442,9 @@ def test_calls_priced_by_the_token_show_what_was_charged(browser, llm_project, p
 
 
 def test_samples_and_lowered_caps_are_shown_as_such(browser, provider, tmp_path):
-    config = rambler.config(kind="openai", url=provider.url, model="m", temperature=1)
+    config = verbose_model.config(kind="openai", url=provider.url, model="m", temperature=1)
     (tmp_path / "foe.yaml").write_text(json.dumps(config))
-    foe_service.train(rambler.records(300), tmp_path / "bundle", config, fuser="agreement")
+    foe_service.train(verbose_model.records(300), tmp_path / "bundle", config, fuser="agreement")
     provider.says(completion("Half a tho", (35, 15), "length"), completion("Yes.", (35, 7)))
     with serving("serve", "bundle", cwd=tmp_path) as url, tab(browser, url) as page:
         page.goto(url)

@@ -11,14 +11,14 @@ import foe_service
 from foe_service.bundle.dataset import read_collected
 from foe_service.config.loader import config_of, load_config
 from foe_service.data.sources import Source
-from tests.support import clerks, crowd, taggers
+from tests.support import crowd, invoices, taggers
 from tests.support.gateways import ask, gateway, rows_in
 from tests.support.manual import ROOT, blocks, shell
 from tests.support.provider import completion
 from tests.support.servers import serving
 
-MADE_UP = {"extract": clerks, "multilabel": taggers}
-SETTINGS = {"extract": {"schema": clerks.SCHEMA}, "multilabel": {"labels": taggers.LABELS}}
+MADE_UP = {"extract": invoices, "multilabel": taggers}
+SETTINGS = {"extract": {"schema": invoices.SCHEMA}, "multilabel": {"labels": taggers.LABELS}}
 FIXTURES = ROOT / "tests/fixtures/v2"
 each_task = pytest.mark.parametrize("task", MADE_UP)
 
@@ -118,7 +118,9 @@ def test_a_schema_is_typed_in_yaml_or_read_from_a_file():
 
 def test_a_bundle_needs_its_schema_but_not_its_descriptions():
     def load(**vendor):
-        schema = clerks.SCHEMA | {"properties": clerks.SCHEMA["properties"] | {"vendor": vendor}}
+        schema = invoices.SCHEMA | {
+            "properties": invoices.SCHEMA["properties"] | {"vendor": vendor}
+        }
         foe_service.load(FIXTURES / "extract/bundle", settings("extract", schema=schema))
 
     load(type="string", description="Who sent it")
@@ -133,11 +135,11 @@ def test_a_language_model_is_told_of_the_schema_and_it_is_reserved_for(provider,
     provider.says(completion('{"vendor": "Acme", "total": "?"}'))
     assert 'given for "total", "currency"' in foe("check").stdout
     told, held = provider.bodies
-    assert json.dumps(clerks.SCHEMA) in told["messages"][0]["content"]
+    assert json.dumps(invoices.SCHEMA) in told["messages"][0]["content"]
     assert "response_format" not in told
-    assert held["response_format"]["json_schema"]["schema"] == clerks.SCHEMA
+    assert held["response_format"]["json_schema"]["schema"] == invoices.SCHEMA
     assert all(
-        s.meter.prompt_bytes > len(json.dumps(clerks.SCHEMA)) for s in config.experts.values()
+        s.meter.prompt_bytes > len(json.dumps(invoices.SCHEMA)) for s in config.experts.values()
     )
 
 
@@ -146,8 +148,8 @@ def test_a_missing_field_is_asked_for_further_and_never_made_up():
         assert ask(client, "text 11", budget=0.5).json()["queried"] == ["a"]
         further = ask(client, "text 10", budget=0.5).json()
         stuck = ask(client, "text 10", max_cost=0.5)
-    validate(further["output"], clerks.SCHEMA)
-    assert further["field_confidence"].keys() == clerks.SCHEMA["properties"].keys()
+    validate(further["output"], invoices.SCHEMA)
+    assert further["field_confidence"].keys() == invoices.SCHEMA["properties"].keys()
     assert (len(further["queried"]), further["failed"]) == (2, [])
     assert (stuck.status_code, stuck.json()["output"]) == (503, None)
     assert 'no value that fits the schema was given for "total"' in stuck.json()["detail"]
@@ -159,11 +161,11 @@ def test_chat_honours_a_json_schema_that_answers_fit():
 
     with served("extract") as client:
         output = ask(client, "text 1").json()["output"]
-        for accepted in None, {"type": "json_object"}, form(clerks.SCHEMA):
+        for accepted in None, {"type": "json_object"}, form(invoices.SCHEMA):
             message = chat(client, response_format=accepted).json()["choices"][0]["message"]
             assert json.loads(message["content"]) == output
         for refused in (
-            clerks.SCHEMA | {"required": ["order"]},
+            invoices.SCHEMA | {"required": ["order"]},
             {"type": "array"},
             [],
             {"properties": 1},
@@ -206,7 +208,7 @@ def test_training_reports_what_fresh_rows_give(task, labelled):
     assert fresh.policy.quality > (fresh.experts["c"].quality + 0.03 if labelled else 0.97)
     assert model.evaluate(rows[600:], budget=2).policy.cost < 2.4
     for prediction in model.predict_records(rows[600:], budget=1) if task == "extract" else ():
-        validate(prediction.output, clerks.SCHEMA)
+        validate(prediction.output, invoices.SCHEMA)
 
 
 @pytest.mark.slow

@@ -15,10 +15,10 @@ from fuser.network import one_thread_each
 from fuser.scorers.simple import solo_qualities
 from fuser.selection import SCORERS
 from fuser.tasks.jaccard import best_set, jaccard
-from tests.support import clerks, taggers
+from tests.support import invoices, taggers
 
 SETTINGS = {
-    clerks: {"task": "extract", "schema": clerks.SCHEMA},
+    invoices: {"task": "extract", "schema": invoices.SCHEMA},
     taggers: {"task": "multilabel", "labels": taggers.LABELS},
 }
 
@@ -71,7 +71,7 @@ def test_the_other_fusers_work_too(split, name):
 
 
 def test_a_hidden_expert_leaves_no_trace_in_the_slots():
-    task, examples, rows = encoded(clerks, 60)
+    task, examples, rows = encoded(invoices, 60)
     hidden = examples.evidence.take(slice(None), np.array([[False, True, True]]))
     rows, inputs = [{1: row[1], 2: row[2]} for row in rows], [f"invoice {n}" for n in range(60)]
     never_asked = task.encode(rows, np.zeros((60, 0)), inputs)

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from tests.support import clerks, taggers
+from tests.support import invoices, taggers
 from tests.support.servers import FOE
 
 POLICIES = ["--budget 1", "--budget 2 --explain", "--all", "--max-cost 3", "--tolerance 0.2", ""]
@@ -33,7 +33,7 @@ GENERATE = {
     "answer_pattern": r"is (\w)",
     "experts": EXPERTS | {"c": BY_TOKEN | {"max_output_tokens": 100}},
 }
-EXTRACT = {"task": "extract", "schema": clerks.SCHEMA, "experts": EXPERTS}
+EXTRACT = {"task": "extract", "schema": invoices.SCHEMA, "experts": EXPERTS}
 MULTILABEL = {"task": "multilabel", "labels": taggers.LABELS, "experts": EXPERTS}
 SAMPLED = BY_TOKEN | {"max_output_tokens": 100, "samples": 2}
 CALLS = {"task": "generate", "metric": "recorded", "experts": {"a": SAMPLED, "b": BY_TOKEN}}
@@ -70,7 +70,7 @@ RECIPES = {
 
 def record(rng, task, form):
     """Experts a and b each know one of two topics, and c knows both."""
-    if made_up := {"extract": clerks, "multilabel": taggers}.get(task):
+    if made_up := {"extract": invoices, "multilabel": taggers}.get(task):
         return made_up.record(rng.randrange(10**6))
     topic, target = rng.randrange(2), rng.gauss(0, 1) if task == "regress" else rng.choice("xyz")
     outputs = {}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from experts.merging.arithmetic import keep_largest
-from tests.support.kin import SMALL, TOKENS, Bench, assert_same, llama, tuned
+from tests.support.tiny_models import SMALL, TOKENS, Bench, assert_same, llama, tuned
 
 MODEL = llama()
 NORM = "model.norm.weight"

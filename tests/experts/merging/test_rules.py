@@ -13,7 +13,7 @@ from experts.local.classifiers.classifier import load_classifier
 from experts.merging.recipe import Piece, Recipe
 from experts.merging.run import open_lineup
 from foe_service.merge.recipe import read_recipe
-from tests.support.kin import (
+from tests.support.tiny_models import (
     LABELS,
     SMALL,
     TOKENS,

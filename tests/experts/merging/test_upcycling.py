@@ -10,7 +10,7 @@ import yaml
 from experts.merging import routers
 from tests.experts.merging.test_rules import factors, save_adapter
 from tests.support import crowd
-from tests.support.kin import LABELS, Bench, assert_same, bert, tokenizer, tuned
+from tests.support.tiny_models import LABELS, Bench, assert_same, bert, tokenizer, tuned
 
 WORDS = [*"abcdefghijkl", *LABELS]
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 16}

@@ -18,7 +18,7 @@ from foe_service.evaluation.report.paths import Leg
 from foe_service.evaluation.report.writing import write_report
 from foe_service.training import pipeline
 from tests.foe_service.evaluation.test_report import Page
-from tests.support import rambler
+from tests.support import verbose_model
 
 
 def with_a_guesser(rows):
@@ -28,16 +28,16 @@ def with_a_guesser(rows):
 
 @pytest.fixture(scope="module")
 def engine():
-    given = rambler.config()
+    given = verbose_model.config()
     given["experts"] = {"guesser": {"samples": 2, "cost": {"per_call": 9}}} | given["experts"]
     config = config_of(given)
-    records = read_collected(Source.of(with_a_guesser(rambler.records(300))), config)
+    records = read_collected(Source.of(with_a_guesser(verbose_model.records(300))), config)
     return Engine(Runtime(pipeline.train(config, records, "agreement", None, 0).bundle, config))
 
 
 def judged(engine, **policy):
     """The run, and each row with its prediction."""
-    rows = read_collected(Source.of(with_a_guesser(rambler.records(150, 1))), engine.config)
+    rows = read_collected(Source.of(with_a_guesser(verbose_model.records(150, 1))), engine.config)
 
     async def both(policy):
         said = [(row, (await engine.predict_record(row, policy)).prediction()) for row in rows]
@@ -70,7 +70,7 @@ def test_its_figures_are_those_of_the_predictions(engine, tmp_path):
         ]
         spared = np.clip(np.array(written) - use.token_cap, 0, None)
         assert use.cut == np.mean(spared > 0)
-        assert use.saving == pytest.approx(rambler.bill(0, spared.sum()) / len(said))
+        assert use.saving == pytest.approx(verbose_model.bill(0, spared.sum()) / len(said))
     commonest = max(uses, key=lambda use: use.share)
     assert (commonest.token_cap, commonest.lost_quality) == (15, 0)
 
@@ -90,8 +90,8 @@ def test_asking_everyone_takes_every_sample(engine):
 
 
 def test_a_lone_expert_with_samples_has_something_to_fuse():
-    config = config_of(rambler.config(cut_off=False))
-    records = read_collected(Source.of(rambler.records(300)), config)
+    config = config_of(verbose_model.config(cut_off=False))
+    records = read_collected(Source.of(verbose_model.records(300)), config)
     run = cross_validate(pipeline.train(config, records, "agreement", "knn", 0).bundle)
     findings = Findings.of(run)
     assert (findings.verdict.kind, findings.capping) == ("better", None)

@@ -13,8 +13,8 @@ from experts.merging.methods import METHODS
 from experts.merging.recipe import Example
 from experts.merging.writing import drafting
 from foe_service.merge.recipe import read_recipe
-from tests.support.kin import Bench, bert, llama
 from tests.support.manual import blocks
+from tests.support.tiny_models import Bench, bert, llama
 
 MODELS = "models: [{model: a}, {model: b}]\n"
 LINEAR = f"merge_method: linear\n{MODELS}"

@@ -8,14 +8,14 @@ from foe_service.engine.runtime import Runtime
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
-from tests.support import rambler
+from tests.support import verbose_model
 from tests.support.provider import completion
 
 
 def test_samples_count_under_their_expert_and_a_cut_is_no_failure(provider, tmp_path):
     live = {"kind": "openai", "url": provider.url, "model": "m", "temperature": 1}
-    config = rambler.config(**live, breaker_failures=1)
-    foe_service.train(rambler.records(300), tmp_path, config, fuser="agreement")
+    config = verbose_model.config(**live, breaker_failures=1)
+    foe_service.train(verbose_model.records(300), tmp_path, config, fuser="agreement")
     provider.says(completion("", (35, 15), "length"), completion("Yes.", (35, 7)))
     runtime = Runtime(load_bundle(tmp_path), config_of(config))
     gateway = Gateway(runtime, GatewayOptions(bundle=tmp_path))
