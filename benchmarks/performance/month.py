@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from foe_service.store import schema
+from foe_service.store.accounts import AUDITS, Amounts, Measure, Total, Transaction, day_of
 from foe_service.store.address import Address
 from foe_service.store.database import Store
-from foe_service.store.totals import AUDITS, Amounts, Measure, Total, Transaction, day_of
 
 MONTH_S = 30 * 86_400
 KEYS = ("search", "support", "billing", "research")

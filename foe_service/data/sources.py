@@ -15,8 +15,8 @@ from foe_service.core.errors import InputError, suggestion
 from foe_service.core.files import JSON_FORMATS, check_format, read_json, suffix_of
 from foe_service.core.inputs import listed
 from foe_service.data.stored import stored_rows
+from foe_service.data.tables.conversion import TABLES, read_table, with_flat_outputs
 from foe_service.data.tables.layout import COLUMNS, KEYS, PART, Layout, Named, find, renaming
-from foe_service.data.tables.reading import TABLES, read_table, with_flat_outputs
 from foe_service.store.address import Address, is_store
 
 _GAPS = ("nan", "NaT", "<NA>")

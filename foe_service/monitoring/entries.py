@@ -11,7 +11,7 @@ from foe_service.collection.joining import judge_mark
 from foe_service.config.loader import JUDGE
 from foe_service.core.prediction import Answer
 from foe_service.engine.request import Request
-from foe_service.store.totals import Amounts, Measure, Total
+from foe_service.store.accounts import Amounts, Measure, Total
 
 _line = lru_cache(4096)(Total)  # the same few, for request after request
 

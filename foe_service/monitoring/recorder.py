@@ -18,11 +18,11 @@ from foe_service.engine.request import Request, Result
 from foe_service.engine.runtime import Runtime
 from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.entries import amounts_of, outputs_of, record_of
+from foe_service.store.accounts import DAY_S, PROBES, Measure, Total, day_of
 from foe_service.store.alarms import Alarm, raised_alarms
 from foe_service.store.events import note_bundle
 from foe_service.store.limits import Reservation
 from foe_service.store.requests import DELETED_AT_ONCE, delete_some
-from foe_service.store.totals import DAY_S, PROBES, Measure, Total, day_of
 from foe_service.store.writer import Writer
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from functools import partial
 
 from foe_service.config.keys import Period
 from foe_service.core.errors import LimitError, StoreError
-from foe_service.store.totals import Amounts, Measure, Total, Transaction
+from foe_service.store.accounts import Amounts, Measure, Total, Transaction
 from foe_service.store.writer import Writer
 
 CHECK_WITHIN_S = 5

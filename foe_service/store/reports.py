@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from foe_service.store.totals import AUDITS, PROBES, Amounts, Measure
+from foe_service.store.accounts import AUDITS, PROBES, Amounts, Measure
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from foe_service.store.accounts import Measure, Total, Transaction, day_of
 from foe_service.store.database import Store
 from foe_service.store.schema import requests
-from foe_service.store.totals import Measure, Total, Transaction, day_of
 
 PAGE = 200  # rows; each may hold an image
 DELETED_AT_ONCE = 2000  # since others wait for the lock

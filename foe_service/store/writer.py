@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 from foe_service.core.errors import StoreError
 from foe_service.store import schema
+from foe_service.store.accounts import Amounts, Total, Transaction
 from foe_service.store.database import Store, insert, upsert
 from foe_service.store.events import add_event
-from foe_service.store.totals import Amounts, Total, Transaction
 
 log = logging.getLogger(__name__)
 

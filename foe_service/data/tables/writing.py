@@ -16,8 +16,8 @@ from foe_service.core.errors import InputError
 from foe_service.core.files import json_line, suffix_of
 from foe_service.data.tables import delimited, parquet
 from foe_service.data.tables.cells import Cells
+from foe_service.data.tables.conversion import merge, nest
 from foe_service.data.tables.layout import FINGERPRINT, JSON, Column, Layout, Place, name_of
-from foe_service.data.tables.reading import merge, nest
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # half of a pair can't be UTF-8
 

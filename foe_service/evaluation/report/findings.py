@@ -19,6 +19,7 @@ from foe_service.evaluation.report.advice import (
     cost_share,
     matching_cost,
 )
+from foe_service.evaluation.report.breakdowns import Skills, skills
 from foe_service.evaluation.report.calls import (
     Capping,
     SampleUse,
@@ -31,7 +32,6 @@ from foe_service.evaluation.report.dropping import Dropping, try_dropping
 from foe_service.evaluation.report.learning import Learning
 from foe_service.evaluation.report.paths import QueryPath, commonest_paths
 from foe_service.evaluation.report.reliability import Reliability, reliability
-from foe_service.evaluation.report.skills import Skills, skills
 from foe_service.evaluation.scores import Evaluation
 from fuser.arrays import Bools, Floats
 from fuser.tasks.classification import ClassificationTask

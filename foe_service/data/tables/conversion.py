@@ -8,7 +8,7 @@ from typing import Any
 from experts.core.types import READ_FROM_TEXT
 from foe_service.core.errors import InputError
 from foe_service.core.files import suffix_of
-from foe_service.data.tables import delimited, parquet, workbook
+from foe_service.data.tables import binary, delimited, parquet
 from foe_service.data.tables.cells import Cells, kind_of
 from foe_service.data.tables.layout import COLUMNS, NO_HEADER, Column, Layout, Place, fold, listing
 from foe_service.data.tables.table import Table
@@ -23,7 +23,7 @@ def open_table(path: Path, layout: Layout) -> Table:
         if layout.header:
             raise InputError(f"{path}: Parquet has its own names for columns; leave --header out")
         return parquet.read(path)
-    return (workbook if suffix_of(path) == ".xlsx" else delimited).read(path, layout)
+    return (binary if suffix_of(path) == ".xlsx" else delimited).read(path, layout)
 
 
 def read_table(path: Path, layout: Layout, targets: bool) -> Iterator[tuple[int, Any]]:
