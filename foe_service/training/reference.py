@@ -7,8 +7,7 @@ from statistics import median
 from typing import Any
 
 from experts.core.errors import SetupError
-from experts.core.parsing.answers import canonical, json_in
-from experts.core.parsing.parts import Parts
+from experts.core.parsing.answers import Parts, canonical, json_in
 from experts.core.types import Output
 from foe_service.config.loader import Config
 from foe_service.data.labels import fair_sample

@@ -11,6 +11,7 @@ from typing import Any
 
 from experts.core.errors import SetupError
 from experts.core.parsing.answers import (
+    Parts,
     bare,
     field_in,
     final_answer,
@@ -19,9 +20,7 @@ from experts.core.parsing.answers import (
     spelt_calls,
 )
 from experts.core.parsing.fields import Fields
-from experts.core.parsing.label_sets import LabelSets
-from experts.core.parsing.labels import Labels
-from experts.core.parsing.parts import Parts
+from experts.core.parsing.labels import Labels, LabelSets
 from experts.core.parsing.schemas import Schema
 from experts.core.parsing.thinking import split_thinking
 from experts.core.tasks import TaskKind

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from experts.core.parsing.label_sets import listed
+from experts.core.parsing.labels import listed
 from experts.core.types import as_name
 from foe_service.core.errors import InputError, shorten
 from foe_service.core.files import parse_json
