@@ -17,7 +17,7 @@ from foe_service.monitoring.calls import AuditCalls
 from foe_service.monitoring.entries import record_of
 from foe_service.monitoring.readings import Audit, Expectations
 from foe_service.store.accounts import AUDITS, Amounts, Measure, Total, day_of
-from foe_service.store.alarms import add_readings
+from foe_service.store.events import add_readings
 from foe_service.store.limits import Reservation
 from foe_service.store.requests import set_audited
 from foe_service.store.writer import Writer

@@ -13,7 +13,7 @@ from experts.core.parsing.parser import OutputParser
 from experts.core.types import Output
 from foe_service.bundle.bundle import Bundle
 from foe_service.engine.request import Request, Result
-from foe_service.store.alarms import Alarm
+from foe_service.store.events import Alarm
 from foe_service.training.targets import MODEL_LABELLED
 from frugal.alarms import Reading
 from fuser.arrays import Bools, Floats

@@ -19,8 +19,7 @@ from foe_service.engine.runtime import Runtime
 from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.entries import amounts_of, outputs_of, record_of
 from foe_service.store.accounts import DAY_S, PROBES, Measure, Total, day_of
-from foe_service.store.alarms import Alarm, raised_alarms
-from foe_service.store.events import note_bundle
+from foe_service.store.events import Alarm, note_bundle, raised_alarms
 from foe_service.store.limits import Reservation
 from foe_service.store.requests import DELETED_AT_ONCE, delete_some
 from foe_service.store.writer import Writer

@@ -22,8 +22,8 @@ from foe_service.engine.runtime import Runtime
 from foe_service.evaluation.evaluate import EvaluationRun, cross_validate, evaluate
 from foe_service.evaluation.report.writing import add_report
 from foe_service.evaluation.scores import Evaluation
-from foe_service.store.alarms import raised_alarms
 from foe_service.store.database import Store
+from foe_service.store.events import raised_alarms
 from foe_service.store.requests import moment
 from foe_service.training import pipeline
 from foe_service.training.reference import is_labelled, with_truth

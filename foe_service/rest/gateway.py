@@ -32,8 +32,8 @@ from foe_service.rest.changes import Changes
 from foe_service.rest.metrics import Metrics
 from foe_service.rest.options import GatewayOptions
 from foe_service.store.address import Address
-from foe_service.store.alarms import raised_alarms
 from foe_service.store.database import Store
+from foe_service.store.events import raised_alarms
 from foe_service.store.writer import Writer
 
 log = logging.getLogger(__name__)

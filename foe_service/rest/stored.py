@@ -14,9 +14,8 @@ from foe_service.monitoring.feedback import give_feedback
 from foe_service.monitoring.recorder import Recorder
 from foe_service.rest.asgi.callers import KEY_NAME
 from foe_service.rest.gateway import Gateway
-from foe_service.store.accounts import DAY_S, day_of, read_totals
+from foe_service.store.accounts import DAY_S, by_day, day_of, read_totals
 from foe_service.store.events import read_events
-from foe_service.store.reports import by_day
 
 MAX_EVENTS = 200
 REFUSED: dict[int | str, dict[str, Any]] = {

@@ -1,11 +1,19 @@
-"""What has happened to a service: alarms, changes of bundle, and lost records."""
+"""A service's events (alarms, changes of bundle, lost records), and the state of its alarms.
 
+The alarms' tests are kept in the store so that every process adds its audits to the same ones.
+"""
+
+import json
 import time
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from foe_service.store.schema import events
+from foe_service.store.database import upsert
+from foe_service.store.schema import alarms, events
+from frugal.alarms import Detector, Reading
 
 Kind = Literal["alarm", "cleared", "bundle", "lost"]
 
@@ -30,3 +38,45 @@ def read_events(connection: sa.Connection, since: float, most: int) -> list[dict
     newest = events.select().where(events.c.time >= since).order_by(events.c.number.desc())
     rows = connection.execute(newest.limit(most)).mappings()
     return [{key: value for key, value in row.items() if key != "number"} for row in rows]
+
+
+class Alarm(NamedTuple):
+    """What a test is about."""
+
+    kind: Literal["expert", "quality", "inputs"]
+    subject: str = ""  # the expert's name, or how inputs have changed
+
+    def message(self, raised: bool = True) -> str:
+        if self.kind == "expert":
+            state = (
+                "is degraded: it has got worse, and plans go without it"
+                if raised
+                else "has recovered"
+            )
+            return f"the expert {self.subject} {state}"
+        if self.kind == "inputs":
+            return f"{'more' if raised else 'no more'} inputs are {self.subject} than in training"
+        return f"overall quality {'has fallen below' if raised else 'is back at'} that of training"
+
+
+def add_readings(connection: sa.Connection, readings: Mapping[Alarm, Reading]) -> None:
+    """One audit's step of each test. Alarms are raised and cleared here."""
+    known = {Alarm(row.kind, row.subject): row for row in connection.execute(alarms.select())}
+    rows = []
+    for alarm, reading in readings.items():
+        row = known.get(alarm)
+        before = Detector(**json.loads(row.state)) if row else Detector()
+        after, raised_at = before.after(reading, len(readings)), row.raised_at if row else None
+        if after.raised != before.raised:
+            raised_at = time.time() if after.raised else None
+            kind: Literal["alarm", "cleared"] = "alarm" if after.raised else "cleared"
+            subject = alarm.subject if alarm.kind == "expert" else alarm.kind
+            add_event(connection, kind, subject, alarm.message(after.raised))
+        rows.append(alarm._asdict() | {"raised_at": raised_at, "state": json.dumps(asdict(after))})
+    upsert(connection, alarms, rows)
+
+
+def raised_alarms(connection: sa.Connection) -> dict[Alarm, float]:
+    """Each with the time since which it has stood."""
+    rows = connection.execute(alarms.select().where(alarms.c.raised_at.is_not(None)))
+    return {Alarm(row.kind, row.subject): row.raised_at for row in rows}

@@ -16,8 +16,8 @@ import foe_service
 from foe_service.store import schema
 from foe_service.store.accounts import AUDITS, Measure, Total, Transaction, day_of
 from foe_service.store.address import Address
-from foe_service.store.alarms import Alarm, add_readings, raised_alarms
 from foe_service.store.database import Store
+from foe_service.store.events import Alarm, add_readings, raised_alarms
 from frugal.alarms import Reading
 from tests.e2e import test_page
 from tests.e2e.test_page import KEY, MARKUP, ask, ask_everyone, tab, unlock

@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from foe_service.cli.demo.run import lay_out
 from foe_service.store.address import Address
-from foe_service.store.alarms import Alarm, add_readings, raised_alarms
 from foe_service.store.database import Store
+from foe_service.store.events import Alarm, add_readings, raised_alarms
 from frugal.alarms import Reading
 from tests.support.manual import ROOT
 

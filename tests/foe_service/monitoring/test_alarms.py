@@ -12,7 +12,7 @@ from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
 from foe_service.monitoring.readings import Audit, Expectations
-from foe_service.store.alarms import Alarm
+from foe_service.store.events import Alarm
 from frugal.alarms import Detector, Reading
 from tests.support import crowd
 

@@ -16,9 +16,8 @@ from foe_service.core.errors import InputError, StoreError
 from foe_service.store import schema, writer
 from foe_service.store.accounts import Measure, Total
 from foe_service.store.address import Address
-from foe_service.store.alarms import Alarm, add_readings, raised_alarms
 from foe_service.store.database import Store
-from foe_service.store.events import read_events
+from foe_service.store.events import Alarm, add_readings, raised_alarms, read_events
 from foe_service.store.limits import Reservation
 from foe_service.store.writer import Writer
 from frugal.alarms import Reading
