@@ -10,8 +10,7 @@ from foe_service.core.errors import InputError
 from foe_service.core.files import check_format, suffix_of, write_json_array, write_json_lines
 from foe_service.data.records import Record
 from foe_service.data.sources import Source
-from foe_service.data.tables.conversion import TABLES, open_table
-from foe_service.data.tables.writing import write_table
+from foe_service.data.tables.conversion import TABLES, open_table, write_table
 
 
 def check_destination(path: Path, examples: Source, config: Config) -> None:

@@ -133,7 +133,7 @@ def _lines(path: Path, text: str, separator: str, padded: bool, quoting: str) ->
         ) from None
 
 
-def holds(value: Any) -> Any:
+def through_csv(value: Any) -> Any:
     """What a cell gives back for `value`: a text, in which line ends are all alike."""
     text = str(value)
     return None if not text.strip() or re.search("[\0\r]", text) else text

@@ -14,7 +14,7 @@ from foe_service.config.loader import config_of
 from foe_service.core.errors import InputError
 from foe_service.data.records import read_records
 from foe_service.data.sources import Source
-from foe_service.data.tables.writing import write_table
+from foe_service.data.tables.conversion import write_table
 from tests.support import crowd
 
 EXPERTS = {"a": {}, "a.v2": {}}
