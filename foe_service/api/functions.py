@@ -17,7 +17,7 @@ from foe_service.core.errors import InputError
 from foe_service.data.labels import with_labels
 from foe_service.data.sources import Columns, Rows, Source
 from foe_service.evaluation.evaluate import cross_validate
-from foe_service.evaluation.report.writing import add_report
+from foe_service.evaluation.report.page import add_report
 from foe_service.training import pipeline
 
 Location = str | os.PathLike[str]

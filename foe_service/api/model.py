@@ -21,7 +21,7 @@ from foe_service.data.sources import Columns, Rows, Source
 from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
 from foe_service.evaluation.evaluate import cross_validate, evaluate
-from foe_service.evaluation.report.writing import check_report_path, write_report
+from foe_service.evaluation.report.page import check_report_path, write_report
 from foe_service.evaluation.scores import Evaluation
 
 

@@ -20,7 +20,7 @@ from foe_service.data.traffic import served_at
 from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
 from foe_service.evaluation.evaluate import EvaluationRun, cross_validate, evaluate
-from foe_service.evaluation.report.writing import add_report
+from foe_service.evaluation.report.page import add_report
 from foe_service.evaluation.scores import Evaluation
 from foe_service.store.database import Store
 from foe_service.store.events import raised_alarms

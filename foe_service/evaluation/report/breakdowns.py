@@ -1,4 +1,4 @@
-"""Who is good at what: each expert's quality on each group of rows."""
+"""Quality broken down by group of rows, by confidence, by coverage and by training size."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,20 +7,34 @@ from typing import Literal
 
 import numpy as np
 
-from foe_service.evaluation.estimate import MIN_TO_COMPARE, Estimate
+from foe_service.evaluation.estimate import MIN_TO_ADVISE, MIN_TO_COMPARE, Estimate
 from foe_service.evaluation.evaluate import EvaluationRun
 from foe_service.evaluation.report.units import number
-from fuser.arrays import Floats, chunks
+from frugal.abstention import is_right_or_wrong
+from frugal.curve import DEFAULT_SLACK
+from fuser.arrays import Floats, chunks, in_parallel
 from fuser.evidence import Evidence
+from fuser.fuser import CrossFit, Fuser
+from fuser.network import one_thread_each
+from fuser.scorers.neural import Agreement
+from fuser.scorers.simple import Single, Vote
 from fuser.tasks.base import Task
 from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.generation import GenerationTask
 from fuser.tasks.parts import PartsTask
-from fuser.tasks.regression import RegressionTask
+from fuser.tasks.regression import COVERAGE, RegressionTask
 
 MAX_GROUPS, MAX_EXPERTS, MIN_ROWS = 20, 12, 5
 AGREEMENT = ("Agree least", "In between", "Agree most")
 
 Grouping = Literal["domain", "class", "target", "agreement"]
+
+MAX_BINS, ROWS_PER_BIN = 8, 50
+
+COVERAGE_SHARES = np.arange(10, 1, -1) / 10
+
+TRAINING_SHARES = (1 / 4, 1 / 2, 1)
+ENOUGH_JUDGED, MAX_JUDGED_PER_FOLD = 1000, 4000
 
 
 @dataclass(frozen=True)
@@ -103,3 +117,109 @@ def _group(run: EvaluationRun, alone: Floats, name: str, names: Sequence[str]) -
     stands_out = len(gaps) >= MIN_TO_COMPARE and Estimate.of(gaps).low > 0
     policy = float(run.answers.quality[rows].mean())
     return Group(name, int(rows.sum()), policy, experts, leader, stands_out)
+
+
+@dataclass(frozen=True)
+class Bin:
+    """Predictions that claimed about the same."""
+
+    place: float  # the mean claim; for `regress`, the mean half-width of the intervals
+    actual: Estimate
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """Claimed against actual quality, in all and by bin."""
+
+    claimed: float
+    actual: Estimate
+    miss: float  # the mean distance of a bin from its claim
+    bins: list[Bin]
+
+
+def reliability(run: EvaluationRun) -> Reliability | None:
+    task, answers = run.bundle.task, run.answers
+    if not answers.answered.any():
+        return None
+    belief, actual = answers.belief[answers.answered], answers.quality[answers.answered]
+    place = claimed = task.confidence(belief) if isinstance(task, PartsTask) else belief.max(1)
+    if isinstance(task, GenerationTask):
+        place = claimed = task.worst + claimed * (task.best - task.worst)
+    elif isinstance(task, RegressionTask):
+        place, claimed = belief[:, 1], np.full(len(belief), COVERAGE)
+        errors = abs(belief[:, 0] - run.rows.examples.truth[answers.answered])
+        actual = (errors <= place).astype(float)
+
+    count = int(np.clip(len(place) // ROWS_PER_BIN, 1, MAX_BINS))
+    rounded = np.round(place / (abs(place).max() or 1), 4)  # equal claims stay in one bin
+    own = np.quantile(rounded, np.arange(1, count) / count).searchsorted(rounded)
+    members = [own == number for number in np.unique(own)]
+    miss = sum(abs((claimed - actual)[rows].sum()) for rows in members) / len(place)
+    bins = [Bin(float(place[rows].mean()), Estimate.of_quality(actual[rows])) for rows in members]
+    return Reliability(float(claimed.mean()), Estimate.of_quality(actual), float(miss), bins)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The surest part of the rows."""
+
+    share: float
+    quality: Estimate
+
+
+def coverages(run: EvaluationRun) -> list[Coverage]:
+    """Empty unless answers are right or wrong. Rows that are equally sure stay together."""
+    answers = run.answers
+    if len(answers.quality) < MIN_TO_ADVISE or not is_right_or_wrong(
+        run.bundle.task, answers.quality
+    ):
+        return []
+    confidence = np.where(answers.answered, answers.belief.max(1), 0).round(6)
+    thresholds = np.unique(np.quantile(confidence, 1 - COVERAGE_SHARES, method="lower"))
+    parts = (answers.quality[confidence >= threshold] for threshold in thresholds)
+    return [Coverage(len(part) / len(confidence), Estimate.of_quality(part)) for part in parts]
+
+
+@dataclass(frozen=True)
+class Learning:
+    """A learning curve."""
+
+    fuser: str
+    quality: dict[int, Estimate]  # by the number of rows fitted on; empty if there are too few
+    gains: list[Estimate]  # from each smaller number of rows to the largest
+
+    def rose(self, since: int) -> bool:
+        """Beyond noise, and by enough to see."""
+        gain, last = self.gains[since], [*self.quality.values()][-1]
+        return gain.low > 0 and gain.mean > DEFAULT_SLACK * abs(last.mean)
+
+
+def learning_curve(crossfit: CrossFit, seed: int) -> Learning:
+    task, examples, folds = crossfit.task, crossfit.examples, len(crossfit.fusers)
+    chosen = type(crossfit.fusers[0].scorer)
+    # These two learn next to nothing. What more rows could do is let a fuser that learns pass them.
+    kind = Agreement if chosen in (Single, Vote) else chosen
+    if len(examples) < 2 * MIN_TO_ADVISE:
+        return Learning(kind.name, {}, [])
+    fold_of = np.arange(len(examples)) % folds
+    sizes = [int(share * np.count_nonzero(fold_of)) for share in TRAINING_SHARES]
+
+    def judge(job: tuple[int, int]) -> Floats:
+        size, fold = job
+        scorer = crossfit.fusers[fold].scorer
+        if size < sizes[-1] or kind is not chosen:
+            fewer = examples.take(np.flatnonzero(fold_of != fold)[:size])
+            scorer = kind.fit(task, fewer, np.random.default_rng([seed, 2, fold]))
+        fuser = Fuser(task, scorer, np.zeros(0))
+        own = np.flatnonzero(fold_of == fold)[:MAX_JUDGED_PER_FOLD]
+        parts = (examples.take(own[p]) for p in chunks(len(own), examples.evidence.numbers_per_row))
+        return np.concatenate([task.quality(fuser(part.evidence), part.truth) for part in parts])
+
+    judged_folds = range(1 if len(examples) // folds >= ENOUGH_JUDGED else 2)
+    with one_thread_each():
+        judged = in_parallel(judge, [(size, f) for size in sizes for f in judged_folds])
+    quality = np.concatenate(judged).reshape(len(sizes), -1)
+    curve = dict(zip(sizes, map(Estimate.of_quality, quality), strict=True))
+    return Learning(
+        kind.name, curve, [Estimate.of_gain(quality[-1], fewer) for fewer in quality[:-1]]
+    )

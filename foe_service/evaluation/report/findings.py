@@ -9,7 +9,6 @@ from experts.core.tasks import TASKS, TaskKind
 from foe_service.bundle.bundle import TrainingSummary
 from foe_service.evaluation.estimate import MIN_TO_COMPARE, Estimate
 from foe_service.evaluation.evaluate import DEFAULT_POLICY, EvaluationRun
-from foe_service.evaluation.report.abstention import Coverage, coverages
 from foe_service.evaluation.report.advice import (
     NEARLY,
     Budget,
@@ -19,19 +18,26 @@ from foe_service.evaluation.report.advice import (
     cost_share,
     matching_cost,
 )
-from foe_service.evaluation.report.breakdowns import Skills, skills
+from foe_service.evaluation.report.breakdowns import (
+    Coverage,
+    Learning,
+    Reliability,
+    Skills,
+    coverages,
+    reliability,
+    skills,
+)
 from foe_service.evaluation.report.calls import (
     Capping,
+    QueryPath,
     SampleUse,
     calls_made,
     capping,
     columns_of,
+    commonest_paths,
     sample_uses,
 )
 from foe_service.evaluation.report.dropping import Dropping, try_dropping
-from foe_service.evaluation.report.learning import Learning
-from foe_service.evaluation.report.paths import QueryPath, commonest_paths
-from foe_service.evaluation.report.reliability import Reliability, reliability
 from foe_service.evaluation.scores import Evaluation
 from fuser.arrays import Bools, Floats
 from fuser.tasks.classification import ClassificationTask

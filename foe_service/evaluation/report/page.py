@@ -1,16 +1,51 @@
-"""Findings into one self-contained page. The wording is in `templates/`."""
+"""Writing findings as one self-contained page. The wording is in `templates/`."""
 
+import logging
+import os
 from functools import cache, partial
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
+from foe_service.bundle.store import REPORT
+from foe_service.core.errors import InputError
+from foe_service.core.files import replacing
 from foe_service.evaluation.estimate import MIN_TO_ADVISE, Z
-from foe_service.evaluation.evaluate import DEFAULT_POLICY
-from foe_service.evaluation.report import plots
+from foe_service.evaluation.evaluate import DEFAULT_POLICY, EvaluationRun
+from foe_service.evaluation.report.breakdowns import Learning, learning_curve
 from foe_service.evaluation.report.findings import Findings
 from foe_service.evaluation.report.units import Unit, budget, number, percent, signed
+from foe_service.training.pipeline import Training
 from foe_service.training.targets import MODEL_LABELLED
+
+log = logging.getLogger(__name__)
+
+
+def add_report(training: Training, run: EvaluationRun, folder: Path) -> None:
+    """The bundle is saved by now, and is worth more than its report: a failure only warns."""
+    bundle, path = training.bundle, folder / REPORT
+    log.info("Drawing %s", path)
+    try:
+        learning = learning_curve(training.crossfit, bundle.training["seed"])
+        write_report(run, path, learning)
+    except Exception as error:
+        log.warning("The bundle is saved, but its report could not be written: %r", error)
+
+
+def check_report_path(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder; name a file, such as {path / REPORT}")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"{path}: {path.parent} is not a folder that can be written to")
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path}: the report would replace this file; name one ending in .html")
+
+
+def write_report(run: EvaluationRun, path: Path, learning: Learning | None = None) -> None:
+    page = render(Findings.of(run, learning))
+    with replacing(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
 
 
 def render(findings: Findings) -> str:
@@ -33,6 +68,8 @@ def render(findings: Findings) -> str:
 
 
 def _plots(findings: Findings, unit: Unit, claims: Unit) -> dict[str, Markup]:
+    from foe_service.evaluation.report import plots  # matplotlib is slow to import
+
     curve = partial(plots.curve, findings, unit)
     drawn = {"wide": plots.svg(curve, plots.WIDE), "narrow": plots.svg(curve, plots.NARROW)}
     if findings.reliability and len(findings.reliability.bins) > 1:

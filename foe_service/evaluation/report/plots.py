@@ -16,10 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from foe_service.evaluation.estimate import Estimate, Z
-from foe_service.evaluation.report.abstention import Coverage
+from foe_service.evaluation.report.breakdowns import Coverage, Learning, Reliability
 from foe_service.evaluation.report.findings import Findings
-from foe_service.evaluation.report.learning import Learning
-from foe_service.evaluation.report.reliability import Reliability
 from foe_service.evaluation.report.units import Unit, number
 from foe_service.evaluation.scores import Score
 

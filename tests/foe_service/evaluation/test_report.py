@@ -21,9 +21,8 @@ from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
 from foe_service.evaluation.evaluate import cross_validate, evaluate
 from foe_service.evaluation.report import page
+from foe_service.evaluation.report.breakdowns import learning_curve, reliability
 from foe_service.evaluation.report.findings import Findings
-from foe_service.evaluation.report.learning import learning_curve
-from foe_service.evaluation.report.reliability import reliability
 from foe_service.evaluation.report.units import budget
 from foe_service.training import pipeline
 from fuser.fuser import CrossFit, Fuser

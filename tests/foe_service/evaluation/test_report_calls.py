@@ -13,9 +13,9 @@ from foe_service.engine.engine import Engine
 from foe_service.engine.runtime import Runtime
 from foe_service.evaluation.evaluate import cross_validate, evaluate
 from foe_service.evaluation.report import page
+from foe_service.evaluation.report.calls import Leg
 from foe_service.evaluation.report.findings import Findings
-from foe_service.evaluation.report.paths import Leg
-from foe_service.evaluation.report.writing import write_report
+from foe_service.evaluation.report.page import write_report
 from foe_service.training import pipeline
 from tests.foe_service.evaluation.test_report import Page
 from tests.support import verbose_model
