@@ -46,7 +46,7 @@ def _open(expert: Path, device: torch.device, dtype: torch.dtype) -> _Shared:
 
 
 class _Rebuilt(nn.Module):
-    """Stands between a module and the base's tensor."""
+    """A parametrization that rebuilds an expert's weight from the base's tensor."""
 
     def __init__(self, shared: _Shared, name: str, bits: Tensor, factors: Tensor) -> None:
         super().__init__()
@@ -71,14 +71,14 @@ class _Rows(nn.Embedding):
 
 
 def _by_rows(kind: type) -> type:
-    """A subclass, such as one that scales its rows, reaches `_Rows` through `super()`."""
+    """Mix `_Rows` into an embedding's class. A subclass reaches it through `super()`."""
     return _Rows if kind is nn.Embedding else type(kind.__name__, (kind, _Rows), {})
 
 
 def load_packed(
     loader: Any, expert: Path, device: torch.device, dtype: torch.dtype
 ) -> tuple[Any, dict[str, Any]]:
-    """The model and its loading report, as from `loader.from_pretrained`."""
+    """Return the model and its loading report, as `loader.from_pretrained` would."""
     shared = _open(expert, device, dtype)
     factors = factors_for(read_marker(expert).scale).to(device, dtype)
     rebuilt = {
@@ -106,7 +106,7 @@ def load_packed(
 
 
 def _memory(tensor: Tensor) -> object:
-    """An address alone would take a tensor's first slice, or its transpose, for the tensor."""
+    """Identify a tensor. Its address alone would also match its first slice or its transpose."""
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
@@ -123,13 +123,12 @@ def _assemble(loader: Any, expert: Path, tensors: Tensors, dtype: torch.dtype) -
 
 
 def factors_for(scale: float) -> Tensor:
-    """[256, 8]: for each byte, the scale where a bit is set. One look-up unpacks and scales."""
+    """Build a [256, 8] table of each byte's bits times `scale`, to unpack and scale at once."""
     return torch.from_numpy(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)) * scale
 
 
 def rebuild(base: Tensor, unified: Tensor, bits: Tensor, factors: Tensor) -> Tensor:
-    """Writes only to a new tensor, since other experts are reading the shared ones."""
-    steps = (
-        nn.functional.embedding(bits.int(), factors).flatten(-2)[..., : base.shape[-1]].contiguous()
-    )
+    """Compute an expert's weight in a new tensor, since others are reading the shared ones."""
+    unpacked = nn.functional.embedding(bits.int(), factors).flatten(-2)
+    steps = unpacked[..., : base.shape[-1]].contiguous()
     return torch.addcmul(base, steps, unified, out=steps)

@@ -23,7 +23,6 @@ from pydantic import BaseModel, Field, FiniteFloat
 MARKER = "emr.json"
 MASKS = "masks.safetensors"
 OWN = "own.safetensors"
-
 NOTE = "merge.json"
 
 
@@ -71,7 +70,7 @@ def write_note(folder: Path, method: str, seconds: float, **more: object) -> Non
 
 
 def merge_seconds(weight_files: Iterable[Path]) -> float | None:
-    """How long these weights took to merge. None for no merge, and for one expert of a pack."""
+    """Return how long these weights took to merge, or None if they aren't one whole merge."""
     match list({path.with_name(NOTE) for path in weight_files}):
         case [note] if note.is_file():
             return float(json.loads(note.read_bytes())["seconds"])
@@ -79,16 +78,18 @@ def merge_seconds(weight_files: Iterable[Path]) -> float | None:
 
 
 def weight_files(model: str, folder: Path) -> set[Path]:
-    """Those that it needs on this machine. A hub model has none until it is in the cache."""
+    """List a model's weight files on this machine. A hub model has none until it is cached."""
     from huggingface_hub import try_to_load_from_cache
 
     local = (folder / Path(model).expanduser()).resolve()
     files: list[Path] = []
     with suppress(ValueError):  # a bad name or a damaged pack, which starting it explains
         if not local.is_dir():
-            if not isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+            config = try_to_load_from_cache(model, "config.json")
+            if not isinstance(config, str):
                 return set()
             local = Path(config).parent
         files += local.glob("*.safetensors")
-        files += files_shared_by(local) if is_packed(local) else ()
+        if is_packed(local):
+            files += files_shared_by(local)
     return {path for path in files if path.is_file()}

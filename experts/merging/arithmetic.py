@@ -19,14 +19,14 @@ from experts.merging.recipe import Job
 from experts.merging.sources import Rule
 
 # Zeroes all of a task vector but a share of it, in place. It is given the share and a seed.
-Thinning = Callable[[Tensor, float, Sequence[int]], None]
+Sparsifier = Callable[[Tensor, float, Sequence[int]], None]
 
 _PARALLEL = 0.9995
-_NO_LENGTH = 1e-8
+_EPSILON = 1e-8
 
 
 def weighted_sum(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    """What has no weight is not read, so a head with other labels can be left out."""
+    """Sum the tensors. One of weight 0 isn't read, so a head with other labels can be left out."""
     first, *others = [k for k, weight in enumerate(weights) if weight] or [0]
     total = tensors[first].mul(weights[first])
     for k in others:
@@ -36,7 +36,8 @@ def weighted_sum(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
 
 def mean(name: str, tensors: Sequence[Tensor], weights: Sequence[float] | None = None) -> Tensor:
     weights = weights or [1.0] * len(tensors)
-    if abs(total := sum(weights)) < _NO_LENGTH:
+    total = sum(weights)
+    if abs(total) < _EPSILON:
         raise SetupError(f"the weights for {name} sum to 0, so there is no mean; change `weight`")
     return weighted_sum(tensors, [weight / total for weight in weights])
 
@@ -44,7 +45,7 @@ def mean(name: str, tensors: Sequence[Tensor], weights: Sequence[float] | None =
 def linear(job: Job) -> Rule:
     def rule(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
         weights = job.values("weight", name)
-        if name in job.lineup.statistics:
+        if name in job.sources.statistics:
             return _without_base(name, tensors, weights)
         if job.value("normalize", name):
             return mean(name, tensors, weights)
@@ -55,12 +56,13 @@ def linear(job: Job) -> Rule:
 
 def slerp(job: Job) -> Rule:
     def rule(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
-        t, (a, b) = job.value("t", name), tensors
-        length_a, length_b = (math.sqrt(_dot(x, x)) for x in (a, b))
-        short = min(length_a, length_b) < _NO_LENGTH
-        cosine = 1.0 if short else _dot(a, b) / (length_a * length_b)
-        if name in job.lineup.statistics:
+        t = job.value("t", name)
+        a, b = tensors
+        if name in job.sources.statistics:
             return a.lerp_(b, min(max(t, 0), 1))
+        length_a, length_b = (math.sqrt(_dot(x, x)) for x in (a, b))
+        short = min(length_a, length_b) < _EPSILON
+        cosine = 1.0 if short else _dot(a, b) / (length_a * length_b)
         if abs(cosine) > _PARALLEL:
             return a.lerp_(b, t)
         angle = math.acos(cosine)
@@ -70,17 +72,17 @@ def slerp(job: Job) -> Rule:
     return rule
 
 
-def _in_parts(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Views small enough that masks cost no memory, and float32 sums lose no digits."""
+def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Split tensors into chunks, so that masks cost no memory and float32 sums lose no digits."""
     return zip(*(tensor.flatten().split(2**17) for tensor in tensors), strict=True)
 
 
 def _dot(a: Tensor, b: Tensor) -> float:
-    return sum(float(x @ y) for x, y in _in_parts(a, b))
+    return sum(float(x @ y) for x, y in _chunks(a, b))
 
 
 def _l1_norm(vector: Tensor) -> float:
-    return sum(float(part.abs().sum()) for (part,) in _in_parts(vector))
+    return sum(float(part.abs().sum()) for (part,) in _chunks(vector))
 
 
 def passthrough(job: Job) -> Rule:
@@ -95,16 +97,16 @@ def expo(job: Job) -> Rule:
     return rule
 
 
-def task_vectors(job: Job, thin: Thinning | None = None, elect: bool = False) -> Rule:
-    """The base plus `lambda` times the weighted sum of what each fine-tuning changed."""
+def task_vectors(job: Job, sparsify: Sparsifier | None = None, elect: bool = False) -> Rule:
+    """Add `lambda` times the weighted sum of the task vectors to the base."""
 
-    def change(name: str, base: Tensor, tensors: Sequence[Tensor], k: int) -> Tensor:
+    def task_vector(name: str, base: Tensor, tensors: Sequence[Tensor], k: int) -> Tensor:
         vector = tensors[k].sub_(base).contiguous()
-        if thin and (density := job.value("density", name, k)) < 1:
+        if sparsify and (density := job.value("density", name, k)) < 1:
             before = _l1_norm(vector)
             if not math.isfinite(before):
-                return vector  # thinning could hide that from the writer
-            thin(vector, density, (k, zlib.crc32(name.encode())))
+                return vector  # sparsifying could hide that from the writer
+            sparsify(vector, density, (k, zlib.crc32(name.encode())))
             if job.value("rescale", name) and (after := _l1_norm(vector)):
                 vector *= before / after
         return vector.mul_(job.value("weight", name, k))
@@ -113,13 +115,13 @@ def task_vectors(job: Job, thin: Thinning | None = None, elect: bool = False) ->
         weights = {k: w for k, w in enumerate(job.values("weight", name)) if w}
         if base is None:
             return _without_base(name, tensors, job.values("weight", name))
-        vector_of = partial(change, name, base, tensors)
+        vector_of = partial(task_vector, name, base, tensors)
         total = torch.zeros(base.shape)
         for k in weights:
             total += vector_of(k)
         if elect:
             _keep_agreeing(total, vector_of, weights, job.value("normalize", name))
-        elif job.value("normalize", name) and abs(sum(weights.values())) > _NO_LENGTH:
+        elif job.value("normalize", name) and abs(sum(weights.values())) > _EPSILON:
             total /= sum(weights.values())
         return base.add_(total, alpha=job.value("lambda", name))
 
@@ -127,7 +129,7 @@ def task_vectors(job: Job, thin: Thinning | None = None, elect: bool = False) ->
 
 
 def _without_base(name: str, tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    """A negative weight takes a task away; here it would flip a head or a variance."""
+    """Average, ignoring negative weights, which would flip a head or a variance."""
     shares = [max(weight, 0.0) for weight in weights]
     return mean(name, tensors, shares if any(shares) else None)
 
@@ -139,10 +141,11 @@ def _keep_agreeing(
 
     The vectors are made a second time, since keeping them would take a tensor for each model.
     """
-    negative, voters = total < 0, torch.zeros_like(total)
+    negative = total < 0
+    voters = torch.zeros_like(total)
     total.mul_(0)  # what is not finite stays so
     for k, weight in weights.items():
-        for entries, sign, sums, votes in _in_parts(vector_of(k), negative, total, voters):
+        for entries, sign, sums, votes in _chunks(vector_of(k), negative, total, voters):
             sums += entries.mul_((entries < 0) == sign)
             votes.add_(entries.ne_(0), alpha=weight)
         del entries  # a view keeps its whole vector alive
@@ -151,19 +154,23 @@ def _keep_agreeing(
 
 
 def keep_largest(vector: Tensor, density: float, seed: Sequence[int]) -> None:
-    entries = vector.view(-1).numpy()
-    if not (dropped := len(entries) - int(density * len(entries))):
+    dropped = vector.numel() - int(density * vector.numel())
+    if not dropped:
         return
-    sizes = np.abs(entries)
+    sizes = np.abs(vector.view(-1).numpy())
     sizes.partition(dropped - 1)
-    if limit := sizes[dropped - 1]:
-        # Half-precision weights have many changes of one size; only some of those may stay.
-        level = int(np.count_nonzero(sizes[:dropped] == limit))
-        for (part,) in _in_parts(vector):
-            equal = np.flatnonzero((sizes := np.abs(entries := part.numpy())) == limit)[:level]
-            entries *= sizes >= limit
-            entries[equal] = 0
-            level -= len(equal)
+    limit = sizes[dropped - 1]
+    if not limit:
+        return
+    # Half-precision weights have many changes of one size; only some of those may stay.
+    ties_to_drop = int(np.count_nonzero(sizes[:dropped] == limit))
+    for (part,) in _chunks(vector):
+        entries = part.numpy()
+        sizes = np.abs(entries)
+        ties = np.flatnonzero(sizes == limit)[:ties_to_drop]
+        entries *= sizes >= limit
+        entries[ties] = 0
+        ties_to_drop -= len(ties)
 
 
 def keep_at_random(vector: Tensor, density: float, seed: Sequence[int]) -> None:

@@ -34,47 +34,50 @@ _LABELLERS = ("Classif", "Segmentation", "Detection")
 _QUANTISED = "it is quantised; merge the weights it was made from, and quantise the result"
 
 
-class Naming:
-    """How one architecture names its tensors, in files and once loaded."""
+class Architecture:
+    """One architecture without weights, and how it names its tensors in files and once loaded."""
 
     def __init__(self, config: Any) -> None:
         name = (config.architectures or [""])[0]
-        if not (named := getattr(transformers, name, None)) and name:
+        model_class = getattr(transformers, name, None)
+        if name and not model_class:
             raise ValueError(
                 f"transformers has no class {name}; if it has the form of one that it does have, "
                 "name that under `architectures` in config.json"
             )
+        model_class = model_class or transformers.MODEL_MAPPING[type(config)]
         with torch.device("meta"):
-            self.skeleton = (named or transformers.MODEL_MAPPING[type(config)])(deepcopy(config))
+            self.skeleton = model_class(deepcopy(config))
         self.state = self.skeleton.state_dict()
         self.ties = self.skeleton.get_expanded_tied_weights_keys(all_submodels=True)
         self.prefix = f"{self.skeleton.base_model_prefix}."
-        self.bare = self.skeleton.base_model is self.skeleton
+        self.is_headless = self.skeleton.base_model is self.skeleton
         transforms = get_model_conversion_mapping(self.skeleton)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if not isinstance(each, WeightRenaming)]
 
-    def loaded(self, key: str) -> tuple[str, bool]:
-        """A key's name in the loaded model, and whether loading fuses or reshapes its tensor."""
+    def loaded_name(self, key: str) -> tuple[str, bool]:
+        """Return a key's name in the loaded model, and whether loading fuses or reshapes it."""
         prefix = self.skeleton.base_model_prefix
         name, _ = rename_source_key(key, self._renamings, [], prefix, self.state)
         _, fused = rename_source_key(key, self._renamings, self._converters, prefix, self.state)
         return name, bool(fused)
 
 
-_NAMINGS: dict[str, Naming] = {}
+_ARCHITECTURES: dict[str, Architecture] = {}
 
 
-def naming_of(config: Any) -> Naming:
-    """Fine-tunes share a config, and even without weights a large model takes long to build."""
-    if (key := config.to_json_string()) not in _NAMINGS:
-        _NAMINGS[key] = Naming(config)
-    return _NAMINGS[key]
+def architecture_of(config: Any) -> Architecture:
+    """Return a config's architecture. It is cached, since a large model is slow to build."""
+    key = config.to_json_string()
+    if key not in _ARCHITECTURES:
+        _ARCHITECTURES[key] = Architecture(config)
+    return _ARCHITECTURES[key]
 
 
 @dataclass(frozen=True)
-class Stored:
-    """One tensor in a file."""
+class LazyTensor:
+    """A tensor that is read from its file on demand."""
 
     key: str  # in the file
     shape: tuple[int, ...]
@@ -86,16 +89,17 @@ class Stored:
 
     @property
     def is_on_disk(self) -> bool:
-        """Whether it is the file's as it stands, so that some rows can be read without the rest."""
-        return isinstance(self.read, _Place)
+        """Whether it is the file's tensor unchanged, so that some rows can be read alone."""
+        return isinstance(self.read, _FileReader)
 
     def blocks(self, numbers: int) -> list[slice]:
-        """Its rows, in runs of about that many numbers."""
-        count, step = self.shape[0], max(1, numbers // math.prod(self.shape[1:]))
+        """Split its rows into runs of about `numbers` entries."""
+        count = self.shape[0]
+        step = max(1, numbers // math.prod(self.shape[1:]))
         return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
     def read_rows(self, rows: slice) -> Tensor:
-        return self.read.rows(rows) if isinstance(self.read, _Place) else self.read()[rows]
+        return self.read.rows(rows) if isinstance(self.read, _FileReader) else self.read()[rows]
 
 
 @dataclass(frozen=True)
@@ -105,39 +109,41 @@ class Checkpoint:
     source: str  # as the recipe has it
     folders: tuple[Path, ...]  # an adapter's comes before its base's
     config: Any
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, LazyTensor]
 
     @property
     def name(self) -> str:
-        """Without the path, which is the machine's own."""
+        """The source without its path, which is particular to this machine."""
         return Path(self.source).name
 
     @cached_property
-    def naming(self) -> Naming:
-        return naming_of(self.config)
+    def architecture(self) -> Architecture:
+        return architecture_of(self.config)
 
     @property
     def skeleton(self) -> Any:
         """The model without weights. All that have its config share it."""
-        return self.naming.skeleton
+        return self.architecture.skeleton
 
     @property
     def labels(self) -> list[str]:
-        """Empty unless its head gives labels."""
+        """The labels that its head gives, if it has such a head."""
         if not any(word in type(self.skeleton).__name__ for word in _LABELLERS):
             return []
         return [str(self.config.id2label[i]) for i in range(self.config.num_labels)]
 
     def is_head(self, name: str) -> bool:
         parameter = self.tensors[name].parameter
-        if parameter is None or self.naming.bare:
+        if parameter is None or self.architecture.is_headless:
             return False
-        return not parameter.startswith(self.naming.prefix)
+        return not parameter.startswith(self.architecture.prefix)
 
     def axes(self, resize: Callable[[Any], None]) -> dict[str, int]:
-        """The tensors that a change to the config resizes, each with the axis."""
-        resize(config := deepcopy(self.config))
-        before, after = self.naming.state, naming_of(config).state
+        """Find the tensors that `resize` changes through the config, each with its axis."""
+        config = deepcopy(self.config)
+        resize(config)
+        before = self.architecture.state
+        after = architecture_of(config).state
         return {
             name: axis
             for name, stored in self.tensors.items()
@@ -153,7 +159,7 @@ class Checkpoint:
         return replace(self, config=config, tensors=tensors)
 
     def load(self, tensors: Mapping[str, Tensor] | None = None) -> Any:
-        """As a float32 model, with `tensors` in place of its own."""
+        """Load it as a float32 model, with `tensors` in place of its own."""
         given = tensors or {}
         state = {
             stored.key: given[name] if name in given else stored.read()
@@ -175,13 +181,16 @@ def open_checkpoint(source: str, folder: Path) -> Checkpoint:
         if getattr(config, HAS_ROUTERS, False):
             raise ValueError("it routes each input, so it has no one set of weights to merge")
         stored = [tensor for file in files for tensor in list_tensors(file)]
-        return Checkpoint(source, (folder,), config, named(stored, naming_of(config)))
+        return Checkpoint(
+            source, (folder,), config, by_loaded_name(stored, architecture_of(config))
+        )
 
 
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
-    if (index := folder / f"{WEIGHTS}.index.json").is_file():
+    index = folder / f"{WEIGHTS}.index.json"
+    if index.is_file():
         shards = json.loads(index.read_bytes())["weight_map"].values()
         return [folder / shard for shard in sorted(set(shards))]
     if folder.suffix == ".gguf" or any(folder.glob("*.gguf")):
@@ -191,20 +200,22 @@ def _weight_files(folder: Path) -> list[Path]:
     raise ValueError(f"it has no {WEIGHTS}; load it with transformers and call `save_pretrained`")
 
 
-def list_tensors(path: Path) -> list[Stored]:
+def list_tensors(path: Path) -> list[LazyTensor]:
     with safe_open(path, "pt", backend="pread") as file:
         slices = {key: file.get_slice(key) for key in file.offset_keys()}
         if any(part.get_dtype() not in DTYPES for part in slices.values()):
             raise ValueError(_QUANTISED)
         return [
-            Stored(key, tuple(part.get_shape()), DTYPES[part.get_dtype()], _Place(path, key))
+            LazyTensor(
+                key, tuple(part.get_shape()), DTYPES[part.get_dtype()], _FileReader(path, key)
+            )
             for key, part in slices.items()
         ]
 
 
 @dataclass(frozen=True)
-class _Place:
-    """Where a tensor is, to read all of it or some rows."""
+class _FileReader:
+    """Reads one tensor from a file, whole or by rows."""
 
     path: Path
     key: str
@@ -225,22 +236,22 @@ def _read(path: Path, key: str) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def named(stored: list[Stored], naming: Naming) -> dict[str, Stored]:
-    """By the names that they are matched by, in the model's order, tied ones under each name."""
-    state, tensors = naming.state, {}
+def by_loaded_name(stored: list[LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
+    """Key tensors by their loaded names, in the model's order. A tied one has each name."""
+    state, tensors = architecture.state, {}
     for tensor in stored:
-        name, fused = naming.loaded(tensor.key)
+        name, fused = architecture.loaded_name(tensor.key)
         parameter = name if name in state and not fused else None
-        if parameter and state[name].is_floating_point() > tensor.dtype.is_floating_point:
+        if parameter and state[name].is_floating_point() and not tensor.dtype.is_floating_point:
             raise SetupError(f"{tensor.key} holds integers, so {_QUANTISED}")
         tensors[name] = replace(tensor, parameter=parameter, used=bool(parameter or fused))
-    _tie(tensors, naming.ties)
-    prefix = naming.prefix if naming.bare else ""
+    _tie(tensors, architecture.ties)
+    prefix = architecture.prefix if architecture.is_headless else ""
     return {prefix + name: tensors[name] for name in state | tensors if name in tensors}
 
 
-def _tie(tensors: dict[str, Stored], ties: Mapping[str, str]) -> None:
-    """As in transformers, a tensor that was saved apart is tied only if it is a true copy."""
+def _tie(tensors: dict[str, LazyTensor], ties: Mapping[str, str]) -> None:
+    """Mark tied tensors. As in transformers, one saved apart is tied only if it is a copy."""
     for copy, original in ties.items():
         if original not in tensors and copy in tensors:
             tensors[original] = replace(tensors.pop(copy), key=original, parameter=original)

@@ -20,20 +20,23 @@ from experts.core.errors import SetupError
 from experts.local.merge_files import MARKER, MASKS, OWN, Marker, SharedFiles, shared_files
 from experts.merging.checkpoint import Checkpoint
 from experts.merging.recipe import Job, Method
-from experts.merging.sources import Lineup, require_own_heads, require_same_tokens
+from experts.merging.sources import SourceModels, require_own_heads, require_same_tokens
 from experts.merging.writing import write_tensors
 
 log = logging.getLogger(__name__)
 
 
 class Election:
-    """As in the authors' code, a scale sums over tensors' means: a bias counts like a matrix."""
+    """Elects the unified task vector a tensor at a time, and sums up each model's scale.
+
+    As in the authors' code, a scale sums over tensors' means, so a bias counts like a matrix.
+    """
 
     def __init__(self, count: int) -> None:
         self._wanted, self._kept = [0.0] * count, [0.0] * count
 
     def elect(self, deltas: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The unified tensor, and a packed mask for each fine-tune's change to the base."""
+        """Return the unified tensor, and a packed mask for each task vector."""
         positive = sum(deltas, torch.zeros(())) > 0
         masks = [torch.where(positive, delta > 0, delta < 0) for delta in deltas]
         largest = torch.zeros_like(deltas[0])
@@ -51,31 +54,33 @@ class Election:
 
 
 def pack_bits(mask: Tensor) -> Tensor:
-    """Along the last axis, so that a row can be unpacked by itself."""
+    """Pack along the last axis, so that a row can be unpacked by itself."""
     return torch.from_numpy(np.packbits(mask.numpy(), axis=-1))
 
 
 def pack(job: Job) -> None:
-    lineup = job.lineup
-    names = _expert_names(lineup.models)
-    require_own_heads(lineup, "emr")
-    require_same_tokens(lineup, "emr")
+    sources = job.sources
+    names = _expert_names(sources.models)
+    require_own_heads(sources, "emr")
+    require_same_tokens(sources, "emr")
     if len(names) <= 2:
         log.warning(
             "A pack is the size of two models and a bit, so it saves memory only from three"
         )
-    shared = [name for name in lineup.names if _is_shared(lineup, name)]
+    shared = [name for name in sources.names if _is_shared(sources, name)]
     election = Election(len(names))
     with TemporaryFile(dir=job.folder) as file:
-        masks, unnamed = _Masks(file), shared_files(job.folder, "0")
-        _write_shared(lineup, shared, election, masks, unnamed)
+        masks = _Masks(file)
+        unnamed = shared_files(job.folder, "0")
+        _write_shared(sources, shared, election, masks, unnamed)
         checksum = _checksum(unnamed)
         for old, new in zip(unnamed, shared_files(job.folder, checksum), strict=True):
             old.rename(new)
         for k, (name, scale) in enumerate(zip(names, election.scales, strict=True)):
-            (folder := job.folder / name).mkdir()
+            folder = job.folder / name
+            folder.mkdir()
             masks.write(k, folder / MASKS)
-            _write_own(lineup, lineup.models[k], set(shared), folder)
+            _write_own(sources, sources.models[k], set(shared), folder)
             marker = Marker(checksum=checksum, scale=scale)
             (folder / MARKER).write_text(marker.model_dump_json(indent=2) + "\n")
     job.note["experts"] = names
@@ -87,7 +92,8 @@ METHOD = Method(pack, base="required")
 def _expert_names(models: Sequence[Checkpoint]) -> list[str]:
     names = [m.folders[0].resolve().name if m.name in ("", "..") else m.name for m in models]
     for k, name in enumerate(names):
-        if (first := names.index(name)) != k:
+        first = names.index(name)
+        if first != k:
             raise SetupError(
                 f"{models[first].source} and {models[k].source} would both become the expert "
                 f"{name}; rename one of the folders, or link to it under another name"
@@ -95,18 +101,18 @@ def _expert_names(models: Sequence[Checkpoint]) -> list[str]:
     return names
 
 
-def _is_shared(lineup: Lineup, name: str) -> bool:
-    """Not a head, nor what the base lacks, nor BatchNorm's statistics, nor a lone number."""
-    everyone = [model.tensors.get(name) for model in lineup.models]
+def _is_shared(sources: SourceModels, name: str) -> bool:
+    """Whether the experts share a tensor. Heads, scalars and what the base lacks stay apart."""
+    everyone = [model.tensors.get(name) for model in sources.models]
     return (
-        lineup.has_base(name)
-        and name not in lineup.heads
+        sources.has_base(name)
+        and name not in sources.heads
         and all(it and it.used and not it.tied and it.shape and all(it.shape) for it in everyone)
     )
 
 
 class _Masks:
-    """Parked on disk, since every expert's come at once and files are written one at a time."""
+    """Keeps the masks on disk: every expert's come at once, but files are written in turn."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -128,36 +134,40 @@ class _Masks:
 
 
 def _write_shared(
-    lineup: Lineup, names: Sequence[str], election: Election, masks: _Masks, files: SharedFiles
+    sources: SourceModels,
+    names: Sequence[str],
+    election: Election,
+    masks: _Masks,
+    files: SharedFiles,
 ) -> None:
-    assert lineup.base is not None
-    stored = lineup.base.tensors
+    assert sources.base is not None
+    stored = sources.base.tensors
 
     def unified(name: str) -> Tensor:
         base = stored[name].read()
-        tensor, bits = election.elect([each.sub_(base) for each in lineup.tensors(name)])
+        tensor, bits = election.elect([each.sub_(base) for each in sources.tensors(name)])
         masks.add(name, bits)
         return tensor
 
-    layout = {name: (stored[name].shape, lineup.dtype(name)) for name in names}
+    layout = {name: (stored[name].shape, sources.dtype(name)) for name in names}
     write_tensors(files.base, layout, lambda name: stored[name].read())
     write_tensors(files.unified, layout, unified)
 
 
-def _write_own(lineup: Lineup, model: Checkpoint, shared: set[str], folder: Path) -> None:
+def _write_own(sources: SourceModels, model: Checkpoint, shared: set[str], folder: Path) -> None:
     own = {
         stored.key: stored
         for name, stored in model.tensors.items()
         if name not in shared and stored.used and not stored.tied
     }
     layout = {
-        key: (it.shape, lineup.out_dtype or it.dtype if it.dtype.is_floating_point else it.dtype)
+        key: (it.shape, sources.out_dtype or it.dtype if it.dtype.is_floating_point else it.dtype)
         for key, it in own.items()
     }
     write_tensors(folder / OWN, layout, lambda key: own[key].read())
     model.config.save_pretrained(folder)
-    donors = [model, *([lineup.base] if lineup.base else []), *lineup.models]
-    replace(lineup.companions, donors=donors).save(folder)
+    donors = [each for each in (model, sources.base, *sources.models) if each]
+    replace(sources.auxiliary, donors=donors).save(folder)
 
 
 def _checksum(files: SharedFiles) -> str:

@@ -14,7 +14,7 @@ _LAYER = re.compile(r"(?P<stack>.*?(?:^|\.))(?P<index>\d+)(?=\.)")
 
 
 def stacks(model: Checkpoint) -> dict[str, dict[str, int]]:
-    """For each numbered list of layers, the layer of each tensor in it."""
+    """Map each numbered list of layers to its tensors, each with its layer's index."""
     found: dict[str, dict[str, int]] = defaultdict(dict)
     for name, stored in model.tensors.items():
         if stored.used and not model.is_head(name) and (match := _LAYER.match(name)):
@@ -23,13 +23,12 @@ def stacks(model: Checkpoint) -> dict[str, dict[str, int]]:
 
 
 def depths(model: Checkpoint) -> dict[str, float]:
-    """For the tensors in layers: from 0 in the first layer to 1 in the last."""
-    return {
-        name: index / last if last else 1.0
-        for layers in stacks(model).values()
-        for last in [max(layers.values())]
-        for name, index in layers.items()
-    }
+    """Give each tensor in a layer its depth, from 0 in the first layer to 1 in the last."""
+    found: dict[str, float] = {}
+    for layers in stacks(model).values():
+        last = max(layers.values())
+        found |= {name: index / last if last else 1.0 for name, index in layers.items()}
+    return found
 
 
 def before_layers(model: Checkpoint) -> list[str]:
@@ -42,7 +41,7 @@ def layer_of(name: str) -> int:
 
 
 def require_same_form(first: Checkpoint, other: Checkpoint) -> None:
-    """In what the shapes of tensors do not show."""
+    """Refuse models that differ in ways that their tensors' shapes don't show."""
     for key in ("model_type", "num_attention_heads"):
         ours, theirs = getattr(first.config, key, ()), getattr(other.config, key, ())
         if ours != theirs:
@@ -53,21 +52,25 @@ def require_same_form(first: Checkpoint, other: Checkpoint) -> None:
 
 
 def restack(pieces: Sequence[tuple[Checkpoint, range]]) -> Checkpoint:
-    """What precedes the layers comes from the first piece, and what follows from the last."""
+    """Stack layers of several models into one model.
+
+    What precedes the layers comes from the first piece, and what follows from the last.
+    """
     layers = [(model, i, names) for model, span in pieces for i, names in _layers(model, span)]
-    (first, _), (last, _) = pieces[0], pieces[-1]
+    first, last = pieces[0][0], pieces[-1][0]
     tensors = {name: first.tensors[name] for name in before_layers(first)}
     for new, (model, _, names) in enumerate(layers):
         for name in names:
             stored = model.tensors[name]
-            parameter = stored.parameter and _moved(stored.parameter, new)
-            moved = replace(stored, key=_moved(stored.key, new), parameter=parameter)
-            tensors[_moved(name, new)] = moved
+            parameter = stored.parameter and _renumbered(stored.parameter, new)
+            moved = replace(stored, key=_renumbered(stored.key, new), parameter=parameter)
+            tensors[_renumbered(name, new)] = moved
     earlier = {*before_layers(last), *depths(last)}
     tensors |= {name: s for name, s in last.tensors.items() if s.used and name not in earlier}
 
     config = deepcopy((last if last.labels else first).config)
-    text, count = config.get_text_config(), config.get_text_config().num_hidden_layers
+    text = config.get_text_config()
+    count = text.num_hidden_layers
     for key, value in list(vars(text).items()):  # such as `layer_types`
         if isinstance(value, list) and len(value) == count and key.endswith(("_types", "_layers")):
             setattr(text, key, [getattr(m.config.get_text_config(), key)[i] for m, i, _ in layers])
@@ -89,7 +92,8 @@ def _layers(model: Checkpoint, span: range) -> list[tuple[int, list[str]]]:
             f"{', '.join(stack + 'N' for stack in found) or 'none'}; list it under `models`"
         )
     (layers,) = found.values()
-    if span.stop > (count := max(layers.values()) + 1):
+    count = max(layers.values()) + 1
+    if span.stop > count:
         raise SetupError(
             f"the `layer_range` [{span.start}, {span.stop}] goes past the {count} layers "
             f"of {model.source}"
@@ -97,13 +101,13 @@ def _layers(model: Checkpoint, span: range) -> list[tuple[int, list[str]]]:
     return [(i, [name for name, index in layers.items() if index == i]) for i in span]
 
 
-def _moved(name: str, layer: int) -> str:
+def _renumbered(name: str, layer: int) -> str:
     return _LAYER.sub(rf"\g<stack>{layer}", name, count=1)
 
 
 def _require_fit(model: Checkpoint) -> None:
-    """Pieces may differ in width, and in some models a layer's form depends on its place."""
-    wanted = {name: tuple(tensor.shape) for name, tensor in model.naming.state.items()}
+    """Check the new stack's shapes: pieces may differ in width, and layers by position."""
+    wanted = {name: tuple(tensor.shape) for name, tensor in model.architecture.state.items()}
     given = {s.parameter: s.shape for s in model.tensors.values() if s.parameter}
     fused = any(stored.used and not stored.parameter for stored in model.tensors.values())
     for name in given if fused else given | wanted:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from experts.merging import arithmetic, emr, upcycling
-from experts.merging.arithmetic import Thinning, keep_at_random, keep_largest
+from experts.merging.arithmetic import Sparsifier, keep_at_random, keep_largest
 from experts.merging.learned import methods as learned
 from experts.merging.learned import tuning
 from experts.merging.learned.auto import auto
@@ -34,18 +34,20 @@ def _learned(run: Callable[[Job], Rule], **parameters: Parameter) -> Method:
     return Method(run, _sampling(256) | parameters, examples="inputs")
 
 
-def _task_vectors(thin: Thinning | None = None, elect: bool = False) -> Method:
+def _task_vectors(sparsify: Sparsifier | None = None, elect: bool = False) -> Method:
     """With mergekit's defaults: only TIES normalises, and only DARE rescales."""
     parameters = {
         "weight": _WEIGHT,
         "lambda": Parameter(1.0, per_tensor=True),
-        "normalize": Parameter(thin is keep_largest),
+        "normalize": Parameter(sparsify is keep_largest),
     }
-    if thin:
+    if sparsify:
         parameters["density"] = Parameter(1.0, least=0, most=1, per_model=True, per_tensor=True)
-        parameters["rescale"] = Parameter(thin is keep_at_random)
+        parameters["rescale"] = Parameter(sparsify is keep_at_random)
         parameters["int8_mask"] = Parameter(True)  # a mask takes a byte an entry either way
-    return Method(partial(arithmetic.task_vectors, thin=thin, elect=elect), parameters, "required")
+    return Method(
+        partial(arithmetic.task_vectors, sparsify=sparsify, elect=elect), parameters, "required"
+    )
 
 
 METHODS = {

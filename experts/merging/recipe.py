@@ -10,7 +10,7 @@ import numpy as np
 
 from experts.core.types import Input
 from experts.merging.layers import before_layers, layer_of
-from experts.merging.sources import Lineup, Rule
+from experts.merging.sources import Rule, SourceModels
 
 
 class Example(NamedTuple):
@@ -22,7 +22,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Parameter:
-    """What a method takes under one key of `parameters`. It has the type of its default."""
+    """One key of a method's `parameters`. Its values have the type of its default."""
 
     default: bool | int | float | str
     least: float = -math.inf
@@ -88,7 +88,7 @@ class Job:
     """One run of a method, with its models, examples and parameter values."""
 
     method: Method
-    lineup: Lineup
+    sources: SourceModels
     pieces: Sequence[Sequence[Piece]]  # of each model
     folder: Path  # a draft, which becomes the result if the method does not raise
     examples: Sequence[Sequence[Example]] = ()  # for each model: its own, or else the shared ones
@@ -96,36 +96,38 @@ class Job:
     note: dict[str, Any] = field(default_factory=dict)  # findings for the folder's merge.json
 
     def value(self, key: str, name: str = "", model: int = 0) -> Any:
-        """A parameter's value; `name` and `model` matter if it is per tensor or per model."""
+        """Look up a parameter. `name` and `model` matter if it is per tensor or per model."""
         piece, depth = self._place(name, self.pieces[model])
         for clause in piece.parameters.get(key, ()):
-            if clause.filter in name and (values := clause.values):
+            values = clause.values
+            if clause.filter in name and values:
                 if len(values) == 1:
                     return values[0]
                 return float(np.interp(depth, np.linspace(0, 1, len(values)), values))
         return self.method.parameters[key].default
 
     def values(self, key: str, name: str = "") -> list[Any]:
-        """For each model."""
+        """Look up a parameter for each model."""
         return [self.value(key, name, model) for model in range(len(self.pieces))]
 
-    def instead(self, method: Method, values: Mapping[str, Any]) -> Self:
-        """The same models and examples for another method, with its defaults but for `values`."""
+    def with_method(self, method: Method, values: Mapping[str, Any]) -> Self:
+        """Make the same job for another method, with its defaults except for `values`."""
         given = {key: [Clause([value])] for key, value in values.items()}
         pieces = [[replace(piece, parameters=given) for piece in own] for own in self.pieces]
         return replace(self, method=method, pieces=pieces, note={})
 
     def _place(self, name: str, pieces: Sequence[Piece]) -> tuple[Piece, float]:
-        """The piece that a tensor is in, and how deep.
+        """Find the piece that a tensor is in, and its depth there.
 
         As in mergekit, a gradient runs anew through each slice, and is at its start outside them.
         """
-        if name not in self.lineup.depths:
-            early = len(pieces) == 1 or not name or name in before_layers(self.lineup.lead)
+        if name not in self.sources.depths:
+            early = len(pieces) == 1 or not name or name in before_layers(self.sources.first)
             return pieces[0 if early else -1], 0.0
         layer = layer_of(name)
         for piece in pieces:
-            if layer < (count := len(piece.layers or ())):
+            count = len(piece.layers or ())
+            if layer < count:
                 return piece, layer / (count - 1) if count > 1 else 1.0
             layer -= count
-        return pieces[0], self.lineup.depths[name]
+        return pieces[0], self.sources.depths[name]

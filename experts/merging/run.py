@@ -18,16 +18,16 @@ from experts.merging.checkpoint import Checkpoint, open_checkpoint
 from experts.merging.layers import restack
 from experts.merging.methods import METHODS
 from experts.merging.recipe import Example, Job, Piece, Recipe
-from experts.merging.sources import Lineup, in_order_of, warn_of_unnamed_labels, with_head_of
+from experts.merging.sources import SourceModels, in_order_of, warn_of_unnamed_labels, with_head_of
 from experts.merging.vocabulary import (
     GENERATION,
     PROCESSOR,
     TOKENIZER,
-    Companions,
+    AuxiliaryFiles,
     commonest_chat_template,
     tokenizer_of,
 )
-from experts.merging.writing import drafting, files_in, require_free, write_model
+from experts.merging.writing import atomic_folder, files_in, require_replaceable, write_model
 
 log = logging.getLogger(__name__)
 
@@ -37,45 +37,49 @@ _DOWNLOADED = ["config.json", "model*.safetensors*", "adapter_*.json", "adapter_
 
 def merge(
     recipe: Recipe,
-    lineup: Lineup,
+    sources: SourceModels,
     folder: Path,
     examples: Sequence[Sequence[Example]] = (),
     shared_examples: Sequence[Example] = (),
 ) -> None:
-    started, method = time.perf_counter(), METHODS[recipe.method]
-    require_free(folder, (path for model in lineup.companions.donors for path in model.folders))
+    started = time.perf_counter()
+    method = METHODS[recipe.method]
+    require_replaceable(
+        folder, (path for model in sources.auxiliary.donors for path in model.folders)
+    )
     if method.same_shapes:
-        lineup.require_same_shapes()
-    _warn_of_idle_filters(recipe, lineup)
-    with drafting(folder) as draft:
-        job = Job(method, lineup, recipe.models, draft, examples, shared_examples)
+        sources.require_same_shapes()
+    _warn_of_unused_filters(recipe, sources)
+    with atomic_folder(folder) as draft:
+        job = Job(method, sources, recipe.models, draft, examples, shared_examples)
         if rule := method.run(job):
-            write_model(lineup, rule, draft)
+            write_model(sources, rule, draft)
         note = {
-            "models": [model.name for model in lineup.models],
-            "base_model": lineup.base and lineup.base.name,
+            "models": [model.name for model in sources.models],
+            "base_model": sources.base and sources.base.name,
             **job.note,
             "files": files_in(draft),
         }
         write_note(draft, recipe.method, time.perf_counter() - started, **note)
 
 
-def _warn_of_idle_filters(recipe: Recipe, lineup: Lineup) -> None:
-    """A recipe written for another architecture would otherwise merge with its fallbacks."""
+def _warn_of_unused_filters(recipe: Recipe, sources: SourceModels) -> None:
+    """Warn of filters that match nothing, as in a recipe for another architecture."""
     given = (piece.parameters.values() for pieces in recipe.models for piece in pieces)
     for text in sorted({c.filter for settings in given for clauses in settings for c in clauses}):
-        if not any(text in name for name in lineup.names):
+        if not any(text in name for name in sources.names):
             log.warning("The filter %r is in no tensor's name, so it has no effect", text)
 
 
-def open_lineup(recipe: Recipe) -> Lineup:
+def open_sources(recipe: Recipe) -> SourceModels:
+    """Open each of the recipe's models, and match their labels, tokens and layers."""
     base = recipe.base[0].model if recipe.base else None
-    sources = dict.fromkeys(p.model for pieces in [*recipe.models, recipe.base] for p in pieces)
-    opened = {source: _open(source, recipe.folder, base) for source in sources}
-    lead = max(opened.values(), key=lambda model: bool(model.labels))  # the first classifier
+    names = dict.fromkeys(p.model for pieces in [*recipe.models, recipe.base] for p in pieces)
+    opened = {source: _open(source, recipe.folder, base) for source in names}
+    first = max(opened.values(), key=lambda model: bool(model.labels))  # the first classifier
     warn_of_unnamed_labels(list(opened.values()))
-    opened = {source: in_order_of(lead, model) for source, model in opened.items()}
-    opened, companions = _with_one_tokenizer(opened, base, recipe)
+    opened = {source: in_order_of(first, model) for source, model in opened.items()}
+    opened, auxiliary = _with_one_tokenizer(opened, base, recipe)
 
     def assembled(pieces: Sequence[Piece]) -> Checkpoint:
         slices = [(opened[piece.model], piece.layers) for piece in pieces if piece.layers]
@@ -84,25 +88,25 @@ def open_lineup(recipe: Recipe) -> Lineup:
     models = list(map(assembled, recipe.models))
     if classifiers := [model for model in models if model.labels]:
         models = [model if model.labels else with_head_of(classifiers, model) for model in models]
-    return Lineup.of(
+    return SourceModels.of(
         models,
         assembled(recipe.base) if recipe.base else None,
-        companions,
+        auxiliary,
         getattr(torch, recipe.dtype) if recipe.dtype else None,
     )
 
 
 def _open(source: str, root: Path, base: str | None) -> Checkpoint:
-    """An adapter goes on the model before its `+`, else the recipe's base, else its own."""
-    beneath, _, name = ("", "", source) if (root / source).exists() else source.rpartition("+")
+    """Open a model. An adapter goes on the model before its `+`, else `base`, else its own."""
+    base_source, _, name = ("", "", source) if (root / source).exists() else source.rpartition("+")
     folder = _locate(name, root)
-    if not beneath and not (folder / adapters.SETTINGS).is_file():
+    if not base_source and not (folder / adapters.SETTINGS).is_file():
         return open_checkpoint(source, folder)
     own = adapters.read_settings(source, folder).get("base_model_name_or_path")
-    beneath = beneath or (base if base != source else None) or own or ""
-    if not beneath or beneath == source:
+    base_source = base_source or (base if base != source else None) or own or ""
+    if not base_source or base_source == source:
         raise SetupError(f"the adapter {source} does not name its base; write BASE+{source}")
-    return adapters.adapted(_open(beneath, root, None), source, folder)
+    return adapters.adapted(_open(base_source, root, None), source, folder)
 
 
 def _locate(source: str, root: Path) -> Path:
@@ -119,11 +123,11 @@ def _locate(source: str, root: Path) -> Path:
 
 def _with_one_tokenizer(
     models: dict[str, Checkpoint], base: str | None, recipe: Recipe
-) -> tuple[dict[str, Checkpoint], Companions]:
+) -> tuple[dict[str, Checkpoint], AuxiliaryFiles]:
     union = recipe.tokenizer == "union"
     donors = list(models.values()) if union else [models[recipe.tokenizer]]
     changed = None
-    if recipe.pad_to_multiple_of > 1 or not vocabulary.plainly_same(list(models.values())):
+    if recipe.pad_to_multiple_of > 1 or not vocabulary.same_vocabulary_files(list(models.values())):
         donor = next((model for model in donors if tokenizer_of([model])), None)
         if donor:
             tokenizer = tokenizer_of([donor])
@@ -136,9 +140,8 @@ def _with_one_tokenizer(
         elif not union or recipe.pad_to_multiple_of > 1:
             raise SetupError(f"{donors[0].source} has no tokenizer to match the models' rows by")
     if template := recipe.chat_template:
-        changed = changed or Companions(donors).tokenizer()
-        everyone = list(models.values())
-        changed.chat_template = (
-            commonest_chat_template(everyone) if template == "auto" else template
-        )
-    return models, Companions([*donors, *models.values()], changed)
+        changed = changed or AuxiliaryFiles(donors).tokenizer()
+        if template == "auto":
+            template = commonest_chat_template(list(models.values()))
+        changed.chat_template = template
+    return models, AuxiliaryFiles([*donors, *models.values()], changed)

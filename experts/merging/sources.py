@@ -19,9 +19,9 @@ from torch import Tensor
 
 from experts.core.errors import SetupError
 from experts.core.parsing.labels import Labels
-from experts.merging.checkpoint import Checkpoint, Stored
+from experts.merging.checkpoint import Checkpoint, LazyTensor
 from experts.merging.layers import depths, require_same_form
-from experts.merging.vocabulary import Companions, plainly_same, tokenizer_of
+from experts.merging.vocabulary import AuxiliaryFiles, same_vocabulary_files, tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,12 @@ _STATISTIC = re.compile(r"\.running_(mean|var)$")
 
 
 @dataclass(frozen=True)
-class Lineup:
+class SourceModels:
     """The models to merge, with their tensors under the same names."""
 
-    models: Sequence[Checkpoint]  # their `tensors` are under the lead's names
+    models: Sequence[Checkpoint]  # their `tensors` are under the first one's names
     base: Checkpoint | None
-    companions: Companions
+    auxiliary: AuxiliaryFiles
     out_dtype: torch.dtype | None = None
 
     @classmethod
@@ -46,38 +46,39 @@ class Lineup:
         cls,
         models: Sequence[Checkpoint],
         base: Checkpoint | None,
-        companions: Companions,
+        auxiliary: AuxiliaryFiles,
         out_dtype: torch.dtype | None,
     ) -> Self:
-        models = [_untied(models[0], [*models, *([base] if base else [])]), *models[1:]]
+        everyone = [*models, base] if base else models
+        models = [_untied(models[0], everyone), *models[1:]]
         keys = {name: stored.key for name, stored in models[0].tensors.items()}
 
         def renamed(model: Checkpoint) -> Checkpoint:
             return replace(model, tensors={keys.get(n, n): s for n, s in model.tensors.items()})
 
-        return cls(list(map(renamed, models)), base and renamed(base), companions, out_dtype)
+        return cls(list(map(renamed, models)), base and renamed(base), auxiliary, out_dtype)
 
     @property
-    def lead(self) -> Checkpoint:
+    def first(self) -> Checkpoint:
         return self.models[0]
 
     @cached_property
     def written(self) -> list[str]:
-        """All that the result holds. What no model uses is kept only if all have it."""
+        """The names of all tensors in the result. An unused one is kept only if all have it."""
         return [
             name
-            for name, stored in self.lead.tensors.items()
+            for name, stored in self.first.tensors.items()
             if not stored.tied and (stored.used or all(name in m.tensors for m in self.models))
         ]
 
     @cached_property
     def names(self) -> list[str]:
-        """What a rule decides: all but the integer and boolean buffers."""
-        return [name for name in self.written if self.lead.tensors[name].dtype.is_floating_point]
+        """The names that a rule merges: all but the integer and boolean buffers."""
+        return [name for name in self.written if self.first.tensors[name].dtype.is_floating_point]
 
     @cached_property
     def heads(self) -> set[str]:
-        return set(filter(self.lead.is_head, self.written))
+        return set(filter(self.first.is_head, self.written))
 
     @cached_property
     def statistics(self) -> set[str]:
@@ -85,16 +86,16 @@ class Lineup:
 
     @cached_property
     def parameter_names(self) -> dict[str, str]:
-        """From a name in a loaded model's `state_dict` to the tensor's name here."""
-        return {p: name for name in self.names if (p := self.lead.tensors[name].parameter)}
+        """Map each name in a loaded model's `state_dict` to the tensor's name here."""
+        return {p: name for name in self.names if (p := self.first.tensors[name].parameter)}
 
     @cached_property
     def depths(self) -> dict[str, float]:
-        return depths(self.lead)
+        return depths(self.first)
 
     def dtype(self, name: str) -> torch.dtype:
-        """As it is written. Neither of float16 and bfloat16 holds the other; float32 holds both."""
-        own = self.lead.tensors[name].dtype
+        """Return the dtype to write. A mix of float16 and bfloat16 needs float32."""
+        own = self.first.tensors[name].dtype
         if not own.is_floating_point:
             return own
         dtypes = (model.tensors[name].dtype for model in self.models if name in model.tensors)
@@ -106,80 +107,84 @@ class Lineup:
     def has_base(self, name: str) -> bool:
         if self.base is None or name not in self.base.tensors or name in self.statistics:
             return False
-        return name not in self.heads or self.base.labels == self.lead.labels
+        return name not in self.heads or self.base.labels == self.first.labels
 
     def base_tensor(self, name: str) -> Tensor | None:
         return self.base.tensors[name].read() if self.base and self.has_base(name) else None
 
     def merged(self, rule: Rule, name: str) -> Tensor:
         base = self.base_tensor(name)
-        if self.lead.tensors[name].dtype.is_floating_point:
+        if self.first.tensors[name].dtype.is_floating_point:
             return rule(name, base, self.tensors(name))
-        return self.lead.tensors[name].read() if base is None else base
+        return self.first.tensors[name].read() if base is None else base
 
     def load(self, merge: Rule | Mapping[str, Tensor]) -> Any:
-        """A merge as a float32 model. Model k by itself is `models[k].load()`."""
+        """Load a merge as a float32 model."""
         if callable(merge):
             merge = {name: self.merged(merge, name) for name in self.written}
-        return self.lead.load(merge)
+        return self.first.load(merge)
 
     def require_one_head(self) -> None:
-        """For a method to fail before its work, and not when it comes to read the heads."""
+        """Refuse differing labels before a method's work, and not when it reads the heads."""
         for model in self.models:
-            require_same_labels(self.lead, model)
+            require_same_labels(self.first, model)
 
     def require_same_shapes(self) -> None:
-        for model in [*self.models[1:], *([self.base] if self.base else [])]:
+        for model in filter(None, [*self.models[1:], self.base]):
             self._compare(model)
 
     def _compare(self, model: Checkpoint) -> None:
-        lead, is_base = self.lead, model is self.base
+        first = self.first
+        is_base = model is self.base
         fix = "only fine-tunes of one base can be merged this way"
         for name in dict.fromkeys([*self.written, *model.tensors]):
-            has, other = (lead, model) if name in lead.tensors else (model, lead)
-            if has.is_head(name) and model.labels != lead.labels:
+            has, other = (first, model) if name in first.tensors else (model, first)
+            if has.is_head(name) and model.labels != first.labels:
                 continue
             if name not in other.tensors:
-                if has.tensors[name].used and not (is_base and comes_with_tuning(has, name)):
+                if has.tensors[name].used and not (is_base and is_added_by_fine_tuning(has, name)):
                     raise SetupError(f"{has.source} has {name}, and {other.source} has not; {fix}")
-            elif (ours := has.tensors[name].shape) != (theirs := other.tensors[name].shape):
+                continue
+            ours, theirs = has.tensors[name].shape, other.tensors[name].shape
+            if ours != theirs:
                 raise SetupError(
                     f"{name} has the shape {list(ours)} in {has.source}, "
                     f"and {list(theirs)} in {other.source}; {fix}"
                 )
-        require_same_form(lead, model)
+        require_same_form(first, model)
 
 
 @dataclass(frozen=True)
 class _Tensors(Sequence[Tensor]):
     """Reads a tensor when it is indexed, so that a loop holds one however many models there are."""
 
-    lineup: Lineup
+    sources: SourceModels
     name: str
 
     def __len__(self) -> int:
-        return len(self.lineup.models)
+        return len(self.sources.models)
 
     def __getitem__(self, k: Any) -> Any:
         if isinstance(k, slice):
             return [self[i] for i in range(len(self))[k]]
-        model = self.lineup.models[k]
-        if self.name in self.lineup.heads:
-            require_same_labels(self.lineup.lead, model)
+        model = self.sources.models[k]
+        if self.name in self.sources.heads:
+            require_same_labels(self.sources.first, model)
         return model.tensors[self.name].read()
 
 
-def _untied(lead: Checkpoint, everyone: Sequence[Checkpoint]) -> Checkpoint:
-    """The lead with its ties undone, if any model has tensors of its own in their place."""
-    copies = [name for name, stored in lead.tensors.items() if stored.tied]
+def _untied(first: Checkpoint, everyone: Sequence[Checkpoint]) -> Checkpoint:
+    """Untie the first model's tensors if any model has separate ones in their place."""
+    copies = [name for name, stored in first.tensors.items() if stored.tied]
     if all(m.tensors[name].tied for m in everyone for name in copies if name in m.tensors):
-        return lead
-    return lead.untied()
+        return first
+    return first.untied()
 
 
-def in_order_of(lead: Checkpoint, model: Checkpoint) -> Checkpoint:
-    """The model with its head's rows in the lead's order, if the two have the same labels."""
-    ours, theirs = lead.labels, list(map(Labels(lead.labels).find, model.labels))
+def in_order_of(first: Checkpoint, model: Checkpoint) -> Checkpoint:
+    """Put the rows of a model's head in the first model's order, if the labels are the same."""
+    ours = first.labels
+    theirs = list(map(Labels(first.labels).find, model.labels))
     if model.labels == ours or len(theirs) != len(ours) or set(theirs) != set(ours):
         return model
     order = torch.tensor([theirs.index(label) for label in ours])
@@ -189,35 +194,35 @@ def in_order_of(lead: Checkpoint, model: Checkpoint) -> Checkpoint:
         for name, axis in axes.items()
     }
     config = deepcopy(model.config)
-    config.id2label, config.label2id = lead.config.id2label, lead.config.label2id
+    config.id2label, config.label2id = first.config.id2label, first.config.label2id
     return replace(model, config=config, tensors={**model.tensors, **reordered})
 
 
-def _take(stored: Stored, axis: int, order: Tensor) -> Tensor:
+def _take(stored: LazyTensor, axis: int, order: Tensor) -> Tensor:
     return stored.read().index_select(axis, order)
 
 
 def with_head_of(classifiers: Sequence[Checkpoint], encoder: Checkpoint) -> Checkpoint:
-    """An encoder as a classifier whose head is the mean of theirs, and so pulls it nowhere."""
-    lead = classifiers[0]
+    """Give an encoder the mean of the classifiers' heads, which doesn't move the merged head."""
+    first = classifiers[0]
 
     def mean(name: str) -> Tensor:
-        total = torch.zeros(lead.tensors[name].shape)
+        total = torch.zeros(first.tensors[name].shape)
         for model in classifiers:
-            require_same_labels(lead, model)
+            require_same_labels(first, model)
             total += model.tensors[name].read()
         return total / len(classifiers)
 
     tensors = {name: s for name, s in encoder.tensors.items() if not encoder.is_head(name)}
-    for name, stored in lead.tensors.items():
+    for name, stored in first.tensors.items():
         if own := tensors.get(name):
             tensors[name] = replace(stored, shape=own.shape, dtype=own.dtype, read=own.read)
-        elif comes_with_tuning(lead, name):
+        elif is_added_by_fine_tuning(first, name):
             tensors[name] = replace(stored, read=partial(mean, name))
-    return replace(encoder, config=lead.config, tensors=tensors)
+    return replace(encoder, config=first.config, tensors=tensors)
 
 
-def comes_with_tuning(model: Checkpoint, name: str) -> bool:
+def is_added_by_fine_tuning(model: Checkpoint, name: str) -> bool:
     return model.is_head(name) or "pooler." in name
 
 
@@ -229,10 +234,10 @@ def warn_of_unnamed_labels(models: Sequence[Checkpoint]) -> None:
         )
 
 
-def require_same_labels(lead: Checkpoint, model: Checkpoint) -> None:
-    if model.labels != lead.labels:
+def require_same_labels(first: Checkpoint, model: Checkpoint) -> None:
+    if model.labels != first.labels:
         raise SetupError(
-            f"{lead.source} has {_listed(lead.labels)} and {model.source} has "
+            f"{first.source} has {_listed(first.labels)} and {model.source} has "
             f"{_listed(model.labels)}, so their heads cannot be merged. If the labels mean the "
             "same, give them the same names under `id2label` in config.json. If not, keep a head "
             "for each with `merge_method: emr`, or keep the first model's by giving the others' "
@@ -245,8 +250,9 @@ def _listed(labels: Sequence[str]) -> str:
     return f"the labels ({shown})" if labels else "no labels"
 
 
-def require_own_heads(lineup: Lineup, method: str) -> None:
-    for model in lineup.models:
+def require_own_heads(sources: SourceModels, method: str) -> None:
+    """Refuse a model that was given the others' head because it has none."""
+    for model in sources.models:
         if len(model.folders) > 1:  # an adapter, which may bring a head to its base
             continue
         saved = json.loads((model.folders[0] / "config.json").read_bytes()).get("architectures")
@@ -257,12 +263,15 @@ def require_own_heads(lineup: Lineup, method: str) -> None:
             )
 
 
-def require_same_tokens(lineup: Lineup, method: str) -> None:
-    if plainly_same(lineup.companions.donors) or not tokenizer_of(lineup.models):
+def require_same_tokens(sources: SourceModels, method: str) -> None:
+    """Refuse a model that was given rows for tokens that it lacks."""
+    if same_vocabulary_files(sources.auxiliary.donors) or not tokenizer_of(sources.models):
         return
-    tokens = lineup.companions.tokenizer().get_vocab()
-    for model in lineup.models:
-        if (own := tokenizer_of([model])) and (odd := own.get_vocab().items() ^ tokens.items()):
+    tokens = sources.auxiliary.tokenizer().get_vocab()
+    for model in sources.models:
+        own = tokenizer_of([model])
+        odd = own and own.get_vocab().items() ^ tokens.items()
+        if odd:
             raise SetupError(
                 f"{method} needs one vocabulary, and that of {model.source} differs at the token "
                 f"{min(odd)[0]!r}; merge only models that share a tokenizer"

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from transformers import AddedToken
 
 from experts.core.errors import SetupError
 from experts.local.loading import load_tokenizer, loading
-from experts.merging.checkpoint import Checkpoint, Stored
+from experts.merging.checkpoint import Checkpoint, LazyTensor
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_t
 
 
 def files_of(models: Sequence[Checkpoint], patterns: Sequence[str]) -> list[Path]:
-    """From the first folder that has any: files of two tokenizers must not be mixed."""
+    """Find the files in the first folder that has any, so that two tokenizers aren't mixed."""
     for folder in (folder for model in models for folder in model.folders):
         if files := sorted({file for pattern in patterns for file in folder.glob(pattern)}):
             return files
@@ -44,7 +45,7 @@ def files_of(models: Sequence[Checkpoint], patterns: Sequence[str]) -> list[Path
 
 
 def tokenizer_of(models: Sequence[Checkpoint]) -> Any:
-    """That of the first to have one."""
+    """Load the tokenizer of the first model that has one."""
     for model in models:
         if files := files_of([model], VOCABULARY):
             with loading(f"the tokenizer of {model.source}"):
@@ -59,7 +60,7 @@ def commonest_chat_template(models: Sequence[Checkpoint]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Companions:
+class AuxiliaryFiles:
     """The files beside the weights, and the models that they come from."""
 
     donors: Sequence[Checkpoint]  # each kind of file comes from the first that has it
@@ -72,7 +73,8 @@ class Companions:
         return tokenizer
 
     def image_processor(self) -> Any:
-        if not (files := files_of(self.donors, PROCESSOR)):
+        files = files_of(self.donors, PROCESSOR)
+        if not files:
             raise SetupError("none of the models has an image processor; save one beside a model")
         with loading(str(files[0])):
             return transformers.AutoImageProcessor.from_pretrained(files[0].parent)
@@ -89,27 +91,30 @@ def size_of(model: Checkpoint) -> int:
     return getattr(model.config.get_text_config(), "vocab_size", 0)
 
 
-def plainly_same(models: Sequence[Checkpoint]) -> bool:
-    """Whether the files show it, which saves loading a tokenizer for each model."""
-    first, *others = [files for model in models if (files := files_of([model], VOCABULARY))] or [[]]
-    return len(set(map(size_of, models))) == 1 and all(
-        len(files) == len(first) and all(map(partial(filecmp.cmp, shallow=False), files, first))
-        for files in others
-    )
+def same_vocabulary_files(models: Sequence[Checkpoint]) -> bool:
+    """Whether the vocabulary files are identical. It saves loading each model's tokenizer."""
+    if len(set(map(size_of, models))) != 1:
+        return False
+    found = filter(None, (files_of([model], VOCABULARY) for model in models))
+    same = partial(filecmp.cmp, shallow=False)
+    return all(len(a) == len(b) and all(map(same, a, b)) for a, b in pairwise(found))
 
 
 def extend(tokenizer: Any, models: Sequence[Checkpoint]) -> int:
     """Add the tokens that only other models have, and count them."""
     before = len(tokenizer)
     for model in models:
-        if (other := tokenizer_of([model])) is None:
+        other = tokenizer_of([model])
+        if other is None:
             continue
-        known, added = tokenizer.get_vocab(), other.added_tokens_decoder
+        known = tokenizer.get_vocab()
+        added = other.added_tokens_decoder
         new = sorted((i, token) for token, i in other.get_vocab().items() if token not in known)
         if pieces := sum(i not in added for i, _ in new):
             log.warning(
                 "%s splits text in another way: %d of its tokens will match only as whole words",
-                *(model.source, pieces),
+                model.source,
+                pieces,
             )
         tokenizer.add_tokens([added.get(i) or AddedToken(t, single_word=True) for i, t in new])
     return len(tokenizer) - before
@@ -119,7 +124,7 @@ def extend(tokenizer: Any, models: Sequence[Checkpoint]) -> int:
 class _Table:
     """One model's tensor, and where in it each row of the result is: -1 if nowhere."""
 
-    stored: Stored
+    stored: LazyTensor
     axis: int
     rows: Tensor
 
@@ -134,20 +139,20 @@ def with_rows_of(
     models: Mapping[str, Checkpoint],
     base: str | None,
 ) -> dict[str, Checkpoint]:
-    """The models with `size` rows, in the order of `tokens`, which began as the donor's."""
+    """Give the models `size` rows each, in the order of `tokens`, which began as the donor's."""
     rows = {}
     for source, model in models.items():
         tokenizer = tokenizer_of([model])
         # Without a tokenizer, a model of the donor's size is taken to have the donor's tokens.
         if tokenizer or size_of(model) == size_of(donor):
-            rows[source] = _rows(
-                tokens, size, tokenizer.get_vocab() if tokenizer else tokens, model
-            )
+            own_tokens = tokenizer.get_vocab() if tokenizer else tokens
+            rows[source] = _rows(tokens, size, own_tokens, model)
     if all(own.equal(torch.arange(size_of(models[source]))) for source, own in rows.items()):
         return dict(models)
 
     tables = {}
-    for source, model in ((source, models[source]) for source in rows):
+    for source in rows:
+        model = models[source]
         axes = model.axes(partial(_resize, size=size_of(model) + 1, donor=model))
         tables[source] = {
             n: _Table(model.tensors[n], axis, rows[source]) for n, axis in axes.items()
@@ -167,7 +172,8 @@ def with_rows_of(
 
 
 def _resize(config: Any, size: int, donor: Checkpoint) -> None:
-    ours, theirs = config.get_text_config(), donor.config.get_text_config()
+    ours = config.get_text_config()
+    theirs = donor.config.get_text_config()
     ours.vocab_size = size
     for key in _SPECIAL_IDS:
         if getattr(theirs, key, None) is not None:
@@ -177,6 +183,7 @@ def _resize(config: Any, size: int, donor: Checkpoint) -> None:
 def _rows(
     tokens: Mapping[str, int], size: int, own: Mapping[str, int], model: Checkpoint
 ) -> Tensor:
+    """For each row of the result, give the model's row for that token, or -1."""
     taken = set(own.values())
     rows = [-1 if i in taken else i for i in range(size)]
     for token, i in tokens.items():
@@ -185,13 +192,15 @@ def _rows(
 
 
 def _filled(table: _Table, fallbacks: Sequence[Sequence[_Table]]) -> Tensor:
+    """Reorder a table, and fill its missing rows from the first group that has them."""
     missing = table.rows < 0
     result = table.take(torch.ones_like(missing))
     result[missing] = 0
     for group in fallbacks:
         counts = torch.zeros(len(missing))
         for other in group:
-            if (found := missing & (other.rows >= 0)).any():
+            found = missing & (other.rows >= 0)
+            if found.any():
                 result[found] += other.take(found)
                 counts += found
         result /= counts.clamp(min=1).reshape(-1, *[1] * (result.ndim - 1))

@@ -22,27 +22,28 @@ from tqdm import tqdm
 from experts.core.errors import SetupError
 from experts.local.merge_files import NOTE
 from experts.merging.checkpoint import DTYPES, WEIGHTS
-from experts.merging.sources import Lineup, Rule
+from experts.merging.sources import Rule, SourceModels
 
 Layout = Mapping[str, tuple[Sequence[int], torch.dtype]]
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def write_model(lineup: Lineup, rule: Rule, folder: Path) -> None:
-    """An ordinary transformers folder."""
-    lineup.companions.save(folder)
+def write_model(sources: SourceModels, rule: Rule, folder: Path) -> None:
+    """Write the merge as an ordinary transformers folder."""
+    sources.auxiliary.save(folder)
     # The heads go first, so that labels that differ are found at once.
-    names = sorted(lineup.written, key=lambda name: name not in lineup.heads)
-    layout = {name: (lineup.lead.tensors[name].shape, lineup.dtype(name)) for name in names}
-    write_tensors(folder / WEIGHTS, layout, partial(lineup.merged, rule))
-    config = deepcopy(lineup.lead.config)
-    config.dtype = lineup.dtype(max(lineup.names, key=lambda name: math.prod(layout[name][0])))
+    names = sorted(sources.written, key=lambda name: name not in sources.heads)
+    layout = {name: (sources.first.tensors[name].shape, sources.dtype(name)) for name in names}
+    write_tensors(folder / WEIGHTS, layout, partial(sources.merged, rule))
+    config = deepcopy(sources.first.config)
+    largest = max(sources.names, key=lambda name: math.prod(layout[name][0]))
+    config.dtype = sources.dtype(largest)
     for key in config.sub_configs:
         if part := getattr(config, key, None):
             part.dtype = config.dtype
     # transformers marks every T5 as tied, but other programs go by what the file says.
-    original = json.loads((lineup.lead.folders[-1] / "config.json").read_bytes())
+    original = json.loads((sources.first.folders[-1] / "config.json").read_bytes())
     if original.get("tie_word_embeddings") is False:
         config.tie_word_embeddings = False
     config.save_pretrained(folder)
@@ -51,15 +52,17 @@ def write_model(lineup: Lineup, rule: Rule, folder: Path) -> None:
 def write_tensors(
     path: Path, layout: Layout, make: Callable[[str], Tensor | Iterable[Tensor]]
 ) -> None:
-    """A safetensors file. Each tensor is made, cast to its dtype, checked and let go in turn.
+    """Write a safetensors file. Each tensor is made, cast, checked and freed in turn.
 
     `make` may give a tensor in blocks of rows.
     """
     names = sorted(layout, key=lambda name: -layout[name][1].itemsize)  # keeps each one aligned
-    entries, end = dict[str, object](__metadata__={"format": "pt"}), 0
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
     for name in names:
         shape, dtype = layout[name]
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end = end + math.prod(shape) * dtype.itemsize
         entries[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
@@ -97,7 +100,7 @@ def _bytes(name: str, tensor: Tensor, dtype: torch.dtype) -> memoryview:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """From its extremes, which NaN takes over: `isfinite` would allocate twice the tensor."""
+    """Check the extremes, which any NaN reaches. `isfinite` would allocate twice the tensor."""
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     return all(map(math.isfinite, tensor.detach().aminmax()))
@@ -108,7 +111,8 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def require_free(folder: Path, inputs: Iterable[Path] = ()) -> None:
+def require_replaceable(folder: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse a folder that holds anything but an unchanged older merge."""
     if any(path.resolve().is_relative_to(folder.resolve()) for path in inputs):
         raise SetupError(f"{folder} holds an input of this merge; name another folder with -o")
     if folder.exists() and not folder.is_dir():
@@ -130,8 +134,11 @@ def require_free(folder: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """All work is in one hidden folder beside it, which the next run clears if this is killed."""
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, which replaces `folder` if the block succeeds.
+
+    The work is in one hidden folder beside it, which the next run clears if this one is killed.
+    """
     folder = folder.resolve()  # a link stays a link
     work = folder.with_name(f".{folder.name}.partial")
     draft, old = work / "draft", work / "old"
@@ -149,7 +156,7 @@ def drafting(folder: Path) -> Iterator[Path]:
             for name in files_in(draft):
                 with (draft / name).open("rb") as file:
                     os.fsync(file.fileno())
-            require_free(folder)  # files may have come while the merge ran
+            require_replaceable(folder)  # files may have come while the merge ran
             if folder.exists():
                 folder.rename(old)
             draft.rename(folder)

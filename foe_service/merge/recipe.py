@@ -86,18 +86,18 @@ class RecipeFile:
 
 
 def read_recipe(path: Path) -> RecipeFile:
-    inner = [*_Source.model_fields, *_Slice.model_fields, *_Tokenizer.model_fields, *EXPERT_KEYS]
+    inner = [key for part in (_Source, _Slice, _Tokenizer, _Expert) for key in part.model_fields]
     document = YamlReader(path, inner)
     data = document.read(if_absent="name a recipe in YAML")
     if not isinstance(data, dict):
         raise document.error((), "expected the keys `merge_method` and `models`")
     if "experts" in data and "merge_method" not in data:
-        recipe = read_mixture(document, data, path.parent)
+        recipe = _read_mixture(document, data, path.parent)
         return RecipeFile(recipe, None, [None] * len(recipe.models), document)
     keys = document.validate(_Recipe, data, ())
     _check(document, keys)
     slices = [
-        _with_base_apart(document, keys, place, entries)
+        _split_base(document, keys, place, entries)
         for place, entries in _slices(document, keys).items()
     ]
     if len({len(entries) for entries, _ in slices}) > 1:
@@ -133,13 +133,14 @@ def _check(document: YamlReader, keys: _Recipe) -> None:
         raise document.error(("merge_method",), message)
     if keys.tokenizer and keys.tokenizer_source:
         raise document.error(("tokenizer_source",), "give this or `tokenizer`, not both")
-    if (template := keys.chat_template) and template != "auto" and "{" not in template:
+    template = keys.chat_template
+    if template and template != "auto" and "{" not in template:
         message = f"`chat_template` should be `auto` or a Jinja template, not the name {template!r}"
         raise document.error(("chat_template",), message)
 
 
 def _slices(document: YamlReader, keys: _Recipe) -> Mapping[Place, list[_Entry]]:
-    """`models` is one slice of whole models."""
+    """Read each slice's entries. `models` counts as one slice of whole models."""
 
     def entry(place: Place, model: _Model, *scopes: tuple[Place, Any]) -> _Entry:
         layers = range(*model.layer_range) if isinstance(model, _Source) else None
@@ -147,7 +148,7 @@ def _slices(document: YamlReader, keys: _Recipe) -> Mapping[Place, list[_Entry]]
             message = "`layer_range` is [first, end), and this one holds no layer"
             raise document.error((*place, "layer_range"), message)
         outward = [(place, model.parameters), *scopes, ((), keys.parameters)]
-        parameters = read_parameters(document, keys.merge_method, outward)
+        parameters = _read_parameters(document, keys.merge_method, outward)
         return _Entry(Piece(model.model, layers, parameters), model.examples)
 
     if keys.models:
@@ -161,17 +162,19 @@ def _slices(document: YamlReader, keys: _Recipe) -> Mapping[Place, list[_Entry]]
     }
 
 
-def _with_base_apart(
+def _split_base(
     document: YamlReader, keys: _Recipe, place: Place, entries: list[_Entry]
 ) -> tuple[list[_Entry], Piece | None]:
+    """Split a slice's entries into the models to merge and the base."""
     name, method, base = keys.merge_method, METHODS[keys.merge_method], None
     if len({len(entry.piece.layers or ()) for entry in entries}) > 1:
         raise document.error(place, "the sources of a slice need the same number of layers")
     if keys.base_model:
         listed = [e for e in entries if Path(e.piece.model) == Path(keys.base_model)]
-        others, first = [e for e in entries if e not in listed], entries[0].piece
+        others = [e for e in entries if e not in listed]
+        first = entries[0].piece
         own = [(place, keys.slices[int(place[1])].parameters)] if keys.slices else []
-        shared = read_parameters(document, name, [((), None), *own, ((), keys.parameters)])
+        shared = _read_parameters(document, name, [((), None), *own, ((), keys.parameters)])
         base = listed[0].piece if listed else Piece(keys.base_model, first.layers, shared)
         if method.base != "optional":
             entries = [_Entry(base), *others] if method.base == "first" else others
@@ -201,32 +204,26 @@ def _tokenizer_source(document: YamlReader, keys: _Recipe) -> str:
     )
 
 
-class _Expert(BaseModel):
-    """An entry of `experts`."""
-
-    model_config = ConfigDict(extra="forbid")
+class _Expert(_Keys):
+    """An entry of mergekit-moe's `experts`."""
 
     source_model: str
     positive_prompts: list[str] | None = None
     negative_prompts: list[str] | None = None
 
 
-class _Mixture(BaseModel):
-    """The top level."""
-
-    model_config = ConfigDict(extra="forbid")
+class _Mixture(_Keys):
+    """The top level of a config of mergekit-moe."""
 
     base_model: str
     experts: Annotated[list[_Expert], Field(min_length=2)]
     gate_mode: Literal["hidden", "random"] = "hidden"
     experts_per_token: Annotated[int, Field(ge=1)] = 2
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    dtype: Dtype | None = None
 
 
-EXPERT_KEYS = list(_Expert.model_fields)
-
-
-def read_mixture(document: YamlReader, data: dict[str, Any], folder: Path) -> Recipe:
+def _read_mixture(document: YamlReader, data: dict[str, Any], folder: Path) -> Recipe:
+    """Read a config of mergekit-moe as a recipe for `upcycle`."""
     keys = document.validate(_Mixture, data, ())
     parameters = {key: [Clause([getattr(keys, key)])] for key in ("gate_mode", "experts_per_token")}
     models = [
@@ -237,11 +234,12 @@ def read_mixture(document: YamlReader, data: dict[str, Any], folder: Path) -> Re
     return Recipe("upcycle", [[model] for model in models], [base], keys.dtype, folder=folder)
 
 
-def read_parameters(
+def _read_parameters(
     document: YamlReader, method: str, scopes: Sequence[tuple[Place, Mapping[str, Any] | None]]
 ) -> dict[str, list[Clause]]:
-    """For one model, from its own scope outward."""
-    known, found = METHODS[method].parameters, dict[str, list[Clause]]()
+    """Read one model's parameters, from its own scope outward."""
+    known = METHODS[method].parameters
+    found = dict[str, list[Clause]]()
     for i, (scope, given) in enumerate(scopes):
         for key, value in (given or {}).items():
             place = (*scope, "parameters", key)
@@ -256,6 +254,7 @@ def read_parameters(
 
 
 def _clauses(document: YamlReader, place: Place, parameter: Parameter, given: Any) -> list[Clause]:
+    """Read one parameter: a value, a gradient over depth, or a list of filters."""
     if isinstance(given, list) and not parameter.per_tensor:
         raise _error(document, place, "should be one value, without a gradient or filters")
     if not (isinstance(given, list) and any(isinstance(item, dict) for item in given)):
@@ -263,7 +262,8 @@ def _clauses(document: YamlReader, place: Place, parameter: Parameter, given: An
     clauses = []
     for i, item in enumerate(given):
         item = item if isinstance(item, dict) else {"value": item}
-        for key in sorted(item.keys() - {"filter", "value"}):
+        if unknown := item.keys() - {"filter", "value"}:
+            key = min(unknown)
             message = f"unknown key {key!r}{suggestion(key, ['filter', 'value'])}"
             raise _error(document, (*place, i), message)
         text = item.get("filter") or ""

@@ -6,8 +6,8 @@ from pathlib import Path
 from experts.core.errors import SetupError
 from experts.merging.methods import METHODS
 from experts.merging.recipe import Example
-from experts.merging.run import merge, open_lineup
-from experts.merging.writing import require_free
+from experts.merging.run import merge, open_sources
+from experts.merging.writing import require_replaceable
 from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError
@@ -28,12 +28,12 @@ def merge_recipe(
         return _read_examples(source(path), labels, labelled) if path else []
 
     try:
-        require_free(output)  # before anything is downloaded
-        lineup = open_lineup(file.recipe)
-        labels = [model.labels for model in lineup.models]
+        require_replaceable(output)  # before anything is downloaded
+        sources = open_sources(file.recipe)
+        labels = [model.labels for model in sources.models]
         shared = read(shared_path, list(dict.fromkeys(label for own in labels for label in own)))
         each = [own or shared for own in map(read, file.own_examples, labels)]
-        merge(file.recipe, lineup, output, each, shared)
+        merge(file.recipe, sources, output, each, shared)
     except SetupError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -44,18 +44,16 @@ def _check_examples(file: RecipeFile, shared: Path | None) -> None:
         place = next((place for place in file.document.lines if place[-1] == "examples"), ())
         raise file.document.error(place, f"{name} does not use `examples`")
     if needs in ("inputs", "labelled") and not (shared or all(file.own_examples)):
-        raise file.document.error(
-            ("merge_method",),
-            f"{name} needs {'labelled ' * (needs == 'labelled')}examples: give `examples: FILE` "
-            "at the top or for each model, or --examples FILE",
-        )
+        what = "labelled examples" if needs == "labelled" else "examples"
+        fix = "give `examples: FILE` at the top or for each model, or --examples FILE"
+        raise file.document.error(("merge_method",), f"{name} needs {what}: {fix}")
 
 
 def _read_examples(source: Source, labels: Sequence[str], labelled: bool) -> list[Example]:
-    classifies = len(labels) > 1
-    settings = (
-        Settings(task="classify", labels=tuple(labels)) if classifies else Settings(task="generate")
-    )
+    if len(labels) > 1:
+        settings = Settings(task="classify", labels=tuple(labels))
+    else:
+        settings = Settings(task="generate")
     examples = []
     for record in read_records(source, Config(settings, {})):
         record.require_input()

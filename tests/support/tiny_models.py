@@ -27,7 +27,8 @@ def llama(**settings):
 
 
 def tuned(model, seed):
-    model, generator = deepcopy(model), torch.Generator().manual_seed(seed)
+    model = deepcopy(model)
+    generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
     return model.eval()
@@ -42,12 +43,14 @@ def tokenizer(words, chat_template=None):
     )
 
 
-class Bench:
+class Workdir:
     """A folder of models, with a recipe beside them and the result in `out`."""
 
     def __init__(self, folder, foe):
         torch.manual_seed(0)
-        self.folder, self.foe, self.out = folder, foe, folder / "out"
+        self.folder = folder
+        self.foe = foe
+        self.out = folder / "out"
 
     def save(self, **named):
         for name, parts in named.items():
@@ -70,7 +73,7 @@ class Bench:
         return model
 
     def run(self, method, *models, flags=(), **keys):
-        """A model is a name, or a name and its parameters."""
+        """Run `foe merge`. A model is a name, or a name and its parameters."""
         entries = [m if isinstance(m, tuple) else (m, None) for m in models]
         listed = [{"model": name, "parameters": parameters} for name, parameters in entries]
         recipe = {"merge_method": method} | ({"models": listed} if listed else {}) | keys
@@ -83,7 +86,7 @@ class Bench:
         return self.weights("out")
 
     def refusal(self, *arguments, **keys):
-        """The message of a merge that fails, and leaves every file as it was."""
+        """Check that a merge fails and leaves every file as it was, and return its message."""
         before = self.files()
         ran = self.run(*arguments, **keys)
         assert ran.status == 2

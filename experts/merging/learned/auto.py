@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from experts.merging.learned.data import Study
+from experts.merging.learned.data import MergeData
 from experts.merging.learned.methods import (
     average,
     average_of,
@@ -43,7 +43,7 @@ class _Sweep:
 
     job: Job
     methods: Mapping[str, Method]
-    study: Study
+    data: MergeData
     tried: list[dict[str, Any]] = field(default_factory=list)
     best: dict[str, Any] = field(default_factory=lambda: {"score": -math.inf})
     rule: Rule = average
@@ -55,9 +55,9 @@ class _Sweep:
         rule: Rule | None = None,
         tensors: Mapping[str, Tensor] | None = None,
     ) -> float:
-        """`tensors` are the rule's, where the caller has a quicker way to them."""
+        """Score one merge. A caller that already has the rule's `tensors` may pass them."""
         rule = rule or self.rule_of(method, settings)
-        score = self.study.score(tensors or rule, self.study.held_out)
+        score = self.data.score(tensors or rule, self.data.held_out)
         self.tried.append({"merge_method": method, "parameters": settings, "score": score})
         log.info("%s", _line(self.tried[-1]))
         if score > self.best["score"]:
@@ -65,51 +65,56 @@ class _Sweep:
         return score
 
     def rule_of(self, name: str, settings: dict[str, Any]) -> Rule:
-        rule = self.methods[name].run(self.job.instead(self.methods[name], settings))
+        rule = self.methods[name].run(self.job.with_method(self.methods[name], settings))
         assert rule
         return rule
 
     def best_lambda(
         self, method: str, settings: dict[str, Any], values: tuple[float, ...]
     ) -> float:
-        """These merges lie on one line from the base, so the method runs only once."""
-        lineup, rule = self.job.lineup, self.rule_of(method, settings | {"lambda": 1.0})
-        ends = {name: lineup.merged(rule, name) for name in lineup.names}
+        """Try each `lambda`. These merges lie on a line from the base, so the method runs once."""
+        sources = self.job.sources
+        rule = self.rule_of(method, settings | {"lambda": 1.0})
+        ends = {name: sources.merged(rule, name) for name in sources.names}
 
         def score(value: float) -> float:
-            tensors = {
-                name: end if (base := lineup.base_tensor(name)) is None else base.lerp_(end, value)
-                for name, end in ends.items()
-            }
+            tensors = {}
+            for name, end in ends.items():
+                base = sources.base_tensor(name)
+                tensors[name] = end if base is None else base.lerp_(end, value)
             return self.attempt(method, settings | {"lambda": value}, tensors=tensors)
 
         return max(values, key=score)
 
     def soup(self, members: list[int]) -> float:
-        names = [self.job.lineup.models[k].name for k in members]
+        names = [self.job.sources.models[k].name for k in members]
         return self.attempt("greedy_soup", {"models": names}, average_of(members))
 
 
 def auto(job: Job, methods: Mapping[str, Method]) -> Rule:
-    study, count = Study.of(job, job.value("held_out")), len(job.lineup.models)
-    sweep, rows = _Sweep(job, methods, study), sum(map(len, study.held_out))
-    measure = "accuracy" if job.lineup.lead.labels else "log-likelihood per token"
+    data = MergeData.of(job, job.value("held_out"))
+    count = len(job.sources.models)
+    sweep = _Sweep(job, methods, data)
+    rows = sum(map(len, data.held_out))
+    measure = "accuracy" if job.sources.first.labels else "log-likelihood per token"
     log.info("The %s of each merge, on %d held-out rows:", measure, rows)
     sweep.attempt("linear", {})
     if count == 2:
         sweep.attempt("slerp", {})
     choose_soup(count, sweep.soup)
-    if job.lineup.base:
-        scale, skipped = _with_base(sweep), []
+    if job.sources.base:
+        scale = _with_base(sweep)
+        skipped = []
     else:
-        scale, skipped = 1 / count, _NEED_A_BASE
+        scale = 1 / count
+        skipped = _NEED_A_BASE
         log.info("Skipping %s: the recipe has no `base_model`", ", ".join(skipped))
-    sweep.attempt("fisher", {}, fisher_rule(study.fisher_information(False), normalize=False))
+    sweep.attempt("fisher", {}, fisher_rule(data.fisher_information(False), normalize=False))
     for share in _OFF_DIAGONALS:
-        sweep.attempt("regmean", {"off_diagonal": share}, regmean_rule(study, share))
+        sweep.attempt("regmean", {"off_diagonal": share}, regmean_rule(data, share))
     for iterations in _ITERATIONS:
-        settings = {"iterations": iterations} | ({"lambda": scale} if job.lineup.base else {})
-        sweep.attempt("mats", settings, mats_rule(study, iterations, scale))
+        settings = {"iterations": iterations} | ({"lambda": scale} if job.sources.base else {})
+        sweep.attempt("mats", settings, mats_rule(data, iterations, scale))
     log.info("Kept:\n%s", _line(sweep.best))
     job.note.update(
         chosen=sweep.best, measure=measure, held_out=rows, sweep=sweep.tried, skipped=skipped
@@ -118,13 +123,14 @@ def auto(job: Job, methods: Mapping[str, Method]) -> Rule:
 
 
 def _with_base(sweep: _Sweep) -> float:
-    """Gives task arithmetic's best `lambda`, from which the later methods start."""
-    study, scale = sweep.study, sweep.best_lambda("task_arithmetic", {}, _LAMBDAS)
+    """Try the methods that need a base, and return task arithmetic's best `lambda`."""
+    data = sweep.data
+    scale = sweep.best_lambda("task_arithmetic", {}, _LAMBDAS)
     sweep.best_lambda("ties", {"density": _TIES_DENSITY}, _TIES_LAMBDAS)
     for density in _DARE_DENSITIES:
         sweep.attempt("dare_linear", {"density": density, "lambda": scale})
-    tuning = Tuning(study.fitting, study.held_out, _STEPS, _LEARNING_RATE, study.seed)
-    rule, kept = adamerging_rule(study, scale, True, tuning)
+    tuning = Tuning(data.fitting, data.held_out, _STEPS, _LEARNING_RATE, data.seed)
+    rule, kept = adamerging_rule(data, scale, True, tuning)
     settings = {"lambda": scale, "steps": kept.step, "learning_rate": _LEARNING_RATE}
     sweep.attempt("adamerging", settings, rule)
     return scale

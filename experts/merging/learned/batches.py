@@ -4,9 +4,9 @@ A classifier makes one prediction for an example. A language model makes one for
 target, or of the input where there is no target.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,10 +46,7 @@ class Batch(NamedTuple):
         return torch.cat([row.targets for row in self.rows])
 
 
-class Encoder(Protocol):
-    """Turns an example into a model's tensors."""
-
-    def __call__(self, item: Input, target: Any) -> Row: ...
+Encoder = Callable[[Input, Any], Row]  # from an input and its target
 
 
 def for_classifier(reader: TextEncoder | ImageEncoder, labels: list[str]) -> Encoder:
@@ -57,14 +54,11 @@ def for_classifier(reader: TextEncoder | ImageEncoder, labels: list[str]) -> Enc
 
     def encode(item: Input, target: Any) -> Row:
         tensors, _ = reader.batch([item])
-        index = UNLABELLED
-        if target is not None:
-            if (label := known.find(str(target))) is None:
-                names = ", ".join(labels[:12])
-                raise ValueError(
-                    f"the target {target!r} is not one of the models' labels ({names})"
-                )
-            index = labels.index(label)
+        label = None if target is None else known.find(str(target))
+        if target is not None and label is None:
+            names = ", ".join(labels[:12])
+            raise ValueError(f"the target {target!r} is not one of the models' labels ({names})")
+        index = UNLABELLED if label is None else labels.index(label)
         return Row({name: tensor[0] for name, tensor in tensors.items()}, torch.tensor([index]))
 
     return encode
@@ -86,7 +80,7 @@ def for_language_model(model: LanguageModel) -> Encoder:
 
 
 def batches(model: Any, rows: Sequence[Row], padded: bool = True) -> Iterator[Batch]:
-    """Shortest first. Unless `padded`, the rows of a batch have one length."""
+    """Batch the rows, shortest first. Unless `padded`, the rows of a batch have one length."""
     pad = getattr(model.config, "pad_token_id", None)
     # Padding would change the answer of FNet, which has no mask, and of XLNet, which reads the end.
     padded &= "attention_mask" in rows[0].tensors and model.config.model_type != "xlnet"
@@ -96,14 +90,14 @@ def batches(model: Any, rows: Sequence[Row], padded: bool = True) -> Iterator[Ba
     for _, group in groupby(ordered, lambda row: 0 if padded else row.tokens):
         waiting: list[Row] = []
         for row in group:
-            if waiting and (alone or not _fit([*waiting, row])):
+            if waiting and (alone or not _fits_in_a_batch([*waiting, row])):
                 yield _stacked(waiting, pad or 0, model.device)
                 waiting = []
             waiting.append(row)
         yield _stacked(waiting, pad or 0, model.device)
 
 
-def _fit(rows: list[Row]) -> bool:
+def _fits_in_a_batch(rows: list[Row]) -> bool:
     tokens = len(rows) * rows[-1].tokens
     padding = tokens - sum(row.tokens for row in rows)
     return len(rows) <= _MAX_ROWS and tokens <= _MAX_TOKENS and padding <= _MAX_PADDING
@@ -120,7 +114,7 @@ def _stacked(rows: list[Row], pad: int, device: torch.device) -> Batch:
 
 
 def log_probs(model: Any, batch: Batch) -> Tensor:
-    """[predictions, classes]"""
+    """Run the model, and return [predictions, classes]."""
     logits = model(**batch.tensors).logits
     if logits.ndim == 3:
         pairs = zip(logits, batch.rows, strict=True)
@@ -132,7 +126,7 @@ def log_probs(model: Any, batch: Batch) -> Tensor:
 
 @torch.no_grad()
 def probabilities(model: Any, rows: Sequence[Row]) -> Tensor:
-    """A classifier's, in the order of `rows`."""
+    """Return a classifier's probabilities, in the order of `rows`."""
     found: dict[int, Tensor] = {}
     for batch in batches(model, rows):
         found.update(zip(map(id, batch.rows), log_probs(model, batch).exp().cpu(), strict=True))
@@ -141,15 +135,16 @@ def probabilities(model: Any, rows: Sequence[Row]) -> Tensor:
 
 @torch.no_grad()
 def score(model: Any, sets: Sequence[Sequence[Row]]) -> float:
-    """A classifier's accuracy, or a language model's log-likelihood per token. Sets count alike."""
+    """Average over the sets a classifier's accuracy, or a language model's log-likelihood."""
     means = []
     for rows in sets:
-        marks = []
+        scores = []
         for batch in batches(model, rows):
-            predicted, targets = log_probs(model, batch).cpu(), batch.targets
+            predicted = log_probs(model, batch).cpu()
+            targets = batch.targets
             if model.can_generate():
-                marks.append(predicted.gather(1, targets[:, None])[:, 0])
+                scores.append(predicted.gather(1, targets[:, None])[:, 0])
             else:
-                marks.append(predicted.argmax(1) == targets)
-        means.append(float(torch.cat(marks).double().mean()))
+                scores.append(predicted.argmax(1) == targets)
+        means.append(float(torch.cat(scores).double().mean()))
     return sum(means) / len(means)

@@ -1,6 +1,7 @@
 """A merge's examples, split for fitting and scoring, and each model's statistics on them."""
 
 import json
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,14 +33,17 @@ from experts.merging.learned.batches import (
     score,
 )
 from experts.merging.recipe import Example, Job
-from experts.merging.sources import Lineup, Rule
+from experts.merging.sources import Rule, SourceModels
 
 
 @dataclass(frozen=True)
-class Study:
-    """A set is the rows of one file of examples. Models that were given one file share its set."""
+class MergeData:
+    """The encoded examples of a merge, in sets.
 
-    lineup: Lineup
+    A set is the rows of one file. Models that were given the same file share its set.
+    """
+
+    sources: SourceModels
     fitting: Sequence[Sequence[Row]]  # of each set
     held_out: Sequence[Sequence[Row]]
     own: Sequence[int]  # each model's set
@@ -48,20 +52,22 @@ class Study:
 
     @classmethod
     def of(cls, job: Job, held_out: int = 0) -> Self:
-        """`held_out` rows come evenly from the sets, and are at most half of any."""
-        job.lineup.require_one_head()
-        encode, seed = _encoder(job.lineup), job.value("seed")
+        """Split a job's examples. `held_out` rows come evenly from the sets, up to half of each."""
+        job.sources.require_one_head()
+        encode = _encoder(job.sources)
+        seed = job.value("seed")
         given = [*job.examples, job.shared_examples]
         sets = [each for i, each in enumerate(given) if each and each not in given[:i]]
         shuffled = [random.Random(seed).sample(each, len(each)) for each in sets]
-        apart = [each[: min(-(-held_out // len(sets)), len(each) // 2)] for each in shuffled]
+        per_set = math.ceil(held_out / len(sets))
+        apart = [each[: min(per_set, len(each) // 2)] for each in shuffled]
         # An input may be in two files, or twice in one.
         taken = {json.dumps(example.input) for each in apart for example in each}
         rest = [[e for e in each if json.dumps(e.input) not in taken] for each in shuffled]
         if held_out and not all([*apart, *rest]):
             raise SetupError("a file has too few different examples to hold some out; add more")
         return cls(
-            job.lineup,
+            job.sources,
             fitting=[_encoded(encode, each[: job.value("max_examples")]) for each in rest],
             held_out=[_encoded(encode, each) for each in apart],
             own=[sets.index(each) for each in job.examples],
@@ -70,24 +76,23 @@ class Study:
         )
 
     def load(self, merge: Rule | Mapping[str, Tensor]) -> Any:
-        return self.lineup.load(merge).to(self.device).requires_grad_(False)
+        return self.sources.load(merge).to(self.device).requires_grad_(False)
 
     def score(self, merge: Rule | Mapping[str, Tensor], sets: Sequence[Sequence[Row]]) -> float:
         model = self.load(merge)
-        if self.lineup.lead.labels:
+        if self.sources.first.labels:
             take_shortcuts(model)
         return score(model, sets)
 
     @cached_property
     def grams(self) -> list[dict[str, Tensor]]:
-        """For each model, by the name of the layer's weight in the lineup."""
+        """Each model's Gram matrices, by the name of the layer's weight."""
         found = (gram_matrices(model, rows) for model, rows in self._each("Gram matrices"))
         return [self._renamed({f"{n}.weight": g for n, g in each.items()}) for each in found]
 
     def fisher_information(self, empirical: bool) -> list[dict[str, Tensor]]:
-        if empirical and any(
-            UNLABELLED in row.targets for k in self.own for row in self.fitting[k]
-        ):
+        own_rows = (row for k in self.own for row in self.fitting[k])
+        if empirical and any(UNLABELLED in row.targets for row in own_rows):
             raise SetupError("`empirical: true` needs a `target` in every example")
         draws = torch.Generator().manual_seed(self.seed)
         return [
@@ -96,7 +101,7 @@ class Study:
         ]
 
     def labelled(self) -> Self:
-        """A held-out row with no target takes the answer of the models whose set it is in."""
+        """Label each held-out row that has no target, by the models whose set it is in."""
         sets = []
         for i, rows in enumerate(self.held_out):
             if unlabelled := [row for row in rows if UNLABELLED in row.targets]:
@@ -109,31 +114,39 @@ class Study:
         return replace(self, held_out=sets)
 
     def _model(self, k: int) -> Any:
-        return self.lineup.models[k].load().to(self.device)
+        return self.sources.models[k].load().to(self.device)
 
     def _each(self, work: str) -> Iterator[tuple[Any, Sequence[Row]]]:
         for k, own in enumerate(tqdm(self.own, work, unit="model", leave=False)):
             yield self._model(k), self.fitting[own]
 
     def _renamed(self, found: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: found[p] for p, name in self.lineup.parameter_names.items() if p in found}
+        return {name: found[p] for p, name in self.sources.parameter_names.items() if p in found}
 
 
-def _encoder(lineup: Lineup) -> Encoder:
-    lead, companions = lineup.lead, lineup.companions
-    kind = type(lead.skeleton)
-    has_classes = len(lead.labels) > 1 and lead.config.problem_type != "multi_label_classification"
-    if has_classes and "ForImageClassification" in kind.__name__:
-        return for_classifier(ImageEncoder(companions.image_processor()), lead.labels)
-    if has_classes and kind.__name__.endswith("ForSequenceClassification"):
-        tokenizer = companions.tokenizer()
-        limit = min(tokenizer.model_max_length, positions(lead.skeleton))
-        return for_classifier(TextEncoder(tokenizer, limit), lead.labels)
-    if kind is transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(lead.config), None):
-        return for_language_model(LanguageModel(lead.skeleton, companions.tokenizer()))
+def classifier_encoder(sources: SourceModels, reads_images: bool) -> Encoder:
+    first = sources.first
+    if reads_images:
+        return for_classifier(ImageEncoder(sources.auxiliary.image_processor()), first.labels)
+    tokenizer = sources.auxiliary.tokenizer()
+    limit = min(tokenizer.model_max_length, positions(first.skeleton))
+    return for_classifier(TextEncoder(tokenizer, limit), first.labels)
+
+
+def _encoder(sources: SourceModels) -> Encoder:
+    first = sources.first
+    kind = type(first.skeleton)
+    has_classes = (
+        len(first.labels) > 1 and first.config.problem_type != "multi_label_classification"
+    )
+    reads_images = "ForImageClassification" in kind.__name__
+    if has_classes and (reads_images or kind.__name__.endswith("ForSequenceClassification")):
+        return classifier_encoder(sources, reads_images)
+    if kind is transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(first.config), None):
+        return for_language_model(LanguageModel(first.skeleton, sources.auxiliary.tokenizer()))
     raise SetupError(
         "examples can be used with causal language models, and with classifiers that give a text "
-        f"or an image one of several labels; {lead.source} ({kind.__name__}) is neither, so use a "
+        f"or an image one of several labels; {first.source} ({kind.__name__}) is neither, so use a "
         "method that needs no examples"
     )
 
@@ -150,11 +163,11 @@ def _encoded(encode: Encoder, examples: Sequence[Example]) -> list[Row]:
 
 @torch.no_grad()
 def gram_matrices(model: Any, rows: Sequence[Row]) -> dict[str, Tensor]:
-    """XᵀX/N for each linear layer, where X has a row for each token that the layer reads."""
+    """Compute XᵀX/N for each linear layer, where X has a row for each token that it reads."""
     sums: dict[str, Tensor] = {}
     counts: Counter[str] = Counter()
 
-    def note(name: str, _: Any, inputs: tuple[Tensor]) -> None:
+    def accumulate(name: str, _: Any, inputs: tuple[Tensor]) -> None:
         tokens = inputs[0].flatten(0, -2)
         if name not in sums:
             sums[name] = tokens.new_zeros(tokens.shape[1], tokens.shape[1])
@@ -164,7 +177,7 @@ def gram_matrices(model: Any, rows: Sequence[Row]) -> dict[str, Tensor]:
     # An output layer that is tied to the embeddings is averaged with them.
     tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
     hooks = [
-        layer.register_forward_pre_hook(partial(note, name))
+        layer.register_forward_pre_hook(partial(accumulate, name))
         for name, layer in linear_layers(model).items()
         if id(layer.weight) not in tables
     ]
@@ -179,7 +192,7 @@ def gram_matrices(model: Any, rows: Sequence[Row]) -> dict[str, Tensor]:
 def fisher_information(
     model: Any, rows: Sequence[Row], empirical: bool, draws: torch.Generator
 ) -> dict[str, Tensor]:
-    """The mean of each example's squared gradient of log p(y|x).
+    """Compute the mean of each example's squared gradient of log p(y|x).
 
     y is drawn from the model, or is the target if `empirical`.
     """

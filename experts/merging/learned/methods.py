@@ -14,7 +14,7 @@ from torch import Tensor
 
 from experts.local.wemoe import out_by_in
 from experts.merging.arithmetic import mean
-from experts.merging.learned.data import Study
+from experts.merging.learned.data import MergeData
 from experts.merging.recipe import Job
 from experts.merging.sources import Rule
 
@@ -22,16 +22,16 @@ log = logging.getLogger(__name__)
 
 
 _EPSILON = 1e-6
-
 _RIDGE = 1e-5  # of the mean of the diagonal: just above the rounding in a float32 Gram matrix
 _SOLVED = 1e-20  # of the squared norm of the right-hand side
 
 
 def greedy_soup(job: Job) -> Rule:
-    study, models = Study.of(job), job.lineup.models
+    data = MergeData.of(job)
+    models = job.sources.models
 
     def score(members: list[int]) -> float:
-        found = study.score(average_of(members), study.fitting)
+        found = data.score(average_of(members), data.fitting)
         log.info("%.4f  %s", found, " + ".join(models[k].name for k in members))
         return found
 
@@ -42,25 +42,29 @@ def greedy_soup(job: Job) -> Rule:
 
 
 def fisher(job: Job) -> Rule:
-    information = Study.of(job).fisher_information(job.value("empirical"))
+    information = MergeData.of(job).fisher_information(job.value("empirical"))
     return fisher_rule(information, job.value("normalize"))
 
 
 def regmean(job: Job) -> Rule:
-    return regmean_rule(Study.of(job), job.value("off_diagonal"))
+    return regmean_rule(MergeData.of(job), job.value("off_diagonal"))
 
 
 def mats(job: Job) -> Rule:
-    return mats_rule(Study.of(job), job.value("iterations"), job.value("lambda"))
+    return mats_rule(MergeData.of(job), job.value("iterations"), job.value("lambda"))
 
 
 def choose_soup(count: int, score: Callable[[list[int]], float]) -> list[int]:
-    """The models admitted, best first. `score` judges the uniform average of those it is given."""
+    """Choose the models whose average scores best, greedily (Wortsman et al., 2022).
+
+    `score` judges the uniform average of the models that it is given.
+    """
     alone = [score([k]) for k in range(count)]
     first, *others = sorted(range(count), key=lambda k: -alone[k])
     soup, best = [first], alone[first]
     for k in others:
-        if (enlarged := score([*soup, k])) > best:
+        enlarged = score([*soup, k])
+        if enlarged > best:
             soup, best = [*soup, k], enlarged
     return soup
 
@@ -82,7 +86,10 @@ def task_arithmetic(scale: float) -> Rule:
 
 
 def fisher_rule(information: Sequence[Mapping[str, Tensor]], normalize: bool) -> Rule:
-    """Fisher merging (Matena and Raffel, 2022). If `normalize`, each model's has a norm of 1."""
+    """Weigh each entry by its Fisher information (Matena and Raffel, 2022).
+
+    If `normalize`, each model's information has a norm of 1.
+    """
     norms = (torch.nn.utils.get_total_norm(list(each.values())) for each in information)
     scales = [1 / (float(norm) + _EPSILON) if normalize else 1 for norm in norms]
 
@@ -99,26 +106,26 @@ def fisher_rule(information: Sequence[Mapping[str, Tensor]], normalize: bool) ->
     return rule
 
 
-def regmean_rule(study: Study, off_diagonal: float) -> Rule:
-    return _by_layer(study, average, partial(solve_regmean, off_diagonal=off_diagonal))
+def regmean_rule(data: MergeData, off_diagonal: float) -> Rule:
+    return _by_layer(data, average, partial(solve_regmean, off_diagonal=off_diagonal))
 
 
-def mats_rule(study: Study, iterations: int, scale: float) -> Rule:
+def mats_rule(data: MergeData, iterations: int, scale: float) -> Rule:
     start = task_arithmetic(scale)  # which is the average where there is no base
-    return _by_layer(study, start, partial(solve_mats, iterations=iterations))
+    return _by_layer(data, start, partial(solve_mats, iterations=iterations))
 
 
-def _by_layer(study: Study, start: Rule, solve: Callable[..., Tensor]) -> Rule:
-    """Linear layers' weights are solved for, and every other tensor stays as `start` makes it."""
-    grams, lead = study.grams, study.lineup.lead
+def _by_layer(data: MergeData, start: Rule, solve: Callable[..., Tensor]) -> Rule:
+    """Solve for the linear layers' weights, and leave other tensors as `start` makes them."""
+    grams, first = data.grams, data.sources.first
 
     def rule(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
         merged = start(name, base, tensors)
         if not all(name in each for each in grams):
             return merged
-        layer = lead.skeleton.get_submodule(str(lead.tensors[name].parameter).rpartition(".")[0])
-        first, *weights = (out_by_in(layer, each).to(study.device) for each in (merged, *tensors))
-        solved = solve(first, weights, [each[name].to(study.device) for each in grams])
+        layer = first.skeleton.get_submodule(str(first.tensors[name].parameter).rpartition(".")[0])
+        initial, *weights = (out_by_in(layer, each).to(data.device) for each in (merged, *tensors))
+        solved = solve(initial, weights, [each[name].to(data.device) for each in grams])
         return out_by_in(layer, solved).cpu().contiguous()
 
     return rule
@@ -127,7 +134,7 @@ def _by_layer(study: Study, start: Rule, solve: Callable[..., Tensor]) -> Rule:
 def solve_regmean(
     average: Tensor, weights: Sequence[Tensor], grams: Sequence[Tensor], off_diagonal: float
 ) -> Tensor:
-    """Solves for the step away from the average, so inputs that are always 0 keep the average."""
+    """Solve for the step away from the average, which inputs that are always 0 then keep."""
     average = average.double()
     shrunk = [
         torch.lerp(gram.diag().diag().double(), gram.double(), off_diagonal) for gram in grams
@@ -140,11 +147,12 @@ def solve_regmean(
 def solve_mats(
     start: Tensor, weights: Sequence[Tensor], grams: Sequence[Tensor], iterations: int
 ) -> Tensor:
-    """By conjugate gradients. What the inputs never excite stays as it is in `start`."""
+    """Solve by conjugate gradients. What the inputs never excite stays as it is in `start`."""
     merged = start.double()
     system, residual = _normal_equations(merged, weights, grams)
     solved = _SOLVED * (residual + merged @ system).square().sum()
-    direction, error = residual, residual.square().sum()
+    direction = residual
+    error = residual.square().sum()
     for _ in range(iterations):
         pushed = direction @ system
         curvature = (direction * pushed).sum()
@@ -160,8 +168,9 @@ def solve_mats(
 def _normal_equations(
     start: Tensor, weights: Sequence[Tensor], grams: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """ΣG, and ΣW·G − start·ΣG."""
-    system, residual = torch.zeros_like(grams[0], dtype=torch.float64), torch.zeros_like(start)
+    """Return ΣG, and ΣW·G − start·ΣG."""
+    system = torch.zeros_like(grams[0], dtype=torch.float64)
+    residual = torch.zeros_like(start)
     for weight, gram in zip(weights, map(Tensor.double, grams), strict=True):
         system += gram
         residual += (weight - start) @ gram

@@ -19,10 +19,10 @@ from experts.core.errors import SetupError
 from experts.local.loading import HAS_ROUTERS
 from experts.local.wemoe import add_routers, mlp_parameters, save_routers
 from experts.merging.learned.batches import Row, batches, log_probs, score
-from experts.merging.learned.data import Study
+from experts.merging.learned.data import MergeData
 from experts.merging.learned.methods import task_arithmetic
 from experts.merging.recipe import Job
-from experts.merging.sources import Lineup, Rule
+from experts.merging.sources import Rule, SourceModels
 from experts.merging.writing import write_model
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Tuning(NamedTuple):
     seed: int
 
 
-class Kept(NamedTuple):
+class BestStep(NamedTuple):
     """The step of tuning whose result was kept, and its score."""
 
     step: int
@@ -50,40 +50,45 @@ class Kept(NamedTuple):
 
 
 def adamerging(job: Job) -> Rule:
-    study, tuning = _tuning(job)
-    rule, kept = adamerging_rule(study, job.value("lambda"), job.value("layer_wise"), tuning)
+    data, tuning = _tuning(job)
+    rule, kept = adamerging_rule(data, job.value("lambda"), job.value("layer_wise"), tuning)
     _report(job, kept)
     return rule
 
 
 def wemoe(job: Job) -> None:
-    lineup, lead = job.lineup, job.lineup.lead
-    if not lead.labels:  # a router reads the whole input, so it would see what is yet to be written
-        raise SetupError(f"wemoe is for classifiers, and {lead.source} is none")
-    if not (parameters := mlp_parameters(lead.skeleton)):
-        raise SetupError(f"{lead.source} has no transformer MLPs to route; try `adamerging`")
-    names = {parameter: lineup.parameter_names[parameter] for parameter in parameters}
-    vectors = {parameter: task_vectors(lineup, name) for parameter, name in names.items()}
-    study, tuning = _tuning(job)
-    model = study.load(start := task_arithmetic(job.value("lambda")))
+    sources, first = job.sources, job.sources.first
+    if (
+        not first.labels
+    ):  # a router reads the whole input, so it would see what is yet to be written
+        raise SetupError(f"wemoe is for classifiers, and {first.source} is none")
+    parameters = mlp_parameters(first.skeleton)
+    if not parameters:
+        raise SetupError(f"{first.source} has no transformer MLPs to route; try `adamerging`")
+    names = {parameter: sources.parameter_names[parameter] for parameter in parameters}
+    vectors = {parameter: task_vectors(sources, name) for parameter, name in names.items()}
+    data, tuning = _tuning(job)
+    start = task_arithmetic(job.value("lambda"))
+    model = data.load(start)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(study.seed)
+        torch.default_generator.manual_seed(data.seed)
         routers = add_routers(model, vectors)
     _report(job, tune(model, list(routers.parameters()), tuning))
-    stored = {parameter: vectors[parameter].to(lineup.dtype(n)) for parameter, n in names.items()}
+    stored = {parameter: vectors[parameter].to(sources.dtype(n)) for parameter, n in names.items()}
     save_routers(job.folder, routers, stored)
-    setattr(config := deepcopy(lead.config), HAS_ROUTERS, True)
-    marked = replace(lineup, models=[replace(lead, config=config), *lineup.models[1:]])
+    config = deepcopy(first.config)
+    setattr(config, HAS_ROUTERS, True)
+    marked = replace(sources, models=[replace(first, config=config), *sources.models[1:]])
     write_model(marked, start, job.folder)
 
 
-def _tuning(job: Job) -> tuple[Study, Tuning]:
-    study = Study.of(job, job.value("held_out")).labelled()
+def _tuning(job: Job) -> tuple[MergeData, Tuning]:
+    data = MergeData.of(job, job.value("held_out")).labelled()
     steps, rate = job.value("steps"), job.value("learning_rate")
-    return study, Tuning(study.fitting, study.held_out, steps, rate, study.seed)
+    return data, Tuning(data.fitting, data.held_out, steps, rate, data.seed)
 
 
-def _report(job: Job, kept: Kept) -> None:
+def _report(job: Job, kept: BestStep) -> None:
     job.note["kept"] = kept._asdict()
     if kept.step:
         log.info("Kept step %d: it scores %.4f on held-out rows, and the start %.4f", *kept)
@@ -92,20 +97,30 @@ def _report(job: Job, kept: Kept) -> None:
 
 
 def adamerging_rule(
-    study: Study, scale: float, layer_wise: bool, tuning: Tuning
-) -> tuple[Rule, Kept]:
-    lineup, start = study.lineup, task_arithmetic(scale)
-    model = study.load(start)
-    names = {p: n for p, n in lineup.parameter_names.items() if p in dict(model.named_parameters())}
-    vectors = {p: task_vectors(lineup, name) for p, name in names.items() if lineup.has_base(name)}
+    data: MergeData, scale: float, layer_wise: bool, tuning: Tuning
+) -> tuple[Rule, BestStep]:
+    sources = data.sources
+    start = task_arithmetic(scale)
+    model = data.load(start)
+    names = {
+        p: n for p, n in sources.parameter_names.items() if p in dict(model.named_parameters())
+    }
+    vectors = {
+        p: task_vectors(sources, name) for p, name in names.items() if sources.has_base(name)
+    }
     _, kept = adamerge(model, vectors, scale, layer_wise, tuning)
     tuned = {names[p]: model.get_parameter(p).detach().cpu() for p in vectors}
-    return lambda name, *given: tuned[name] if name in tuned else start(name, *given), kept
+
+    def rule(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
+        return tuned[name] if name in tuned else start(name, base, tensors)
+
+    return rule, kept
 
 
-def task_vectors(lineup: Lineup, name: str) -> Tensor:
-    """Stacked. A tensor that the base lacks has none, so they are 0."""
-    stack, base = torch.stack(list(lineup.tensors(name))), lineup.base_tensor(name)
+def task_vectors(sources: SourceModels, name: str) -> Tensor:
+    """Stack the models' task vectors. They are 0 for a tensor that the base lacks."""
+    stack = torch.stack(list(sources.tensors(name)))
+    base = sources.base_tensor(name)
     return stack.zero_() if base is None else stack.sub_(base)
 
 
@@ -115,14 +130,18 @@ def tune(
     tuning: Tuning,
     apply: Callable[[], None] = lambda: None,
     pull_back: Callable[[], None] = lambda: None,
-) -> Kept:
-    """Where `parameters` are outside the model, `apply` brings them into its weights, and
-    `pull_back` turns its gradients into theirs."""
+) -> BestStep:
+    """Minimise the entropy of the model's predictions, and keep the best step.
+
+    Where `parameters` are outside the model, `apply` brings them into its weights, and `pull_back`
+    turns its gradients into theirs.
+    """
     optimiser = torch.optim.Adam(parameters, tuning.learning_rate)
     draws = random.Random(tuning.seed)
     apply()
     first = score(model, tuning.held_out)
-    kept, best = Kept(0, first, first), [each.detach().clone() for each in parameters]
+    kept = BestStep(0, first, first)
+    best = [each.detach().clone() for each in parameters]
     between_checks = max(tuning.steps // _CHECKS, 10)
     for step in tqdm(range(1, tuning.steps + 1), "Tuning", unit="step", mininterval=5, leave=False):
         model.zero_grad()
@@ -131,9 +150,12 @@ def tune(
         pull_back()
         optimiser.step()
         apply()
-        is_checked = step % between_checks == 0 or step == tuning.steps
-        if is_checked and (now := score(model, tuning.held_out)) >= kept.score:
-            kept, best = Kept(step, now, first), [each.detach().clone() for each in parameters]
+        if step % between_checks and step != tuning.steps:
+            continue
+        now = score(model, tuning.held_out)
+        if now >= kept.score:
+            kept = BestStep(step, now, first)
+            best = [each.detach().clone() for each in parameters]
     for parameter, value in zip(parameters, best, strict=True):
         parameter.detach().copy_(value)
     apply()
@@ -141,7 +163,7 @@ def tune(
 
 
 def backward_entropy(model: Any, rows: Sequence[Row]) -> None:
-    """Adds the gradient of the mean entropy of the predictions."""
+    """Add the gradient of the mean entropy of the predictions."""
     count = sum(len(row.targets) for row in rows)
     for batch in batches(model, rows):
         predicted = log_probs(model, batch)
@@ -150,7 +172,7 @@ def backward_entropy(model: Any, rows: Sequence[Row]) -> None:
 
 def adamerge(
     model: Any, vectors: dict[str, Tensor], start: float, layer_wise: bool, tuning: Tuning
-) -> tuple[Tensor, Kept]:
+) -> tuple[Tensor, BestStep]:
     """AdaMerging (Yang et al., 2024). `model` has every coefficient at `start`, and is tuned.
 
     `vectors` holds stacked task vectors by parameter. The coefficients have a row for each of

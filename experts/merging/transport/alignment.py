@@ -20,7 +20,7 @@ from scipy import optimize, sparse
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from experts.merging.transport.encoders import Activations, Anatomy
+from experts.merging.transport.encoders import Activations, EncoderModules
 
 Place = Any  # as `Activations` names them
 Batches = Iterable[Mapping[str, Tensor]]
@@ -47,7 +47,7 @@ class Matching:
 
 @torch.no_grad()
 def align(source: Any, anchor: Any, matching: Matching, batches: Batches = ()) -> Any:
-    """A model of the anchor's shape, made of the source's weights."""
+    """Return a model of the anchor's shape, made of the source's weights."""
     return _Aligner(source, anchor, matching, batches).run()
 
 
@@ -55,10 +55,10 @@ class _Aligner:
     """Rewrites one model in the anchor's neurons, layer by layer."""
 
     def __init__(self, source: Any, anchor: Any, matching: Matching, batches: Batches) -> None:
-        self.source, self.anchor = Anatomy(source), Anatomy(anchor)
-        self.result = Anatomy(copy.deepcopy(anchor))
+        self.source, self.anchor = EncoderModules(source), EncoderModules(anchor)
+        self.result = EncoderModules(copy.deepcopy(anchor))
         self.matching = matching
-        self.seen = Activations(self.source, self.anchor, batches)
+        self.activations = Activations(self.source, self.anchor, batches)
 
     def run(self) -> Any:
         source, result = self.source, self.result
@@ -91,7 +91,9 @@ class _Aligner:
         if single:
             if self.matching.by_activations:  # they need no incoming plan, so every layer has a say
                 layers = range(len(source.layers))
-                squares += [self.seen.squares((i, it)) for i in layers for it in ("output", "down")]
+                squares += [
+                    self.activations.squares((i, it)) for i in layers for it in ("output", "down")
+                ]
             stream = tokens = positions = self._plan(*squares)
         else:
             tokens, positions = map(self._plan, squares)
@@ -102,7 +104,8 @@ class _Aligner:
         if source.is_vit:
             result.tokens.bias.copy_(_rows(source.tokens.bias, tokens))
             # One number describes each of its neurons, and normalising would leave only a sign.
-            ours, theirs = old.cls_token.flatten(), anchor.embeddings.cls_token.flatten()
+            ours = old.cls_token.flatten()
+            theirs = anchor.embeddings.cls_token.flatten()
             own = stream if single else self._plan((ours[:, None] - theirs).double().square())
             new.cls_token.copy_(_rows(ours, own))
         else:
@@ -111,7 +114,7 @@ class _Aligner:
         return stream
 
     def _attention(self, i: int, stream: Tensor) -> Tensor:
-        """Returns the plan of the values, the only one that flows on."""
+        """Align one attention block, and return the values' plan, the only one that flows on."""
         places = [(i, "query"), (i, "key"), (i, "value")]
         queries, keys, values = (self._compare(place, stream) for place in places)
         epsilon = self.matching.epsilon
@@ -119,7 +122,8 @@ class _Aligner:
             shared, onward = plan_by_heads(queries + keys, values, self.anchor.heads, epsilon)
             plans = [shared, shared, onward]
         elif epsilon is None:  # one permutation for both cancels in their product
-            plans = [*[self._plan(queries, keys)] * 2, self._plan(values)]
+            shared = self._plan(queries, keys)
+            plans = [shared, shared, self._plan(values)]
         else:
             plans = [self._plan(queries), self._plan(keys), self._plan(values)]
         for place, plan in zip(places, plans, strict=True):
@@ -140,7 +144,7 @@ class _Aligner:
     def _mix(self, skip: Tensor, skip_place: Place, branch: Tensor, branch_place: Place) -> Tensor:
         if self.matching.residual == "average":
             return (skip + branch) / 2
-        around, through = self.seen.size(skip_place), self.seen.size(branch_place)
+        around, through = self.activations.size(skip_place), self.activations.size(branch_place)
         if self.matching.residual == "scalar":
             around, through = around.mean(), through.mean()
         return torch.lerp(branch, skip, (around / (around + through)).nan_to_num(0.5))
@@ -155,13 +159,13 @@ class _Aligner:
         return self._squares(place, ours, _at(self.anchor, place).weight)
 
     def _squares(self, place: Place, ours: Tensor, theirs: Tensor) -> Tensor:
-        """Squared distances between neurons, whose weights are the rows of the two matrices."""
+        """Return squared distances between neurons, whose weights are the matrices' rows."""
         if self.matching.by_activations:
-            return self.seen.squares(place)
+            return self.activations.squares(place)
         return torch.cdist(normalize(ours.double()), normalize(theirs.double())).square()
 
     def _plan(self, *squares: Tensor) -> Tensor:
-        """Adding squared distances is joining descriptions end to end."""
+        """Find one plan for the sum of these squared distances."""
         return plan_for(torch.stack(squares).sum(0), self.matching.epsilon)
 
     def _move(self, place: Place, incoming: Tensor, plan: Tensor) -> None:
@@ -171,7 +175,7 @@ class _Aligner:
             new.bias.copy_(_rows(old.bias, plan))
 
 
-def _at(parts: Anatomy, place: Place) -> Any:
+def _at(parts: EncoderModules, place: Place) -> Any:
     return parts.pooler if place == "pooler" else getattr(parts.layers[place[0]], place[1])
 
 
@@ -189,14 +193,14 @@ def _move_norm(old: Any, new: Any, plan: Tensor) -> None:
 
 
 def plan_for(squares: Tensor, epsilon: float | None) -> Tensor:
-    """From squared distances. It is soft with an `epsilon`, and hard without."""
+    """Find a plan from squared distances. It is soft with an `epsilon`, and hard without."""
     cost = squares.clamp(min=0).sqrt()
     cost = cost / cost.max().clamp(min=1e-12)
     return hard_plan(cost) if epsilon is None else soft_plan(cost, epsilon)
 
 
 def hard_plan(cost: Tensor) -> Tensor:
-    """The earth mover's plan: an assignment, once copies of neurons have made the widths equal."""
+    """Solve exact transport as an assignment, after copying neurons to make the widths equal."""
     rows, columns = cost.shape
     count = math.lcm(rows, columns)
     if count > _MAX_COPIES * max(rows, columns):
@@ -234,7 +238,7 @@ def soft_plan(cost: Tensor, epsilon: float) -> Tensor:
 def plan_by_heads(
     keys: Tensor, values: Tensor, heads: int, epsilon: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Plans for queries and keys, and for values, that move each head whole.
+    """Find a plan for queries and keys, and one for values, that move each head whole.
 
     Both arguments are squared distances. Two heads are as far apart as their best-matched neurons.
     """

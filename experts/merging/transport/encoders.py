@@ -26,16 +26,19 @@ class Layer(NamedTuple):
     feed_forward_norm: nn.LayerNorm
 
 
-class Anatomy:
-    """The parts of a whole model."""
+class EncoderModules:
+    """The modules of a whole model.
+
+    A layer's modules are found by their order, since transformers renames ViT's between versions.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         # ViT normalises what enters a branch, and BERT the sum that leaves it.
         self.is_vit = model.config.model_type == "vit"
         self.heads: int = model.config.num_attention_heads
-        body, embeddings = model.base_model, model.base_model.embeddings
-        self.embeddings = embeddings
+        body = model.base_model
+        self.embeddings = embeddings = body.embeddings
         if self.is_vit:
             self.tokens = embeddings.patch_embeddings.projection
             self.positions: Tensor = embeddings.position_embeddings[0]
@@ -51,7 +54,7 @@ class Anatomy:
 
     @property
     def token_rows(self) -> Tensor:
-        """[width, words or pixels]: a view, with a row for each neuron."""
+        """A view of the token embeddings as [width, words or pixels]."""
         return self.tokens.weight.flatten(1) if self.is_vit else self.tokens.weight.T
 
 
@@ -60,13 +63,18 @@ def _parts(module: nn.Module, kind: type) -> list[Any]:
 
 
 class Activations:
-    """A place is "tokens", "positions", "pooler" or (a layer's index, the name of its part).
+    """Sums of two models' activations on the same inputs, at each place.
 
-    What skips past the part "output" or "down" is at (the index, that name, "skip").
+    Only sums are kept, so memory doesn't grow with the inputs. A place is "tokens", "positions",
+    "pooler" or (a layer's index, the name of its module). The residual around the module "output"
+    or "down" is at (the index, that name, "skip").
     """
 
     def __init__(
-        self, source: Anatomy, anchor: Anatomy, batches: Iterable[Mapping[str, Tensor]]
+        self,
+        source: EncoderModules,
+        anchor: EncoderModules,
+        batches: Iterable[Mapping[str, Tensor]],
     ) -> None:
         self._sums: dict[Hashable, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
         for batch in batches:
@@ -81,7 +89,10 @@ class Activations:
             sums[name] += term
 
     def squares(self, place: Hashable) -> Tensor:
-        """[source neurons, anchor neurons]"""
+        """Return the squared distances, [source neurons, anchor neurons].
+
+        Between two standardised neurons, that is 2 − 2 × their correlation.
+        """
         mean = {name: each / self._sums[place]["count"] for name, each in self._sums[place].items()}
         spreads = [(mean[x + x] - mean[x] ** 2).clamp(min=1e-12).sqrt() for x in "ab"]
         return 2 - 2 * (mean["ab"] - mean["a"].outer(mean["b"])) / torch.outer(*spreads)
@@ -91,8 +102,8 @@ class Activations:
         return self._sums[place]["size"] / self._sums[place]["count"]
 
 
-def _record(parts: Anatomy, batch: Mapping[str, Tensor]) -> dict[Hashable, Tensor]:
-    """[samples, neurons] at each place. A sample is a token."""
+def _record(parts: EncoderModules, batch: Mapping[str, Tensor]) -> dict[Hashable, Tensor]:
+    """Run the model, and return [tokens, neurons] at each place."""
     seen: dict[Hashable, Tensor] = {}
     with ExitStack() as hooks:
 
@@ -106,10 +117,10 @@ def _record(parts: Anatomy, batch: Mapping[str, Tensor]) -> dict[Hashable, Tenso
         for i, layer in enumerate(parts.layers):
             for name in ("query", "key", "value", "output", "up", "down"):
                 watch((i, name), getattr(layer, name))
-            watch(
-                (i, "output", "skip"), layer.attention_norm if parts.is_vit else layer.query, True
-            )
-            watch((i, "down", "skip"), layer.feed_forward_norm if parts.is_vit else layer.up, True)
+            attention_start = layer.attention_norm if parts.is_vit else layer.query
+            mlp_start = layer.feed_forward_norm if parts.is_vit else layer.up
+            watch((i, "output", "skip"), attention_start, entering=True)
+            watch((i, "down", "skip"), mlp_start, entering=True)
         if not parts.is_vit:
             watch("pooler", parts.pooler)
         parts.model(**batch)

@@ -8,11 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from experts.core.errors import SetupError
-from experts.local.classifiers.classifier import ImageEncoder, TextEncoder
-from experts.local.loading import positions
-from experts.merging.learned.batches import batches, for_classifier
+from experts.merging.learned.batches import batches
+from experts.merging.learned.data import classifier_encoder
 from experts.merging.recipe import Job, Method, Parameter
-from experts.merging.sources import Lineup, Rule, require_own_heads, require_same_tokens
+from experts.merging.sources import Rule, SourceModels, require_own_heads, require_same_tokens
 from experts.merging.transport.alignment import Matching, align
 from experts.merging.transport.encoders import ARCHITECTURES
 
@@ -28,19 +27,21 @@ _SAME = (
 
 
 def fuse(job: Job) -> Rule:
-    lineup, matching, weights = job.lineup, _matching(job), job.values("weight")
-    _require_alike(lineup, matching)
+    sources = job.sources
+    matching = _matching(job)
+    weights = job.values("weight")
+    _require_alike(sources, matching)
     if not sum(weights):
         raise SetupError("every `weight` is 0, so there is no mean; raise one")
-    anchor = lineup.lead.load()
+    anchor = sources.first.load()
     inputs = _inputs(job, matching, anchor)
     total = {name: tensor * weights[0] for name, tensor in anchor.state_dict().items()}
-    for model, weight in zip(lineup.models[1:], weights[1:], strict=True):
+    for model, weight in zip(sources.models[1:], weights[1:], strict=True):
         for name, tensor in align(model.load(), anchor, matching, inputs).state_dict().items():
             total[name].add_(tensor, alpha=weight)
 
     def rule(name: str, base: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
-        parameter = lineup.lead.tensors[name].parameter
+        parameter = sources.first.tensors[name].parameter
         return total[parameter] / sum(weights) if parameter else tensors[0]
 
     return rule
@@ -63,7 +64,8 @@ METHOD = Method(
 
 
 def _matching(job: Job) -> Matching:
-    by_activations, epsilon = job.value("match_by") == "activations", job.value("epsilon")
+    by_activations = job.value("match_by") == "activations"
+    epsilon = job.value("epsilon")
     if by_activations and not job.pieces[0][0].parameters.get("epsilon"):
         epsilon = _EPSILON_FOR_ACTIVATIONS
     soft = job.value("alignment") == "soft"
@@ -72,11 +74,12 @@ def _matching(job: Job) -> Matching:
     )
 
 
-def _require_alike(lineup: Lineup, matching: Matching) -> None:
-    anchor = lineup.lead
-    if len(lineup.models) < 2:
+def _require_alike(sources: SourceModels, matching: Matching) -> None:
+    anchor = sources.first
+    if len(sources.models) < 2:
         raise SetupError(f"optimal_transport needs a model beside the anchor, {anchor.source}")
-    for model in lineup.models:
+    same_keys = (*_SAME, "num_attention_heads") if matching.keep_heads else _SAME
+    for model in sources.models:
         kind = type(model.skeleton).__name__
         if kind not in ARCHITECTURES or getattr(model.config, "is_decoder", False):
             raise SetupError(
@@ -86,20 +89,20 @@ def _require_alike(lineup: Lineup, matching: Matching) -> None:
         present = {stored.parameter for stored in model.tensors.values()}
         if missing := model.skeleton.state_dict().keys() - present:
             raise SetupError(f"{model.source} lacks {min(missing)}; use a trained classifier")
-        for key in (*_SAME, *["num_attention_heads"] * matching.keep_heads):
+        for key in same_keys:
             ours, theirs = getattr(anchor.config, key, None), getattr(model.config, key, None)
             if ours != theirs:
                 fix = "only widths may differ" if key in _SAME else "set `keep_heads: false`"
                 raise SetupError(
                     f"`{key}` is {ours} in {anchor.source}, and {theirs} in {model.source}; {fix}"
                 )
-    lineup.require_one_head()
-    require_own_heads(lineup, "optimal_transport")
-    require_same_tokens(lineup, "optimal_transport")
+    sources.require_one_head()
+    require_own_heads(sources, "optimal_transport")
+    require_same_tokens(sources, "optimal_transport")
 
 
 def _inputs(job: Job, matching: Matching, anchor: Any) -> list[dict[str, Tensor]]:
-    """Batches of a seeded sample of the examples, the same for every model."""
+    """Batch a seeded sample of the examples, the same for every model."""
     examples = job.shared_examples or [example for own in job.examples for example in own]
     if not matching.needs_examples:
         if examples:
@@ -108,14 +111,7 @@ def _inputs(job: Job, matching: Matching, anchor: Any) -> list[dict[str, Tensor]
     if not examples:
         key = "match_by" if matching.by_activations else "residual"
         raise SetupError(f"`{key}: {job.value(key)}` runs the models; give it `examples: FILE`")
-    companions = job.lineup.companions
-    reader: TextEncoder | ImageEncoder
-    if anchor.config.model_type == "vit":
-        reader = ImageEncoder(companions.image_processor())
-    else:
-        tokenizer = companions.tokenizer()
-        reader = TextEncoder(tokenizer, min(tokenizer.model_max_length, positions(anchor)))
-    encode = for_classifier(reader, job.lineup.lead.labels)
+    encode = classifier_encoder(job.sources, reads_images=anchor.config.model_type == "vit")
     sample = random.Random(0).sample(examples, min(len(examples), _MAX_EXAMPLES))
     try:
         rows = [encode(example.input, None) for example in sample]

@@ -18,7 +18,7 @@ from experts.local.wemoe import add_routers, mlp_parameters
 from experts.merging.checkpoint import open_checkpoint
 from experts.merging.learned import tuning
 from experts.merging.learned.batches import batches, for_classifier, for_language_model, score
-from experts.merging.learned.data import Study, fisher_information, gram_matrices
+from experts.merging.learned.data import MergeData, fisher_information, gram_matrices
 from experts.merging.learned.methods import choose_soup, solve_mats, solve_regmean
 from experts.merging.learned.tuning import Tuning, adamerge, tune
 from foe_service.core.errors import InputError
@@ -411,11 +411,11 @@ def test_a_routed_merge_is_served_and_is_task_arithmetic_elsewhere(
 
 @pytest.mark.parametrize("base", ["base", None])
 def test_auto_writes_the_best_of_its_sweep(merge, texts, monkeypatch, base):
-    studies, of = [], Study.of
-    monkeypatch.setattr(Study, "of", lambda *given: studies.append(of(*given)) or studies[-1])
+    splits, of = [], MergeData.of
+    monkeypatch.setattr(MergeData, "of", lambda *given: splits.append(of(*given)) or splits[-1])
     merged, note, printed = merge(texts, "auto", base=base, examples=["a.jsonl", "a.jsonl"])
-    (study,) = studies
-    (fitting,), (held_out,) = study.fitting, study.held_out
+    (data,) = splits
+    (fitting,), (held_out,) = data.fitting, data.held_out
     assert len({tuple(row.tensors["input_ids"].tolist()) for row in [*fitting, *held_out]}) == 20
     assert (len(fitting), note["held_out"]) == (10, 10)
     scores = [each["score"] for each in note["sweep"]]

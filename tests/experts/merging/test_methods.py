@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from experts.merging.arithmetic import keep_largest
-from tests.support.tiny_models import SMALL, TOKENS, Bench, assert_same, llama, tuned
+from tests.support.tiny_models import SMALL, TOKENS, Workdir, assert_same, llama, tuned
 
 MODEL = llama()
 NORM = "model.norm.weight"
@@ -17,20 +17,20 @@ WEIGHTED = [("a", {"weight": 2}), "b", "c"]
 
 
 @pytest.fixture
-def bench(tmp_path, foe):
-    return Bench(tmp_path, foe)
+def workdir(tmp_path, foe):
+    return Workdir(tmp_path, foe)
 
 
-def save(bench, **values):
+def save(workdir, **values):
     for name, value in values.items():
         MODEL.model.norm.weight.data = torch.tensor(value, dtype=torch.float32)
-        bench.save(**{name: MODEL})
+        workdir.save(**{name: MODEL})
 
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    save(bench := Bench(tmp_path_factory.mktemp("family"), None), **VALUES)
-    return bench.folder
+    save(workdir := Workdir(tmp_path_factory.mktemp("family"), None), **VALUES)
+    return workdir.folder
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def family(tmp_path_factory):
     ],
 )
 def test_a_small_case(family, foe, method, models, parameters, expected):
-    merged = Bench(family, foe).merge(method, *models, base_model="base", parameters=parameters)
+    merged = Workdir(family, foe).merge(method, *models, base_model="base", parameters=parameters)
     assert merged[NORM].tolist() == pytest.approx(expected)
 
 
@@ -71,18 +71,18 @@ def test_a_small_case(family, foe, method, models, parameters, expected):
         ([0, 0, 0, 0], [3, 6, 0, 0], [1, 2, 0, 0]),
     ],
 )
-def test_slerp_starts_from_the_base_and_is_linear_where_there_is_no_angle(bench, a, b, expected):
-    save(bench, a=a, b=b)
-    merged = bench.merge("slerp", "b", "a", base_model="a", parameters={"t": 1 / 3})
+def test_slerp_starts_from_the_base_and_is_linear_where_there_is_no_angle(workdir, a, b, expected):
+    save(workdir, a=a, b=b)
+    merged = workdir.merge("slerp", "b", "a", base_model="a", parameters={"t": 1 / 3})
     assert merged[NORM].tolist() == pytest.approx(expected)
 
 
-def test_dare_drops_at_random_for_each_model_and_tensor_and_restores_the_norm(bench):
+def test_dare_drops_at_random_for_each_model_and_tensor_and_restores_the_norm(workdir):
     base = llama(vocab_size=1000)
-    bench.save(base=base, a=tuned(base, 1))
-    start, end = bench.weights("base"), bench.weights("a")
+    workdir.save(base=base, a=tuned(base, 1))
+    start, end = workdir.weights("base"), workdir.weights("a")
     keys = {"base_model": "base", "parameters": {"density": 0.3}}
-    merged, masks = bench.merge("dare_linear", "a", **keys), []
+    merged, masks = workdir.merge("dare_linear", "a", **keys), []
     for name in ("lm_head.weight", "model.embed_tokens.weight"):
         change, kept = (end[name] - start[name]), merged[name] != start[name]
         scale = change.abs().sum() / change[kept].abs().sum()
@@ -90,8 +90,8 @@ def test_dare_drops_at_random_for_each_model_and_tensor_and_restores_the_norm(be
         assert kept.float().mean() == pytest.approx(0.3, abs=0.03)
         masks.append(kept)
     assert (masks[0] & masks[1]).float().mean() == pytest.approx(0.3**2, abs=0.03)
-    assert_same(bench.merge("dare_linear", "a", **keys), merged)
-    twice = bench.merge("dare_ties", "a", "a", **keys)["lm_head.weight"]
+    assert_same(workdir.merge("dare_linear", "a", **keys), merged)
+    twice = workdir.merge("dare_ties", "a", "a", **keys)["lm_head.weight"]
     assert (twice != start["lm_head.weight"]).float().mean() == pytest.approx(0.51, abs=0.03)
 
 
@@ -109,13 +109,13 @@ def test_trimming_a_large_tensor_counts_its_equals_as_a_whole():
     assert vector.sum() == 100_000
 
 
-def test_gradients_filters_and_scopes(bench):
-    bench.save(a=tuned(llama(num_hidden_layers=5), 1))
+def test_gradients_filters_and_scopes(workdir):
+    workdir.save(a=tuned(llama(num_hidden_layers=5), 1))
     own = {"scale": [{"filter": "mlp", "value": 7}, {"filter": "mpl", "value": 0}]}
     shared = {"scale": [{"filter": "q_proj", "value": 9}, {"filter": "*", "value": [1, 3, 2]}]}
-    ran = bench.run("passthrough", ("a", own), parameters=shared)
+    ran = workdir.run("passthrough", ("a", own), parameters=shared)
     assert "'mpl' is in no tensor's name" in ran.stderr
-    merged, a = bench.weights("out"), bench.weights("a")
+    merged, a = workdir.weights("out"), workdir.weights("a")
     expected = {f"model.layers.{i}.input_layernorm": x for i, x in enumerate([1, 2, 3, 2.5, 2])}
     expected |= {"model.embed_tokens": 1, "model.norm": 1, "lm_head": 1}
     expected |= {"model.layers.1.mlp.up_proj": 7, "model.layers.1.self_attn.q_proj": 9}
@@ -127,14 +127,14 @@ def slices(*parts):
     return [{"sources": [{"model": m, "layer_range": span} for m, *span in part]} for part in parts]
 
 
-def test_depth_upscaling_gives_a_model_that_generates_with_its_cache(bench):
+def test_depth_upscaling_gives_a_model_that_generates_with_its_cache(workdir):
     kinds = ["full_attention", "sliding_attention", "sliding_attention"]
     settings = {"num_key_value_heads": 2, "use_sliding_window": True, "sliding_window": 2}
     config = transformers.Qwen2Config(**SMALL, **settings, num_hidden_layers=3, layer_types=kinds)
     a, b = (tuned(transformers.Qwen2ForCausalLM(config), seed) for seed in (1, 2))
-    bench.save(a=a, b=b)
-    bench.merge("passthrough", slices=slices([("a", 0, 2)], [("b", 0, 3)]))
-    deep = bench.loaded()
+    workdir.save(a=a, b=b)
+    workdir.merge("passthrough", slices=slices([("a", 0, 2)], [("b", 0, 3)]))
+    deep = workdir.loaded()
     assert deep.config.layer_types == kinds[:2] + kinds
     sources = [a.model.embed_tokens, *a.model.layers[:2], *b.model.layers, b.lm_head]
     parts = [deep.model.embed_tokens, *deep.model.layers, deep.lm_head]
@@ -143,11 +143,11 @@ def test_depth_upscaling_gives_a_model_that_generates_with_its_cache(bench):
     assert torch.equal(cached, plain)
 
 
-def test_slices_merge_other_layers_and_a_gradient_runs_through_each(bench):
-    bench.save(a=tuned(llama(num_hidden_layers=3), 1), b=tuned(llama(num_hidden_layers=3), 2))
+def test_slices_merge_other_layers_and_a_gradient_runs_through_each(workdir):
+    workdir.save(a=tuned(llama(num_hidden_layers=3), 1), b=tuned(llama(num_hidden_layers=3), 2))
     parts = slices([("a", 0, 2), ("b", 1, 3)], [("b", 0, 2), ("a", 1, 3)])
     parts[1]["sources"][0]["parameters"] = {"weight": [0, 3]}
-    merged, a, b = bench.merge("linear", slices=parts), bench.weights("a"), bench.weights("b")
+    merged, a, b = workdir.merge("linear", slices=parts), workdir.weights("a"), workdir.weights("b")
     up = "model.layers.{}.mlp.up_proj.weight".format
     assert_same(merged[up(0)], (a[up(0)] + b[up(1)]) / 2)
     assert_same(merged[up(2)], a[up(1)])
@@ -155,9 +155,9 @@ def test_slices_merge_other_layers_and_a_gradient_runs_through_each(bench):
     assert_same(merged[NORM], a[NORM])
 
 
-def test_slices_that_do_not_fit_are_refused(bench):
+def test_slices_that_do_not_fit_are_refused(workdir):
     t5 = transformers.T5Config(vocab_size=8, d_model=4, d_kv=2, d_ff=4, num_layers=1, num_heads=2)
-    bench.save(
+    workdir.save(
         a=llama(num_hidden_layers=3), wide=llama(intermediate_size=8), t5=transformers.T5Model(t5)
     )
     for parts, message in [
@@ -165,4 +165,4 @@ def test_slices_that_do_not_fit_are_refused(bench):
         ([[("a", 0, 1)], [("wide", 0, 1)]], "model.layers.1.mlp.gate_proj.weight"),
         ([[("t5", 0, 1)]], "needs one stack of like layers"),
     ]:
-        assert message in bench.refusal("passthrough", slices=slices(*parts))
+        assert message in workdir.refusal("passthrough", slices=slices(*parts))

@@ -11,10 +11,10 @@ from experts.local.merge_files import merge_seconds
 from experts.merging import checkpoint
 from experts.merging.methods import METHODS
 from experts.merging.recipe import Example
-from experts.merging.writing import drafting
+from experts.merging.writing import atomic_folder
 from foe_service.merge.recipe import read_recipe
 from tests.support.manual import blocks
-from tests.support.tiny_models import Bench, bert, llama
+from tests.support.tiny_models import Workdir, bert, llama
 
 MODELS = "models: [{model: a}, {model: b}]\n"
 LINEAR = f"merge_method: linear\n{MODELS}"
@@ -24,8 +24,8 @@ SOURCE = "{model: a, layer_range: [0, 2]}"
 
 
 @pytest.fixture
-def bench(tmp_path, foe):
-    return Bench(tmp_path, foe)
+def workdir(tmp_path, foe):
+    return Workdir(tmp_path, foe)
 
 
 @pytest.mark.parametrize(
@@ -93,67 +93,67 @@ def add_method(monkeypatch, before, **needs):
     monkeypatch.setitem(METHODS, "own", replace(linear, run=run, **needs))
 
 
-def test_examples_reach_a_method_as_plain_values(bench, monkeypatch):
+def test_examples_reach_a_method_as_plain_values(workdir, monkeypatch):
     add_method(monkeypatch, (jobs := []).append, examples="labelled")
-    bench.save(a=bert(), b=bert())
+    workdir.save(a=bert(), b=bert())
     files = {"all.csv": "fine,Positive", "b.csv": "dull,negative", "odd.csv": "x,mixed"}
     for name, row in (files | {"bare.csv": "x,neutral\ny,", "empty.csv": ""}).items():
-        (bench.folder / name).write_text(f"text,mood\n{row}")
+        (workdir.folder / name).write_text(f"text,mood\n{row}")
     flags = ["--input-column", "text", "--target-column", "mood", "--examples"]
     models = [{"model": "a"}, {"model": "b", "examples": "b.csv"}]
-    bench.merge("own", models=models, flags=[*flags, bench.folder / "all.csv"])
+    workdir.merge("own", models=models, flags=[*flags, workdir.folder / "all.csv"])
     assert jobs[0].examples == [[Example("fine", "positive")], [Example("dull", "negative")]]
-    assert "own needs labelled examples" in bench.refusal("own", models=models)
+    assert "own needs labelled examples" in workdir.refusal("own", models=models)
     for name, message in {
         "odd.csv": "odd.csv:2: target: the label 'mixed'",
         "bare.csv": "bare.csv:3: this row has no `target`",
         "empty.csv": "empty.csv: there are no examples",
     }.items():
-        assert message in bench.refusal("own", "a", "b", examples=name, flags=flags[:-1])
+        assert message in workdir.refusal("own", "a", "b", examples=name, flags=flags[:-1])
 
 
-def test_the_note_says_how_and_names_no_path(bench):
-    bench.save(a=llama(), b=llama())
-    bench.merge("ties", str(bench.folder / "a"), base_model=str(bench.folder / "b"))
-    note = json.loads((bench.out / "merge.json").read_text())
+def test_the_note_says_how_and_names_no_path(workdir):
+    workdir.save(a=llama(), b=llama())
+    workdir.merge("ties", str(workdir.folder / "a"), base_model=str(workdir.folder / "b"))
+    note = json.loads((workdir.out / "merge.json").read_text())
     assert (note["merge_method"], note["models"], note["base_model"]) == ("ties", ["a"], "b")
-    assert merge_seconds([bench.out / "model.safetensors"]) == note["seconds"]
-    assert not any(bytes(bench.folder) in file.read_bytes() for file in bench.out.iterdir())
+    assert merge_seconds([workdir.out / "model.safetensors"]) == note["seconds"]
+    assert not any(bytes(workdir.folder) in file.read_bytes() for file in workdir.out.iterdir())
 
 
-def test_only_an_older_merge_is_ever_replaced(bench):
-    bench.save(a=llama(), b=llama())
-    bench.out.mkdir()
-    assert not bench.merge("linear", "a")["lm_head.weight"].equal(
-        bench.merge("linear", "b")["lm_head.weight"]
+def test_only_an_older_merge_is_ever_replaced(workdir):
+    workdir.save(a=llama(), b=llama())
+    workdir.out.mkdir()
+    assert not workdir.merge("linear", "a")["lm_head.weight"].equal(
+        workdir.merge("linear", "b")["lm_head.weight"]
     )
-    assert "holds an input of this merge" in bench.refusal("linear", "a", "out")
-    (bench.out / "README.md").write_text("mine")
-    assert "holds README.md, which no merge wrote" in bench.refusal("linear", "a")
-    bench.out = bench.folder / "a"
-    assert "which no merge wrote" in bench.refusal("linear", "a", "b")
-    bench.out = bench.folder / "a/config.json"
-    assert "is a file" in bench.refusal("linear", "b")
+    assert "holds an input of this merge" in workdir.refusal("linear", "a", "out")
+    (workdir.out / "README.md").write_text("mine")
+    assert "holds README.md, which no merge wrote" in workdir.refusal("linear", "a")
+    workdir.out = workdir.folder / "a"
+    assert "which no merge wrote" in workdir.refusal("linear", "a", "b")
+    workdir.out = workdir.folder / "a/config.json"
+    assert "is a file" in workdir.refusal("linear", "b")
 
 
-def test_the_working_directory_is_not_swapped_from_under_the_shell(bench, monkeypatch):
-    bench.out.mkdir()
-    monkeypatch.chdir(bench.out)
-    assert "name a folder inside it" in bench.refusal("linear", "a")
+def test_the_working_directory_is_not_swapped_from_under_the_shell(workdir, monkeypatch):
+    workdir.out.mkdir()
+    monkeypatch.chdir(workdir.out)
+    assert "name a folder inside it" in workdir.refusal("linear", "a")
 
 
-def test_a_file_that_comes_during_the_merge_is_kept(bench, monkeypatch):
-    add_method(monkeypatch, lambda job: (bench.out / "mine.txt").touch())
-    bench.save(a=llama())
-    bench.out.mkdir()
-    assert "holds mine.txt" in bench.run("own", "a").stderr
-    assert [file.name for file in bench.out.iterdir()] == ["mine.txt"]
+def test_a_file_that_comes_during_the_merge_is_kept(workdir, monkeypatch):
+    add_method(monkeypatch, lambda job: (workdir.out / "mine.txt").touch())
+    workdir.save(a=llama())
+    workdir.out.mkdir()
+    assert "holds mine.txt" in workdir.run("own", "a").stderr
+    assert [file.name for file in workdir.out.iterdir()] == ["mine.txt"]
 
 
-def test_ctrl_c_leaves_the_older_merge(bench, monkeypatch):
-    bench.save(a=llama(), b=llama())
-    bench.merge("linear", "a")
-    before, read = bench.files(), checkpoint._read
+def test_ctrl_c_leaves_the_older_merge(workdir, monkeypatch):
+    workdir.save(a=llama(), b=llama())
+    workdir.merge("linear", "a")
+    before, read = workdir.files(), checkpoint._read
 
     def interrupted(path, key):
         if "mlp" in key:
@@ -161,35 +161,35 @@ def test_ctrl_c_leaves_the_older_merge(bench, monkeypatch):
         return read(path, key)
 
     monkeypatch.setattr(checkpoint, "_read", interrupted)
-    assert bench.run("linear", "a", "b").status == 130
-    assert bench.files() == before
+    assert workdir.run("linear", "a", "b").status == 130
+    assert workdir.files() == before
 
 
-def test_a_write_that_fails_leaves_nothing(bench):
-    bench.save(a=llama(vocab_size=10_000))
+def test_a_write_that_fails_leaves_nothing(workdir):
+    workdir.save(a=llama(vocab_size=10_000))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        message = bench.refusal("linear", "a")
+        message = workdir.refusal("linear", "a")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "cannot write: File too large" in message
 
 
-def test_a_running_merge_is_left_alone_and_a_killed_one_cleared(bench):
-    bench.save(a=llama())
-    with drafting(bench.out):
-        assert "another merge is writing" in bench.refusal("linear", "a")
-    (left := bench.folder / ".out.partial/draft").mkdir(parents=True)
+def test_a_running_merge_is_left_alone_and_a_killed_one_cleared(workdir):
+    workdir.save(a=llama())
+    with atomic_folder(workdir.out):
+        assert "another merge is writing" in workdir.refusal("linear", "a")
+    (left := workdir.folder / ".out.partial/draft").mkdir(parents=True)
     (left / "stale.bin").touch()
-    bench.merge("linear", "a")
+    workdir.merge("linear", "a")
     assert not left.parent.exists()
-    assert not (bench.out / "stale.bin").exists()
+    assert not (workdir.out / "stale.bin").exists()
 
 
 @pytest.mark.parametrize("method", ["linear", "task_arithmetic", "ties", "dare_ties", "expo"])
-def test_at_most_two_tensors_that_were_read_are_alive_at_once(bench, monkeypatch, method):
-    bench.save(a=llama(), base=llama())
+def test_at_most_two_tensors_that_were_read_are_alive_at_once(workdir, monkeypatch, method):
+    workdir.save(a=llama(), base=llama())
     read, seen, alive = checkpoint._read, [], []
 
     def counted(path, key):
@@ -198,5 +198,5 @@ def test_at_most_two_tensors_that_were_read_are_alive_at_once(bench, monkeypatch
         return tensor
 
     monkeypatch.setattr(checkpoint, "_read", counted)
-    bench.merge(method, *"a" * 6, base_model="base")
+    workdir.merge(method, *"a" * 6, base_model="base")
     assert max(alive) <= 2
