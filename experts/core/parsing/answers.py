@@ -38,7 +38,7 @@ _FURTHER_OPTION = re.compile(r"(?<=\s)\(?([A-Za-z])\)|(?<=\s)([A-Z])\.(?= )")
 
 
 def final_answer(text: str) -> tuple[int, str]:
-    """What a text gives as its answer, or else all of it, and where that starts."""
+    """Find what a text gives as its answer, or else all of it, and where that starts."""
     text = text.rstrip()
     if boxed := _BOXED.search(text, max(text.rfind("\\boxed"), 0)):
         boxed = _IN_WORDS.fullmatch(text, *boxed.span(1)) or boxed
@@ -58,7 +58,7 @@ def is_worked(text: str) -> bool:
 
 
 def bare(answer: str) -> str:
-    """Without the quotes, emphasis, brackets and punctuation around it."""
+    """Strip the quotes, emphasis, brackets and punctuation around an answer."""
     answer = answer.lstrip(_QUOTES).rstrip(_QUOTES + _STOPS)
     inner = answer[1:-1]
     if answer[:1] + answer[-1:] in _BRACKETS and set(inner).isdisjoint("".join(_BRACKETS) + ","):
@@ -88,7 +88,7 @@ def field_in(text: str) -> str:
 
 
 def json_in(text: str) -> Any:
-    """The object or the list that a text is, in a code fence or not. Otherwise None."""
+    """Parse a text that is a JSON object or list, in a code fence or not. Otherwise None."""
     text = text.strip()
     if len(text) > MAX_JSON or not text.startswith(("{", "[", "```")):
         return None
@@ -126,7 +126,7 @@ def is_call(answer: str) -> bool:
 
 
 def canonical(answer: str) -> str:
-    """The form in which `$1,250.00` equals `1250`, and `**Paris.**` equals `paris`."""
+    """Normalise an answer, so that `$1,250.00` equals `1250`, and `**Paris.**` equals `paris`."""
     if (value := json_in(answer)) is not None:
         if is_call(answer):
             return spelt(value)  # to a tool, case matters
@@ -138,31 +138,25 @@ def canonical(answer: str) -> str:
 
 
 class Parts(Protocol):
-    """Reads and compares such answers. An answer is plain JSON."""
+    """Reads and compares answers with several parts, such as labels or fields, as plain JSON."""
 
     def prepare(self, said: Any) -> Any:
-        """What a file or a function gives, with any short form spelt out as an output's keys."""
-        ...
+        """Expand any short form that a file or a function gives into an output's keys."""
 
     def read(self, output: Output, text: str | None) -> Output | None:
-        """The output, parsed. `text` is the part of its words that holds the answer.
+        """Parse an output, or return None if it says nothing that this task could read.
 
-        None if it says nothing that this task could read.
+        `text` is the part of its words that holds the answer.
         """
-        ...
 
     def target(self, given: Any) -> Any:
-        """A right answer. Raises SetupError if it cannot be one."""
-        ...
+        """Read a target. Raises SetupError if it cannot be one."""
 
     def whole(self, output: Output) -> Any:
-        """The answer of someone who takes a parsed output's word. None if it is not enough."""
-        ...
+        """Return the answer that one parsed output gives alone, or None if it is not enough."""
 
     def shortfall(self, outputs: list[Output]) -> str | None:
-        """Why these usable outputs make no answer between them, if they make none."""
-        ...
+        """Say why these usable outputs together make no answer, or return None if they do."""
 
     def likeness(self, one: Any, other: Any) -> float:
-        """The quality of one answer if the other is right, from 0 to 1."""
-        ...
+        """Score one answer from 0 to 1, taking the other as right."""

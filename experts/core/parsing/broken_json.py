@@ -1,6 +1,11 @@
-"""The fields of a JSON object in a model's reply, which may be wrapped in prose, or broken."""
+"""Reading a JSON object from a model's reply, which may be wrapped in prose, or broken.
+
+Only whole values are read. json-repair doesn't fit here: it completes a value that was cut off, and
+reads `1 250` as 1.
+"""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +23,8 @@ _SKIPPED = re.compile(r'"(?:[^"\\]|\\.)*+"?|\w+|.', re.DOTALL)
 
 
 def _finite(text: str) -> float:
-    if not abs(number := float(text)) < float("inf"):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(text)
     return number
 
@@ -27,42 +33,44 @@ _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=
 
 
 def object_in(text: str, is_field: Callable[[str], Any]) -> dict[str, Any] | None:
-    """The last object that has a field, since a model may draft before it answers.
+    """Find the last object that has a field, since a model may draft before it answers.
 
-    Of a broken object, the pairs that are whole. A number at the very end may have been cut short,
-    and is left out.
+    A broken object gives those of its pairs that are whole. A number at the very end may have been
+    cut short, and is left out.
     """
-    is_several = isinstance(whole := json_in(text), list) and len(whole) > 1
+    whole = json_in(text)
+    is_several = isinstance(whole, list) and len(whole) > 1
     if len(text) > MAX_JSON or is_several:
         return None
     found, start = None, text.find("{")
     while start >= 0:
-        said, end = _object_at(text, start)
-        if len(said) == 1 and not any(map(is_field, said)):  # as in {"invoice": {…}}
-            said = inner if isinstance(inner := next(iter(said.values())), dict) else said
-        if any(map(is_field, said)) or (found is None and text[start:end] == "{}"):
-            found = said
+        pairs, end = _object_at(text, start)
+        if len(pairs) == 1 and not any(map(is_field, pairs)):  # as in {"invoice": {…}}
+            (inner,) = pairs.values()
+            pairs = inner if isinstance(inner, dict) else pairs
+        if any(map(is_field, pairs)) or (found is None and text[start:end] == "{}"):
+            found = pairs
         start = text.find("{", end)
     return found
 
 
 def _object_at(text: str, start: int) -> tuple[dict[str, Any], int]:
-    """Its own pairs, and never those of an object within it. With where it ends."""
+    """Read the object at `start`, and return it with its end. Inner objects give no pairs."""
     with suppress(ValueError, RecursionError):
         whole, end = _DECODER.raw_decode(text, start)
         if _depth(whole) <= MAX_DEPTH:
             return whole, end
-    said: dict[str, Any] = {}
+    pairs: dict[str, Any] = {}
     place, depth = start + 1, 1
     while depth and place < len(text):
         if depth == 1 and (key := _KEY.match(text, place)):
             place = key.end()
             with suppress(ValueError, RecursionError):
-                said[key[2].strip()], place = _value_at(text, place)
+                pairs[key[2].strip()], place = _value_at(text, place)
         elif piece := _SKIPPED.match(text, place):
             depth += (piece[0] in ("{", "[")) - (piece[0] in ("}", "]"))
             place = piece.end()
-    return said, place
+    return pairs, place
 
 
 def _value_at(text: str, start: int) -> tuple[Any, int]:
@@ -80,5 +88,7 @@ def _value_at(text: str, start: int) -> tuple[Any, int]:
 
 
 def _depth(value: Any) -> int:
-    inner = value.values() if isinstance(value, dict) else value if type(value) is list else ()
+    if not isinstance(value, dict | list):
+        return 1
+    inner = value.values() if isinstance(value, dict) else value
     return 1 + max(map(_depth, inner), default=0)

@@ -20,7 +20,7 @@ _LEAD_IN = re.compile(r"(?im)^[\s*]*(?:labels?|tags?)\**:|^ *(?:[-•]|\d+[.)]) 
 
 
 def _spelling(label: str) -> str:
-    """The form in which `Positive ` equals `positive`, and `1.0` and `+1` equal `1`."""
+    """Normalise a label, so that `Positive ` equals `positive`, and `1.0` and `+1` equal `1`."""
     label = normalize("NFC", label).strip().casefold()  # macOS stores accents apart in folder names
     label = re.sub(r"^\+(?=\d)", "", re.sub(r"^\u2212(?=\d)", "-", label))
     if "." in label:
@@ -50,7 +50,8 @@ class Labels:
         return next(iter(matches)) if len(matches) == 1 else None
 
     def match(self, label: str, fix: str = _FIX) -> str:
-        if (found := self.find(label)) is not None:
+        found = self.find(label)
+        if found is not None:
             return found
         known = ", ".join(self.names[:12]) + (", …" if len(self.names) > 12 else "")
         raise SetupError(
@@ -58,14 +59,14 @@ class Labels:
         )
 
     def opposite(self, label: str) -> str:
-        """In a spelling that still means the other class once `label_map` has been applied."""
+        """Name the other of two classes, in a spelling that `label_map` takes to it."""
         others = [name for name in self._exact if self.find(name) != self.find(label)]
         if len(self.names) != 2 or not others:
             raise SetupError("the model gives one score, which needs exactly two `labels`")
         return others[0]
 
     def align(self, output: Output) -> Output:
-        """The same output in the configured labels. Classes that map to one label are summed."""
+        """Put an output in the configured labels. Classes that map to one label are summed."""
         if output.label is not None and (label := self.match(output.label)) != output.label:
             output = replace(output, label=label)
         if output.probs and any(self._exact.get(label) != label for label in output.probs):
@@ -77,8 +78,8 @@ class Labels:
 
 
 def listed(text: str) -> list[str]:
-    """The names in `cat, dog`."""
-    return [name for piece in _BETWEEN.split(text) if (name := piece.strip())]
+    """Split `cat, dog` into its names."""
+    return [piece.strip() for piece in _BETWEEN.split(text) if piece.strip()]
 
 
 @dataclass(frozen=True)
@@ -111,15 +112,16 @@ class LabelSets:
             for theirs, p in output.probs.items():  # of several that map to one, the likeliest
                 ours = self.labels.match(theirs)
                 probs[ours] = max(p, probs.get(ours, 0))
-        if (named := output.labels) is None:
+        if output.labels is None:
             named = self._ordered(label for label, p in (probs or {}).items() if p >= NAMED_FROM)
         else:
-            named = self._matched(named)
+            named = self._matched(output.labels)
         return replace(output, labels=named, probs=probs, label=None, value=None)
 
     def target(self, given: Any) -> list[str]:
         fix = "write targets as those names, or add this one to them"
-        if isinstance(given := as_name(given), str) and given.strip():
+        given = as_name(given)
+        if isinstance(given, str) and given.strip():
             found = self._in_text(given)
             return self._matched(listed(given), fix) if found is None else found
         if isinstance(given, list) and all(isinstance(as_name(name), str) for name in given):
@@ -138,10 +140,11 @@ class LabelSets:
         return len({*one} & {*other}) / len(either) if either else 1.0
 
     def _in_text(self, text: str) -> list[str] | None:
-        """None unless the text is all labels: "no cat" names none, and "dgo" may mean one."""
-        find, said = self.labels.find, json_in(text)
+        """Read a text that is all labels, or else None: "no cat" names none, "dgo" may."""
+        find = self.labels.find
         if label := find(text) or find(bare(text)):
             return [label]
+        said = json_in(text)
         if said is None:
             text = _LEAD_IN.sub("", final_answer(text)[1]).strip()
             if self._is_none(text):
