@@ -68,7 +68,7 @@ class Transaction:
     _stored: dict[tuple[str, str], float] = field(default_factory=dict)
 
     def used(self, key: str, since: str) -> float:
-        """What a key has spent from that day on, with what is reserved for it."""
+        """Return what a key has spent from that day on, plus what is reserved for it."""
         if (key, since) not in self._stored:
             stored = self.connection.scalar(_USED, {"key": key, "since": since})
             self._stored[key, since] = stored or 0.0
@@ -84,14 +84,17 @@ class Transaction:
 
 
 def read_totals(connection: sa.Connection, first: str = "", last: str = "9") -> Amounts:
-    """Of these days and those between."""
+    """Read the accounts from the first day to the last, inclusive."""
     rows = connection.execute(totals.select().where(totals.c.day.between(first, last)))
     return {Total(*line): amount for *line, amount in rows}
 
 
 @dataclass(frozen=True)
 class Spend:
-    """The total is that of the keys, the audits and the probes, and also that of the experts."""
+    """A summary of the accounts.
+
+    The total is the sum over keys, audits and probes, and also the sum over experts.
+    """
 
     total: float
     keys: dict[str, float]
@@ -113,18 +116,19 @@ class Spend:
             elif total.measure == Measure.RESERVED:
                 reserved[total.key] += amount
             elif total.measure == Measure.REQUESTS:
-                keys[total.key] += 0
-        whole, baseline = sum(keys.values()), _sum(amounts, Measure.BASELINE)
+                keys[total.key] += 0  # lists a key whose requests were all free
+        whole = sum(keys.values())
+        baseline = _sum(amounts, Measure.BASELINE)
         audits, probes = keys.pop(AUDITS, 0.0), keys.pop(PROBES, 0.0)
         return cls(
-            total=_tidy(whole),
+            total=_rounded(whole),
             keys=_largest_first(keys),
             experts=_largest_first(experts),
-            audits=_tidy(audits),
-            probes=_tidy(probes),
+            audits=_rounded(audits),
+            probes=_rounded(probes),
             requests=round(_sum(amounts, Measure.REQUESTS)),
-            baseline=_tidy(baseline),
-            saved=_tidy(_tidy(baseline) - _tidy(whole)),
+            baseline=_rounded(baseline),
+            saved=_rounded(_rounded(baseline) - _rounded(whole)),
             reserved=_largest_first({k: n for k, n in reserved.items() if n > 1e-9 * (1 + whole)}),
         )
 
@@ -149,9 +153,9 @@ def _day_summary(day: str, amounts: Amounts) -> dict[str, Any]:
         "audits": spend.audits,
         "saved": spend.saved,
         "audited": audited,
-        "agreement": _tidy(_sum(amounts, Measure.AGREEMENT) / audited) if audited else None,
+        "agreement": _rounded(_sum(amounts, Measure.AGREEMENT) / audited) if audited else None,
         "rated": rated,
-        "rating": _tidy(_sum(amounts, Measure.RATING) / rated) if rated else None,
+        "rating": _rounded(_sum(amounts, Measure.RATING) / rated) if rated else None,
     }
 
 
@@ -160,9 +164,9 @@ def _sum(amounts: Amounts, measure: Measure) -> float:
 
 
 def _largest_first(amounts: dict[str, float]) -> dict[str, float]:
-    return {name: _tidy(amount) for name, amount in Counter(amounts).most_common()}
+    return {name: _rounded(amount) for name, amount in Counter(amounts).most_common()}
 
 
-def _tidy(amount: float) -> float:
-    """Without the rounding that a million additions leave."""
+def _rounded(amount: float) -> float:
+    """Round away the error that a million additions leave."""
     return float(f"{amount:.10g}")

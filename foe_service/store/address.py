@@ -27,7 +27,9 @@ class Address:
 
     @classmethod
     def of(cls, location: str | os.PathLike[str]) -> Self:
-        if not (found := _URL.match(text := os.fspath(location))):
+        text = os.fspath(location)
+        found = _URL.match(text)
+        if not found:
             return cls._of_file(text)
         scheme, rest = found.groups()
         if scheme == "sqlite":

@@ -36,7 +36,7 @@ class Store:
 
     @classmethod
     def open(cls, address: Address, create: bool = False) -> Self:
-        """With `create` it is opened to be written to, so one that is read-only is refused."""
+        """Open and migrate a store. `create` makes a missing one, and refuses a read-only one."""
         if address.file and not address.file.exists():
             if not create:
                 raise InputError(f"{address.name}: there is no such store; `foe serve` makes one")
@@ -88,7 +88,7 @@ class Store:
             connection.commit()
 
     def _check_file(self) -> None:
-        """SQLite would go on writing to a file that has been deleted, and report no error."""
+        """Refuse a file that is gone. SQLite would go on writing to it without an error."""
         if self.opened is None:
             return
         with suppress(OSError):
@@ -99,7 +99,7 @@ class Store:
         )
 
     def forget_deleted(self) -> None:
-        """Until SQLite's log is emptied, it and the file hold copies of what was deleted."""
+        """Empty SQLite's log. Until then, it and the file hold copies of deleted rows."""
         if self.address.file:
             with self.reading() as connection:
                 connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -115,7 +115,7 @@ class Store:
 
 
 def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-    """In one statement. PostgreSQL's driver would send one for each row."""
+    """Insert rows in one statement. PostgreSQL's driver would send one for each row."""
     if rows and connection.dialect.name == "postgresql":
         connection.execute(_insert_json(table, tuple(rows[0])), {"rows": json.dumps(rows)})
     elif rows:
@@ -134,7 +134,7 @@ def _insert_json(table: sa.Table, columns: tuple[str, ...]) -> sa.Insert:
 def upsert(
     connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], add: bool = False
 ) -> None:
-    """Where a row's key is taken, its other values replace those there, or are added to them."""
+    """Insert rows. Where a key is taken, replace the other values, or `add` to them."""
     if rows:
         connection.execute(_upsert(connection.dialect.name, table, add), rows)
 
@@ -175,7 +175,8 @@ def _version(connection: sa.Connection) -> int | None:
 
 
 def _migrate(connection: sa.Connection, address: Address) -> None:
-    if (found := _version(connection)) is None:
+    found = _version(connection)
+    if found is None:
         schema.metadata.create_all(connection)
         connection.execute(schema.version.insert(), {"version": schema.VERSION})
         return

@@ -24,52 +24,53 @@ def add_event(connection: sa.Connection, kind: Kind, subject: str, message: str)
 
 
 def note_bundle(connection: sa.Connection, checksum: str | None) -> None:
-    """Once, however many processes take it up."""
+    """Record a change of bundle once, however many processes take it up."""
     served = sa.select(events.c.subject).where(events.c.kind == "bundle")
     earlier = connection.scalars(served.order_by(events.c.number.desc()).limit(2)).all()
-    if (subject := checksum or "") not in earlier[:1]:
-        verb = "went back to" if subject in earlier else "took up" if subject else "started with"
-        what = f"the bundle {subject[:12]}" if subject else "no bundle"
-        add_event(connection, "bundle", subject, f"the gateway {verb} {what}")
+    subject = checksum or ""
+    if subject in earlier[:1]:
+        return
+    verb = "took up" if subject else "started with"
+    if subject in earlier:
+        verb = "went back to"
+    what = f"the bundle {subject[:12]}" if subject else "no bundle"
+    add_event(connection, "bundle", subject, f"the gateway {verb} {what}")
 
 
 def read_events(connection: sa.Connection, since: float, most: int) -> list[dict[str, Any]]:
-    """The newest first."""
+    """Read up to `most` events, the newest first."""
     newest = events.select().where(events.c.time >= since).order_by(events.c.number.desc())
     rows = connection.execute(newest.limit(most)).mappings()
     return [{key: value for key, value in row.items() if key != "number"} for row in rows]
 
 
 class Alarm(NamedTuple):
-    """What a test is about."""
+    """What an alarm is about."""
 
     kind: Literal["expert", "quality", "inputs"]
     subject: str = ""  # the expert's name, or how inputs have changed
 
     def message(self, raised: bool = True) -> str:
         if self.kind == "expert":
-            state = (
-                "is degraded: it has got worse, and plans go without it"
-                if raised
-                else "has recovered"
-            )
-            return f"the expert {self.subject} {state}"
+            degraded = "is degraded: it has got worse, and plans go without it"
+            return f"the expert {self.subject} {degraded if raised else 'has recovered'}"
         if self.kind == "inputs":
             return f"{'more' if raised else 'no more'} inputs are {self.subject} than in training"
         return f"overall quality {'has fallen below' if raised else 'is back at'} that of training"
 
 
 def add_readings(connection: sa.Connection, readings: Mapping[Alarm, Reading]) -> None:
-    """One audit's step of each test. Alarms are raised and cleared here."""
+    """Add one audit's readings to the alarms' tests, raising and clearing alarms."""
     known = {Alarm(row.kind, row.subject): row for row in connection.execute(alarms.select())}
     rows = []
     for alarm, reading in readings.items():
         row = known.get(alarm)
         before = Detector(**json.loads(row.state)) if row else Detector()
-        after, raised_at = before.after(reading, len(readings)), row.raised_at if row else None
+        after = before.after(reading, len(readings))
+        raised_at = row.raised_at if row else None
         if after.raised != before.raised:
             raised_at = time.time() if after.raised else None
-            kind: Literal["alarm", "cleared"] = "alarm" if after.raised else "cleared"
+            kind: Kind = "alarm" if after.raised else "cleared"
             subject = alarm.subject if alarm.kind == "expert" else alarm.kind
             add_event(connection, kind, subject, alarm.message(after.raised))
         rows.append(alarm._asdict() | {"raised_at": raised_at, "state": json.dumps(asdict(after))})
@@ -77,6 +78,6 @@ def add_readings(connection: sa.Connection, readings: Mapping[Alarm, Reading]) -
 
 
 def raised_alarms(connection: sa.Connection) -> dict[Alarm, float]:
-    """Each with the time since which it has stood."""
+    """Return the alarms that are raised, each with the time at which it was."""
     rows = connection.execute(alarms.select().where(alarms.c.raised_at.is_not(None)))
     return {Alarm(row.kind, row.subject): row.raised_at for row in rows}

@@ -66,7 +66,7 @@ class Reservation:
         self._free = max(self._free + reserved - cost, 0)
 
     def release(self) -> Amounts:
-        """To be written with the real charges."""
+        """End the reservation, and return the amounts to write with the real charges."""
         self._released = True
         return {self._total: -self._held}
 
@@ -78,7 +78,8 @@ class Reservation:
         since = {"day": self.day, "month": self.day[:7], "total": ""}[self.period]
         used = transaction.used(self.key, since)
         # Once nothing is left, a free call is refused too.
-        if fits := used + amount <= self.limit * ROUNDING and used * ROUNDING < self.limit:
+        fits = used + amount <= self.limit * ROUNDING and used * ROUNDING < self.limit
+        if fits:
             transaction.amounts[self._total] += amount
         return fits
 

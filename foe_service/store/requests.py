@@ -16,17 +16,19 @@ DELETED_AT_ONCE = 2000  # since others wait for the lock
 
 
 def moment(time: float) -> str:
-    """In a form that sorts as time does."""
+    """Format a time in ISO 8601, which sorts as time does."""
     return datetime.fromtimestamp(time, UTC).isoformat(timespec="microseconds")
 
 
 def read_requests(
     store: Store, audited_only: bool, newest: int | None = None
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row's number and its record, the oldest first. Later traffic is not waited for."""
-    number, wanted = requests.c.number, _wanted(audited_only, kept=True)
+    """Yield each row's number and record, oldest first, up to those stored when it began."""
+    number = requests.c.number
+    wanted = _wanted(audited_only, kept=True)
     with store.reading() as connection:
-        last, after = connection.scalar(sa.select(sa.func.max(number))) or 0, 0
+        last = connection.scalar(sa.select(sa.func.max(number))) or 0
+        after = 0
         if newest is not None:
             backwards = sa.select(number).where(*wanted, number <= last).order_by(number.desc())
             after = connection.scalar(backwards.offset(newest).limit(1)) or 0
@@ -45,11 +47,10 @@ def read_requests(
 
 
 def count_requests(store: Store, audited_only: bool, kept: bool = True) -> int:
-    """Those whose records were kept, or else those that have only their accounts."""
+    """Count the requests whose records were `kept`, or else those that have only accounts."""
+    query = sa.select(sa.func.count()).where(*_wanted(audited_only, kept))
     with store.reading() as connection:
-        return (
-            connection.scalar(sa.select(sa.func.count()).where(*_wanted(audited_only, kept))) or 0
-        )
+        return connection.scalar(query) or 0
 
 
 def _wanted(audited_only: bool, kept: bool) -> list[sa.ColumnElement[bool]]:
@@ -58,7 +59,7 @@ def _wanted(audited_only: bool, kept: bool) -> list[sa.ColumnElement[bool]]:
 
 
 def find_request(connection: sa.Connection, id: str, key: str) -> sa.Row[Any] | None:
-    """Another key's request is not found."""
+    """Find a request by its id, if it belongs to this key."""
     own = requests.select().where(requests.c.id == id, requests.c.key == key)
     return connection.execute(own).first()
 
@@ -71,7 +72,7 @@ def set_audited(id: str, record: str | None, transaction: Transaction) -> None:
 def set_feedback(
     id: str, key: str, feedback: dict[str, Any], rating: float | None, transaction: Transaction
 ) -> None:
-    """It takes the place of any earlier feedback, in the accounts too."""
+    """Store feedback in place of any earlier one, in the accounts too."""
     if row := find_request(transaction.connection, id, key):
         for sign, value in (-1, row.rating), (1, rating):
             if value is not None:
@@ -83,5 +84,5 @@ def set_feedback(
 
 def delete_some(before: float, transaction: Transaction) -> int:
     old = sa.select(requests.c.number).where(requests.c.time < before).limit(DELETED_AT_ONCE)
-    doomed = requests.delete().where(requests.c.number.in_(old))
-    return transaction.connection.execute(doomed).rowcount
+    deletion = requests.delete().where(requests.c.number.in_(old))
+    return transaction.connection.execute(deletion).rowcount

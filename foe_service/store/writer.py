@@ -27,9 +27,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Change = Callable[[Transaction], object]
 
-GATHER_S, RETRY_S, CLOSE_WITHIN_S, REMIND_S = 0.1, 0.5, 15, 60
+GATHER_S = 0.1
+RETRY_S = 0.5
+CLOSE_WITHIN_S = 15
+REMIND_S = 60
 MAX_WAITING_BYTES = 200_000_000
-BATCH_BYTES, ROW_BYTES = 2_000_000, 1000  # the second is what a row takes beside its record
+BATCH_BYTES = 2_000_000
+ROW_BYTES = 1000  # what a row takes beside its record
 
 
 @dataclass
@@ -56,11 +60,15 @@ class Writer:
         self.store = store
         self.failure: str | None = None  # why the store cannot be written to just now
         self.lost = 0
-        self._name, self._numbers = secrets.token_hex(8), count(1)
+        self._name = secrets.token_hex(8)
+        self._numbers = count(1)
         self._batches: deque[_Batch] = deque()
         self._questions: list[tuple[Change, Future[Any]]] = []
-        self._size, self._reminded = 0, -float("inf")
-        self._lock, self._wake, self._closing = Lock(), Event(), False
+        self._size = 0
+        self._reminded = -float("inf")
+        self._lock = Lock()
+        self._wake = Event()
+        self._closing = False
         self._thread = Thread(target=self._run, name="store", daemon=True)
         self._thread.start()
 
@@ -70,22 +78,23 @@ class Writer:
             return sum(batch.records for batch in self._batches)
 
     def add(self, amounts: Mapping[Total, float], request: dict[str, Any] | None = None) -> None:
-        """A request's row is written in the same transaction as its amounts."""
+        """Queue amounts, and a request's row to be written in the same transaction."""
         with self._lock:
             batch = self._open_batch()
             for total, amount in amounts.items():
                 batch.amounts[total] += amount
-            if request and self._fits(batch, len(request["record"] or "")):
+            if request and self._admit(batch, len(request["record"] or "")):
                 batch.requests.append(request)
 
     def change(self, change: Change, size: int = 0) -> None:
-        """It runs after the requests that were added before it."""
+        """Queue a change, to run after the requests that were added before it."""
         with self._lock:
-            if self._fits(batch := self._open_batch(), size):
+            batch = self._open_batch()
+            if self._admit(batch, size):
                 batch.changes.append(change)
 
     def ask(self, question: Callable[[Transaction], T]) -> Future[T]:
-        """Run it now, after all that is waiting. Its result comes once it is committed."""
+        """Run a function after all that is waiting. Its result comes once it is committed."""
         future: Future[T] = Future()
         with self._lock:
             self._questions = [entry for entry in self._questions if not entry[1].cancelled()]
@@ -108,16 +117,19 @@ class Writer:
             self._batches.append(_Batch(next(self._numbers)))
         return self._batches[-1]
 
-    def _fits(self, batch: _Batch, size: int) -> bool:
-        if fits := self._size + size + ROW_BYTES <= MAX_WAITING_BYTES:
-            batch.size += size + ROW_BYTES
-            self._size += size + ROW_BYTES
-            return fits
-        self.lost, batch.lost = self.lost + 1, batch.lost + 1
+    def _admit(self, batch: _Batch, size: int) -> bool:
+        """Count a record toward the memory limit, or else as lost."""
+        size += ROW_BYTES
+        if self._size + size <= MAX_WAITING_BYTES:
+            batch.size += size
+            self._size += size
+            return True
+        self.lost += 1
+        batch.lost += 1
         if time.monotonic() > self._reminded + REMIND_S:
             self._reminded = time.monotonic()
             log.error("Too many records wait for the store, so new ones are lost: %d", self.lost)
-        return fits
+        return False
 
     def _run(self) -> None:
         while self._batches or not self._closing:
@@ -134,7 +146,8 @@ class Writer:
             if not self._batches and not self._questions:
                 return True
             batch = self._batches[0] if self._batches else self._open_batch()
-            batch.closed, asked = True, []
+            batch.closed = True
+            asked = []
             if len(self._batches) == 1 or self.failure:
                 asked, self._questions = self._questions, []
         asked = [entry for entry in asked if entry[1].set_running_or_notify_cancel()]
@@ -173,7 +186,8 @@ class Writer:
         writers, connection = schema.writers, transaction.connection
         if self.failure:
             last = writers.select().where(writers.c.writer == self._name)
-            if (row := connection.execute(last).first()) and row.batch == batch.number:
+            row = connection.execute(last).first()
+            if row and row.batch == batch.number:
                 return False
         upsert(connection, writers, [{"writer": self._name, "batch": batch.number}])
         return True
