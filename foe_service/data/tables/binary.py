@@ -13,10 +13,11 @@ from typing import Any
 from foe_service.core.errors import InputError
 from foe_service.core.files import replacing
 from foe_service.data.tables.layout import Layout, Uncalculated, listing
-from foe_service.data.tables.table import Line, Table, find_header, headed
+from foe_service.data.tables.table import Line, Table, find_header, with_given_header
 
 
 def read_parquet(path: Path) -> Table:
+    """Read a Parquet file. A row's line is its number, from 1."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -32,7 +33,7 @@ def read_parquet(path: Path) -> Table:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would give it. A struct has every row's keys, so a null in it is an absent key."""
+    """Convert to JSON's types. A struct has every row's keys, so a null is an absent key."""
     if isinstance(value, dict):
         return {str(key): _plain(inner) for key, inner in value.items() if inner is not None}
     if isinstance(value, list | tuple):
@@ -45,10 +46,11 @@ def _plain(value: Any) -> Any:
 
 
 def through_parquet(value: Any) -> Any:
-    """What a cell gives back for `value`."""
+    """Return what a cell would give back for `value`, or None if it can't hold it."""
     if isinstance(value, list):
         return value if {type(item) for item in value} == {float} else None
-    return None if isinstance(value, dict) or (type(value) is int and abs(value) >> 63) else value
+    is_too_large = type(value) is int and abs(value) >= 2**63
+    return None if isinstance(value, dict) or is_too_large else value
 
 
 def write_parquet(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
@@ -60,12 +62,16 @@ def write_parquet(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
 
 
 def read_xlsx(path: Path, layout: Layout) -> Table:
-    """The one visible sheet that has columns of ours."""
+    """Read the one visible sheet that has columns of ours."""
     values, formulas = _load(path, data_only=True), _load(path, data_only=False)
     sheets = (sheet for sheet in values.worksheets if sheet.sheet_state == "visible")
-    grids = {sheet.title: headed(_grid(sheet, formulas[sheet.title]), layout) for sheet in sheets}
+    grids = {
+        sheet.title: with_given_header(_grid(sheet, formulas[sheet.title]), layout)
+        for sheet in sheets
+    }
     headers = {title: find_header(grid, layout) for title, grid in grids.items()}
-    if len(plausible := [title for title, header in headers.items() if header.recognised]) > 1:
+    plausible = [title for title, header in headers.items() if header.recognised]
+    if len(plausible) > 1:
         raise InputError(
             f"{path}: the sheets {listing(plausible)} could each be the table; "
             "hide or delete all but one"

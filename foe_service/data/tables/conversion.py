@@ -78,12 +78,13 @@ def read_table(path: Path, layout: Layout, targets: bool) -> Iterator[tuple[int,
 
 
 def with_flat_outputs(row: Any, layout: Layout) -> Any:
-    """An object may be a table's row too, with keys such as `tweets.label`."""
+    """Nest the keys of a JSON object that is a table's row, such as `tweets.label`."""
     if not isinstance(row, dict):
         return row
     keys = ("target",) if "outputs" in row else ("target", "outputs", "fingerprints")
     dotted = (layout.column(key) for key in row if "." in key)
-    if not (flat := {c.name: c for c in dotted if c.place[0] in keys}):
+    flat = {c.name: c for c in dotted if c.place[0] in keys}
+    if not flat:
         return row
     record = {key: value for key, value in row.items() if key not in flat}
     if any(column.place[0] != "target" for column in flat.values()):
@@ -121,45 +122,49 @@ def _check_distinct(table: Table, columns: Sequence[Column]) -> None:
     for name, place, json in columns:
         if not table.collected:
             place = (*place[:3], *map(fold, place[3:]))  # the labels of `probs`
-        if (first := names.setdefault((place, json), name)) != name:
+        first = names.setdefault((place, json), name)
+        if first != name:
             raise table.error(f"the columns {first!r} and {name!r} mean the same; delete one")
 
 
 def _enter(record: dict[str, Any], column: Column, cells: Cells, cell: Any) -> None:
     try:
-        if (value := cells.read(column, cell)) is not None:
-            merge(record, nest(column.place, value))
+        value = cells.read(column, cell)
+        if value is not None:
+            _merge(record, _nest(column.place, value))
     except InputError as error:
         raise InputError(f"column {column.name!r}: {error}") from None
 
 
-def nest(place: Place, value: Any) -> Any:
-    return {place[0]: nest(place[1:], value)} if place else value
+def _nest(place: Place, value: Any) -> Any:
+    return {place[0]: _nest(place[1:], value)} if place else value
 
 
-def merge(whole: Any, part: Any) -> None:
+def _merge(whole: Any, part: Any) -> None:
     if not isinstance(whole, dict) or not isinstance(part, dict):
         raise InputError("another column gives this value too; empty one of the cells")
     for key, value in part.items():
         if whole.get(key) is None:
             whole[key] = value
         else:
-            merge(whole[key], value)
+            _merge(whole[key], value)
 
 
 def _mark_failures(record: dict[str, Any], layout: Layout) -> None:
     outputs = record.get("outputs")
-    for name, output in list(outputs.items()) if isinstance(outputs, dict) else ():
+    if not isinstance(outputs, dict):
+        return
+    for name, output in list(outputs.items()):
         if not isinstance(output, dict):
             continue
         if output.pop("failed", False):
             if output.keys() & {"probs", "text", *READ_FROM_TEXT}:
                 raise InputError(f"{name} has both failed and answered; empty one of the cells")
-            record["outputs"][name] = None
+            outputs[name] = None
         elif output.get("probs") == {} and layout.task.answer != "labels":
             del output["probs"]
-        if record["outputs"][name] == {}:
-            del record["outputs"][name]
+        if outputs[name] == {}:
+            del outputs[name]
 
 
 def write_table(path: Path, records: Sequence[dict[str, Any]], layout: Layout) -> None:
@@ -183,8 +188,9 @@ def _to_columns(
     for row, record in enumerate(records):
         rest: dict[str, Any] = {}
         for place, value in _leaves(record):
-            if (column := column_of(place)) is None:
-                merge(rest, nest(place, value))
+            column = column_of(place)
+            if column is None:
+                _merge(rest, _nest(place, value))
             elif value is None or (
                 _survives(value, column, cells, through)
                 and (not typed or types.setdefault(column.name, type(value)) is type(value))
@@ -211,9 +217,8 @@ def _leaves(record: dict[str, Any]) -> Iterator[tuple[Place, Any]]:
                 for field, said in (output or {"failed": True}).items():
                     yield from _spread((key, name, field), said, field == "probs")
         else:
-            yield from _spread(
-                (key,), value, key == "fingerprints" or (key == "input" and is_image(value))
-            )
+            apart = key == "fingerprints" or (key == "input" and is_image(value))
+            yield from _spread((key,), value, apart)
 
 
 def _spread(place: Place, value: Any, apart: bool) -> list[tuple[Place, Any]]:
@@ -233,7 +238,8 @@ def _is_tidy(name: str) -> bool:
 
 
 def _survives(value: Any, column: Column, cells: Cells, through: Callable[[Any], Any]) -> bool:
-    if (isinstance(value, str) and _SURROGATE.search(value)) or (cell := through(value)) is None:
+    cell = through(value)
+    if cell is None or (isinstance(value, str) and _SURROGATE.search(value)):
         return False
     try:
         return bool(cells.read(column, cell) == value)

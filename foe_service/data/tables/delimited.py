@@ -18,7 +18,14 @@ from typing import Any
 from foe_service.core.errors import InputError
 from foe_service.core.files import read_text, suffix_of, write_bytes
 from foe_service.data.tables.layout import Layout
-from foe_service.data.tables.table import HEADER_WITHIN, Header, Line, Table, find_header, headed
+from foe_service.data.tables.table import (
+    HEADER_WITHIN,
+    Header,
+    Line,
+    Table,
+    find_header,
+    with_given_header,
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,52 +37,54 @@ _FORMULA = re.compile(r"'*(?!-\d+(\.\d+)?\Z)(\t|\s*[-=+@\uff0d\uff1d\uff0b\uff20
 
 def read(path: Path, layout: Layout) -> Table:
     csv.field_size_limit(2**31 - 1)
-    text, separators = read_text(path), _separators(path, layout)
-    if told := _SEP_LINE.match(text):
-        text, separators = text[told.end() - 1 :], told[1]
+    text = read_text(path)
+    separators = _separators(path, layout)
+    if declared := _SEP_LINE.match(text):
+        text = text[declared.end() - 1 :]
+        separators = declared[1]
     tops = {separator: _top(path, text, separator, layout) for separator in separators}
     headers = {separator: find_header(top, layout) for separator, top in tops.items()}
     separator = max(headers, key=lambda separator: headers[separator][:2])
     header = headers[separator]
 
-    def under(quoting: str) -> Table:
+    def parse(quoting: str) -> Table:
         lines = _lines(path, text, separator, _is_padded(tops[separator], header), quoting)
-        return Table.within(headed(lines, layout), path, header, separator)
+        return Table.within(with_given_header(lines, layout), path, header, separator)
 
-    is_open = separator == "\t" and not layout.quoting  # whether its quotes enclose cells
+    quoting_is_unknown = separator == "\t" and not layout.quoting
     try:
-        table = under(layout.quoting or "csv")
+        table = parse(layout.quoting or "csv")
     except InputError:
-        if not is_open or not _has_a_row_a_line(text) or (table := under("none")).collected:
+        if not quoting_is_unknown or not _has_a_row_a_line(text):
+            raise
+        table = parse("none")
+        if table.collected:
             raise
         log.warning("%s: its quotes are read as text, since they do not enclose cells", path)
         return table
-    if not table.collected:
-        if is_open and (header.width > 1 or layout.header):
-            _check_no_rows_swallowed(table, text)
-        if (
-            is_open
-            and _BARE_QUOTE.search(text)
-            and _OPENING.search(text)
-            and _has_a_row_a_line(text)
-        ):
-            log.warning(
-                "%s: quotes around a cell are taken off, though other cells have bare ones; pass "
-                "--quoting none if the file quotes nothing, and --quoting csv if it does",
-                path,
-            )
+    if table.collected:
+        rows = [(line, list(map(_unescaped, cells))) for line, cells in table.rows]
+        return replace(table, names=list(map(_unescaped, table.names)), rows=rows)
+    if not quoting_is_unknown:
         return table
-    rows = [(line, list(map(_unguarded, cells))) for line, cells in table.rows]
-    return replace(table, names=list(map(_unguarded, table.names)), rows=rows)
+    if header.width > 1 or layout.header:
+        _check_no_rows_swallowed(table, text)
+    if _BARE_QUOTE.search(text) and _OPENING.search(text) and _has_a_row_a_line(text):
+        log.warning(
+            "%s: quotes around a cell are taken off, though other cells have bare ones; pass "
+            "--quoting none if the file quotes nothing, and --quoting csv if it does",
+            path,
+        )
+    return table
 
 
 def _has_a_row_a_line(text: str) -> bool:
-    """As in many published TSV files: each line is one whole row, whatever its quotes."""
+    """Whether each line is one whole row, whatever its quotes, as in many published TSV files."""
     return len({line.count("\t") for line in text.split("\n") if line.strip()}) == 1
 
 
 def _check_no_rows_swallowed(table: Table, text: str) -> None:
-    """In a file that quotes nothing, a text that starts with a quote opens no cell."""
+    """Refuse a quoted cell that spans lines which look like whole rows."""
     tabs = [line.count("\t") for line in text.split("\n")]
     for line, cells in table.rows:
         breaks = sum(cell.count("\n") for cell in cells if cell)
@@ -92,14 +101,14 @@ def _separator(path: Path) -> str:
 
 
 def _separators(path: Path, layout: Layout) -> str:
-    """Those to try. Without a row of names, a wrong one could fit by chance."""
+    """List the separators to try. Without a header row, a wrong one could fit by chance."""
     if len(layout.header) == 1 or (layout.header and suffix_of(path) == ".tsv"):
         return _separator(path)
     return _separator(path) + ",;\t|"
 
 
 def _top(path: Path, text: str, separator: str, layout: Layout) -> list[Line]:
-    top = headed([], layout)
+    top = with_given_header([], layout)
     quoting = layout.quoting or ("none" if layout.header and separator == "\t" else "csv")
     with suppress(InputError):  # the wrong separator makes quotes look misplaced
         top.extend(islice(_lines(path, text, separator, False, quoting), HEADER_WITHIN))
@@ -134,7 +143,7 @@ def _lines(path: Path, text: str, separator: str, padded: bool, quoting: str) ->
 
 
 def through_csv(value: Any) -> Any:
-    """What a cell gives back for `value`: a text, in which line ends are all alike."""
+    """Return what a cell would give back for `value`, or None if it can't hold it."""
     text = str(value)
     return None if not text.strip() or re.search("[\0\r]", text) else text
 
@@ -142,13 +151,13 @@ def through_csv(value: Any) -> Any:
 def write(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     text = io.StringIO()
     writer = csv.writer(text, delimiter=_separator(path), lineterminator="\n")
-    writer.writerows(map(_guarded, row) for row in chain([names], rows))
+    writer.writerows(map(_escaped, row) for row in chain([names], rows))
     write_bytes(path, [text.getvalue().encode("utf-8-sig")])  # Excel needs the mark
 
 
-def _guarded(cell: Any) -> Any:
+def _escaped(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def _unguarded(cell: Any) -> Any:
+def _unescaped(cell: Any) -> Any:
     return cell[1:] if cell and cell[0] == "'" and _FORMULA.match(cell) else cell

@@ -36,23 +36,23 @@ _FIELDS = (*Output.__dataclass_fields__, "failed")
 _KINDS = {
     **dict.fromkeys(("value", "score", "confidence", "cost", "latency_ms"), "number"),
     **dict.fromkeys(("input_tokens", "output_tokens", "cached_input_tokens"), "number"),
-    **dict.fromkeys(("failed", "truncated", "input_truncated", "derived", "filtered"), "truth"),
-    "agrees": "truth",
+    **dict.fromkeys(("failed", "truncated", "input_truncated", "derived", "filtered"), "boolean"),
+    "agrees": "boolean",
     **dict.fromkeys(("probs", "embedding", "message"), "json"),
     **dict.fromkeys(("text", "reasoning", "refusal"), "text"),
     "label": "label",
     "labels": "labels",
     "fields": "fields",
 }
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!)")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _MARKS = re.compile(r"(,\d+|\.\d{3})\D*\Z|,\d{3}\.\d+\D*\Z")
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # a fraction, or thousands
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # a fraction, or thousands
 
 
 def fold(name: str) -> str:
-    """The form in which ` Review  Text` equals `review_text`."""
+    """Normalise a name, so that ` Review  Text` equals `review_text`."""
     parts = normalize("NFKC", name).casefold().split(".")
     return ".".join("_".join(part.split()) for part in parts)
 
@@ -70,10 +70,11 @@ def listing(names: Iterable[str]) -> str:
 
 
 def renaming(columns: Named, names: Collection[str]) -> dict[str, str]:
-    """From the user's names to our keys. A column that held such a key makes way, and is kept."""
+    """Map the user's names to our keys. A column that already had such a name is renamed."""
     renamed: dict[str, str] = {}
     for key, wanted in ((key, name) for key, own in columns.items() for name in own):
-        if (name := find(wanted, names)) is None:
+        name = find(wanted, names)
+        if name is None:
             raise InputError(
                 f"there is no column {wanted!r} for --{key}-column; there are {listing(names)}. "
                 + NO_HEADER
@@ -115,7 +116,7 @@ class Layout:
     only_labels: bool = False  # of rows that are elsewhere, so it needs no input
 
     def knowing(self, names: Iterable[str]) -> Self:
-        """With the experts that `collect` once asked, though the config may have dropped them."""
+        """Add the experts that `collect` once asked, though the config may have dropped them."""
         asked = (name.removesuffix(FINGERPRINT) for name in names if name.endswith(FINGERPRINT))
         return replace(self, experts={*self.experts, *asked})
 
@@ -146,16 +147,21 @@ class Layout:
             return ("target", rest.strip())
         if fold(first) == "fingerprints":  # as pandas flattens a record
             return ("fingerprints", rest)
-        return self._output(name) or (fold(first) == "outputs" and self._output(rest)) or (name,)
+        place = self._output(name)
+        if not place and fold(first) == "outputs":
+            place = self._output(rest)
+        return place or (name,)
 
     def _output(self, name: str) -> Place | None:
         parts = name.split(".")
         for cut in range(len(parts), 0, -1):  # names may hold dots, and the longest wins
-            if (expert := self._expert(".".join(parts[:cut]))) is None:
+            expert = self._expert(".".join(parts[:cut]))
+            if expert is None:
                 continue
             if cut == len(parts):
                 return ("outputs", expert, self.task.field)
-            field, label = fold(parts[cut]), parts[cut + 1 :]
+            field = fold(parts[cut])
+            label = parts[cut + 1 :]
             if self.fields and field not in _FIELDS and self.fields.find(".".join(parts[cut:])):
                 field, label = "fields", parts[cut:]
             if label and (field == "probs" or (field == "fields" and self.fields)):
@@ -167,8 +173,9 @@ class Layout:
         return None
 
     def _expert(self, name: str) -> str | None:
-        """Samples beyond those configured are outputs too, as they are in JSON."""
-        if (found := self._known(name)) is not None:
+        """Find the expert or sample of this name. Samples beyond those configured count too."""
+        found = self._known(name)
+        if found is not None:
             return found
         sample = Sample.named(name.strip())
         expert = self._known(sample.expert) if sample.number > 1 else None
@@ -183,7 +190,7 @@ class Layout:
         return {folded: name for folded, name in found.items() if name is not None}
 
     def near_miss(self, name: str) -> str:
-        """A hint, if this column of the user's looks like a misspelt output."""
+        """Return a hint if this column looks like a misspelt output."""
         known = [f"{expert}.{field}" for expert in self.experts for field in ("", *_FIELDS)]
         stem = fold(name).split(".probs.")[0] + ".probs" * (".probs." in fold(name))
         return suggestion(stem, (other.removesuffix(".") for other in known), cutoff=0.85)
@@ -232,7 +239,8 @@ class Cells:
             return cell if kind in ("number", "json", "fields") else self._typed(kind, cell)
         if isinstance(cell, Uncalculated):
             raise InputError("its formula has no saved result; open the file in Excel and save it")
-        if _ERROR.fullmatch(text := cell.strip()):
+        text = cell.strip()
+        if _ERROR.fullmatch(text):
             raise InputError(f"{text} is a spreadsheet's error; mend the cell, or empty it")
         if kind == "text":
             return cell
@@ -253,11 +261,12 @@ class Cells:
         return self._number(text) if kind == "number" else self._typed(kind, text)
 
     def _typed(self, kind: str, cell: Any) -> Any:
-        if kind != "truth":
+        if kind != "boolean":
             return as_name(cell)
-        if (truth := _TRUTHS.get(str(as_name(cell)).lower().removesuffix(".0"))) is None:
+        word = str(as_name(cell)).lower().removesuffix(".0")
+        if word not in _BOOLEANS:
             raise InputError(f"should be true, false or empty, not {shorten(cell)}")
-        return truth
+        return _BOOLEANS[word]
 
     def _number(self, text: str) -> float:
         if not _NUMBER.fullmatch(text):
@@ -265,17 +274,16 @@ class Cells:
                 f"{shorten(text)} is not a plain number; write it without units or thousands "
                 "separators, and leave the cell empty if there is none"
             )
-        if (either := _EITHER.fullmatch(text)) and self._decimal_marks != {either[1]}:
-            raise InputError(
-                f"{text} could be a fraction or {text.replace(either[1], '')}; "
-                f"write {text}0 or {text.replace(either[1], '')}"
-            )
+        ambiguous = _AMBIGUOUS.fullmatch(text)
+        if ambiguous and self._decimal_marks != {ambiguous[1]}:
+            whole = text.replace(ambiguous[1], "")
+            raise InputError(f"{text} could be a fraction or {whole}; write {text}0 or {whole}")
         return float(text.replace(",", "."))
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
-        """Those of the numbers that can be read in one way only. Semicolons hint at commas."""
+        """The decimal marks of the unambiguous numbers. Semicolons hint at commas."""
         texts = (cell.strip() for cell in self.numbers() if isinstance(cell, str))
-        sure = (text for text in texts if _NUMBER.fullmatch(text) and not _EITHER.fullmatch(text))
+        sure = (text for text in filter(_NUMBER.fullmatch, texts) if not _AMBIGUOUS.fullmatch(text))
         marks = {mark for text in sure for mark in ".," if mark in text}
         return marks or (set() if self.separator == ";" else {"."})

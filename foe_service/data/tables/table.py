@@ -16,7 +16,7 @@ _SUMMARIES = ("total", "totals", "grand_total", "sum", "average", "mean")
 
 
 class Header(NamedTuple):
-    """The greater, the likelier that this is the header."""
+    """A row that may be the header. The more names it has that we recognise, the likelier."""
 
     recognised: int
     width: int
@@ -27,24 +27,27 @@ def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def headed(grid: Iterable[Line], layout: Layout) -> list[Line]:
-    """With the header that the user gave, if any, as its line 0."""
+def with_given_header(grid: Iterable[Line], layout: Layout) -> list[Line]:
+    """Put the header that the user gave, if any, before the grid as line 0."""
     return [(0, layout.header), *grid] if layout.header else list(grid)
 
 
 def find_header(grid: Sequence[Line], layout: Layout) -> Header:
-    """What stands above a header is narrower than it, or is set off by a blank row."""
+    """Find the header row. What is above it is narrower, or is set off by a blank row."""
     if layout.header:
         fitting = sum(len(cells) == len(layout.header) for _, cells in grid[1:HEADER_WITHIN])
         return Header(fitting, len(layout.header), 0)
-    best, widest, set_off = Header(0, 0, 0), 0, True
+    best = Header(0, 0, 0)
+    widest = 0
+    set_off = True
     for position, (_, cells) in enumerate(grid[:HEADER_WITHIN]):
         names = [str(cell) for cell in cells if not is_blank(cell)]
         if set_off or len(names) > widest:
             recognised = sum(layout.recognises(name) for name in names if len(name) < 300)
             if recognised > best.recognised or (not best.recognised and len(names) > best.width):
                 best = Header(recognised, len(names), position)
-        widest, set_off = max(widest, len(names)), not names
+        widest = max(widest, len(names))
+        set_off = not names
     return best
 
 
@@ -94,7 +97,9 @@ class Table:
             pairs = zip(cells, self.names, strict=True)
             if len(cells) > 1 and all(str(cell).strip("\ufeff ") == name for cell, name in pairs):
                 raise self.error("this row repeats the header; delete it", line)
-        for line, cells in () if self.collected else self.rows[-3:]:  # notes may follow it
+        if self.collected:
+            return
+        for line, cells in self.rows[-3:]:  # notes may follow it
             first, *others = (str(cell) for cell in cells if cell is not None)
             numeric = others and not any(other.strip("0123456789.,-+eE ") for other in others)
             if numeric and fold(first).rstrip(":") in _SUMMARIES:
@@ -106,7 +111,7 @@ def _filled(lines: Iterable[Line]) -> list[Line]:
 
 
 def _check_widths(path: Path, width: int, body: Sequence[Line], given: bool) -> None:
-    """A cell too many or too few shifts the others, unless every row just ends in a separator."""
+    """Refuse a row with a cell too many or too few, unless every row ends in a separator."""
     if len(body) > 1 and all(len(row) == width + 1 and is_blank(row[-1]) for _, row in body):
         return
     for line, row in body:
