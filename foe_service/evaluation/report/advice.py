@@ -34,8 +34,9 @@ class Budget:
 
 
 def advised(run: EvaluationRun, default_gains: bool) -> Setting:
-    """The default, unless it gains nothing on the baseline and a budget does as well for less."""
-    default, price = run.curve.default, _baseline_price(run)
+    """Advise the default, unless it gains nothing and a budget matches the baseline for less."""
+    default = run.curve.default
+    price = _baseline_price(run)
     ceiling = None if default_gains else matching_cost(run)
     if ceiling is None and not default_gains and default.cost >= NEARLY * price:
         ceiling = max(price, run.curve.frontier[0].cost)
@@ -43,7 +44,7 @@ def advised(run: EvaluationRun, default_gains: bool) -> Setting:
 
 
 def matching_cost(run: EvaluationRun) -> float | None:
-    """Where training's curve nears the baseline's quality, if that is a saving on the default."""
+    """Find the cost at which training's curve nears the baseline's quality, if it is a saving."""
     profile = next(e for e in run.bundle.experts if e.name == run.evaluation.baseline)
     enough = profile.solo_quality - DEFAULT_SLACK * abs(profile.solo_quality)
     most = NEARLY * min(_baseline_price(run), run.curve.default.cost)
@@ -51,7 +52,7 @@ def matching_cost(run: EvaluationRun) -> float | None:
 
 
 def budgets(run: EvaluationRun, advice: Setting | None) -> list[Budget]:
-    """From the cheapest plan to the best. Each mixes two points of the evaluation's curve."""
+    """List budgets from the cheapest plan to the best. Each mixes two points of the curve."""
     planned = [point.cost for point in run.curve.frontier]
     costs = [*np.linspace(planned[0] ** 0.5, planned[-1] ** 0.5, BUDGETS) ** 2, matching_cost(run)]
     typed = {budget(cost) for cost in costs if cost is not None}
@@ -68,7 +69,7 @@ def budgets(run: EvaluationRun, advice: Setting | None) -> list[Budget]:
 
 
 def cost_share(run: EvaluationRun, cost: Floats, mean: float) -> Estimate | None:
-    """Of the baseline's. The `mean` may be training's, which allows for more than these rows."""
+    """Estimate the cost as a share of the baseline's. `mean` may be training's, over more rows."""
     column = run.bundle.columns.index(run.evaluation.baseline)
     asked, price = run.rows.examples.asked[:, column], run.evaluation.baseline_score.cost
     if not price:
@@ -79,7 +80,7 @@ def cost_share(run: EvaluationRun, cost: Floats, mean: float) -> Estimate | None
 
 
 def _baseline_price(run: EvaluationRun) -> float:
-    """As training knew it, since budgets are met from training's costs."""
+    """Return the baseline's cost in training, since budgets are met from training's costs."""
     column = run.bundle.columns.index(run.evaluation.baseline)
     alone = (point.cost for point in run.curve.singles if point.first_expert == column)
     return next(alone, run.evaluation.baseline_score.cost)

@@ -60,6 +60,7 @@ class Skills:
 
 
 def skills(run: EvaluationRun, alone: Floats, ranked: Sequence[str]) -> Skills | None:
+    """Measure each expert's quality on each group of rows."""
     by, names, order = _grouping(run)
     firsts = [sample.number == 1 for sample in run.bundle.samples]
     counts = Counter(np.array(names, object)[run.rows.examples.asked[:, firsts].any(1)])
@@ -73,7 +74,7 @@ def skills(run: EvaluationRun, alone: Floats, ranked: Sequence[str]) -> Skills |
 
 
 def _grouping(run: EvaluationRun) -> tuple[Grouping, list[str], Sequence[str]]:
-    """What rows are grouped by, each row's group, and the groups in order."""
+    """Return what rows are grouped by, each row's group, and the groups in order."""
     task, truth = run.bundle.task, run.rows.examples.truth
     domains = [domain or "(none)" for domain in run.domains]
     if sum(rows >= MIN_ROWS for rows in Counter(domains).values()) > 1:
@@ -95,7 +96,7 @@ def _grouping(run: EvaluationRun) -> tuple[Grouping, list[str], Sequence[str]]:
 
 
 def _backing(task: Task, evidence: Evidence) -> Floats:
-    """[rows]: how far the experts agree."""
+    """Measure how far the experts agree on each row."""
     if not isinstance(task, PartsTask):
         return evidence.support.sum(1).max(1) / evidence.count[:, 0]
     both = evidence.seen[:, :, None] & evidence.seen[:, None]
@@ -138,6 +139,7 @@ class Reliability:
 
 
 def reliability(run: EvaluationRun) -> Reliability | None:
+    """Compare the confidence that predictions claimed with what came true."""
     task, answers = run.bundle.task, run.answers
     if not answers.answered.any():
         return None
@@ -146,7 +148,8 @@ def reliability(run: EvaluationRun) -> Reliability | None:
     if isinstance(task, GenerationTask):
         place = claimed = task.worst + claimed * (task.best - task.worst)
     elif isinstance(task, RegressionTask):
-        place, claimed = belief[:, 1], np.full(len(belief), COVERAGE)
+        place = belief[:, 1]
+        claimed = np.full(len(belief), COVERAGE)
         errors = abs(belief[:, 0] - run.rows.examples.truth[answers.answered])
         actual = (errors <= place).astype(float)
 
@@ -168,11 +171,13 @@ class Coverage:
 
 
 def coverages(run: EvaluationRun) -> list[Coverage]:
-    """Empty unless answers are right or wrong. Rows that are equally sure stay together."""
+    """Measure the quality of the surest answers, by the share that is answered.
+
+    Empty unless answers are right or wrong. Rows that are equally sure stay together.
+    """
     answers = run.answers
-    if len(answers.quality) < MIN_TO_ADVISE or not is_right_or_wrong(
-        run.bundle.task, answers.quality
-    ):
+    is_too_few = len(answers.quality) < MIN_TO_ADVISE
+    if is_too_few or not is_right_or_wrong(run.bundle.task, answers.quality):
         return []
     confidence = np.where(answers.answered, answers.belief.max(1), 0).round(6)
     thresholds = np.unique(np.quantile(confidence, 1 - COVERAGE_SHARES, method="lower"))
@@ -189,13 +194,17 @@ class Learning:
     gains: list[Estimate]  # from each smaller number of rows to the largest
 
     def rose(self, since: int) -> bool:
-        """Beyond noise, and by enough to see."""
-        gain, last = self.gains[since], [*self.quality.values()][-1]
+        """Whether quality rose beyond noise, and by enough to see."""
+        gain = self.gains[since]
+        last = [*self.quality.values()][-1]
         return gain.low > 0 and gain.mean > DEFAULT_SLACK * abs(last.mean)
 
 
 def learning_curve(crossfit: CrossFit, seed: int) -> Learning:
-    task, examples, folds = crossfit.task, crossfit.examples, len(crossfit.fusers)
+    """Fit the fuser again on fewer rows, and judge it out of fold."""
+    task = crossfit.task
+    examples = crossfit.examples
+    folds = len(crossfit.fusers)
     chosen = type(crossfit.fusers[0].scorer)
     # These two learn next to nothing. What more rows could do is let a fuser that learns pass them.
     kind = Agreement if chosen in (Single, Vote) else chosen
@@ -220,6 +229,5 @@ def learning_curve(crossfit: CrossFit, seed: int) -> Learning:
         judged = in_parallel(judge, [(size, f) for size in sizes for f in judged_folds])
     quality = np.concatenate(judged).reshape(len(sizes), -1)
     curve = dict(zip(sizes, map(Estimate.of_quality, quality), strict=True))
-    return Learning(
-        kind.name, curve, [Estimate.of_gain(quality[-1], fewer) for fewer in quality[:-1]]
-    )
+    gains = [Estimate.of_gain(quality[-1], fewer) for fewer in quality[:-1]]
+    return Learning(kind.name, curve, gains)

@@ -48,7 +48,7 @@ class Capping:
 
 
 def calls_made(run: EvaluationRun) -> Bools:
-    """[rows, columns]"""
+    """Mark the calls that the policy made, as [rows, columns]."""
     made = run.rows.examples.asked.copy()
     for row, route in enumerate(run.answers.routes):
         if route is not None:
@@ -64,28 +64,34 @@ def columns_of(run: EvaluationRun, *experts: str) -> Bools:
 def sample_uses(run: EvaluationRun, made: Bools, ranked: list[str]) -> list[SampleUse]:
     uses = []
     for name in ranked:
-        if (samples := int((own := columns_of(run, name)).sum())) > 1:
+        own = columns_of(run, name)
+        samples = int(own.sum())
+        if samples > 1:
             times = made[:, own].sum(1)
-            once, again = float(np.mean(times == 1)), float(np.mean(times > 1))
+            once = float(np.mean(times == 1))
+            again = float(np.mean(times > 1))
             uses.append(SampleUse(name, samples, once, again, int(times.max())))
     return uses
 
 
 def capping(run: EvaluationRun, made: Bools, alone: Floats, ranked: list[str]) -> Capping | None:
-    """None if no cap may be lowered."""
+    """Describe the use of token caps, or return None if no cap may be lowered."""
     caps = {expert.name: expert.token_caps for expert in run.bundle.experts}
     if not any(caps.values()):
         return None
-    every, levels = np.arange(len(run.rows)), run.answers.levels * made
+    every = np.arange(len(run.rows))
+    levels = run.answers.levels * made
     cut = run.rows.examples.cut(every, levels)
     saving = run.rows.charge - run.rows.charged(every, levels)
     uses = []
     for name in ranked:
         for level, cap in enumerate(caps[name], 1):
-            if (calls := (levels == level) & columns_of(run, name)).any():
+            calls = (levels == level) & columns_of(run, name)
+            if calls.any():
                 lost = alone[calls & cut]
                 quality = float(lost.mean()) if len(lost) >= MIN_TO_COMPARE else None
-                share, saved = float(calls.any(1).mean()), float(saving[calls].sum() / len(every))
+                share = float(calls.any(1).mean())
+                saved = float(saving[calls].sum() / len(every))
                 uses.append(CapUse(name, cap, share, float(cut[calls].mean()), saved, quality))
     return Capping(float(levels.any(1).mean()), float(cut.any(1).mean()), uses)
 
@@ -112,7 +118,7 @@ class QueryPath:
     quality: float
 
     @property
-    def soloist(self) -> str | None:
+    def sole_expert(self) -> str | None:
         """The expert, if this path is one plain call."""
         first = self.legs[0].expert if self.legs and not self.goes_on else None
         return first if first and self.legs == (Leg(first),) else None
@@ -150,7 +156,7 @@ def _legs(bundle: Bundle, route: Route, levels: Ints) -> Legs:
 
 
 def _openings(routes: list[Legs]) -> list[tuple[Legs, bool]]:
-    """Long routes are nearly all different: cut them until the commonest few cover most rows."""
+    """Shorten the routes until the commonest few cover most rows, since long ones all differ."""
     for depth in range(MAX_PATH_LENGTH, 0, -1):
         cut = [(route and route[:depth], len(route or ()) > depth) for route in routes]
         if sum(rows for _, rows in Counter(cut).most_common(MAX_PATHS)) >= PATHS_COVER * len(cut):

@@ -52,7 +52,7 @@ class Verdict:
     rows: int
     gain: Estimate
     cost_share: Estimate | None  # None where that expert is free
-    soloist: str | None  # the one expert that the policy comes down to, if it does
+    sole_expert: str | None  # the one expert that the policy comes down to, if it does
     matching_cost: float | None  # where the curve nears that expert's quality, if that is a saving
 
 
@@ -80,11 +80,10 @@ class Findings:
     @classmethod
     def of(cls, run: EvaluationRun, learning: Learning | None = None) -> Self:
         alone, paths, made = _alone(run), commonest_paths(run), calls_made(run)
-        ranked = list(asked := _asked(run, made))
-        verdict, is_default = (
-            _verdict(run, alone, paths[0]),
-            run.evaluation.policy_name == DEFAULT_POLICY,
-        )
+        asked = _asked(run, made)
+        ranked = list(asked)
+        verdict = _verdict(run, alone, paths[0])
+        is_default = run.evaluation.policy_name == DEFAULT_POLICY
         advice = advised(run, verdict.kind == "better") if is_default else None
         return cls(
             task=TASKS[run.bundle.settings["task"]],
@@ -107,7 +106,7 @@ class Findings:
 
 
 def _alone(run: EvaluationRun) -> Floats:
-    """[rows, columns]: the quality of taking each sample's word; NaN where it was not asked."""
+    """Score each sample's own answer, as [rows, columns], with NaN where it was not asked."""
     task, examples = run.bundle.task, run.rows.examples
     beliefs = (task.alone(examples.evidence, k) for k in range(examples.evidence.experts))
     quality = np.stack([task.quality(belief, examples.truth) for belief in beliefs], axis=1)
@@ -121,13 +120,13 @@ def _verdict(run: EvaluationRun, alone: Floats, commonest: QueryPath) -> Verdict
     gain = Estimate.of_gain(run.answers.quality[rows], best[rows])
     share = cost_share(run, run.answers.cost, evaluation.policy.cost)
     saves = share is not None and share.mean < NEARLY and share.high < 1
-    soloist = commonest.soloist if commonest.share >= NEARLY else None
-    verdict = Verdict("no help", len(rows), gain, share, soloist, matching_cost(run))
+    sole_expert = commonest.sole_expert if commonest.share >= NEARLY else None
+    verdict = Verdict("no help", len(rows), gain, share, sole_expert, matching_cost(run))
     if len(rows) < MIN_TO_COMPARE:
         return replace(verdict, kind="too few", matching_cost=None)
     if saves and gain.high < 0:
         return replace(verdict, kind="trade")
-    if soloist or _outputs(run) == 1:
+    if sole_expert or _outputs(run) == 1:
         return verdict
     if gain.low > 0:
         return replace(verdict, kind="better")
@@ -135,14 +134,18 @@ def _verdict(run: EvaluationRun, alone: Floats, commonest: QueryPath) -> Verdict
 
 
 def _outputs(run: EvaluationRun) -> int:
-    """How many there are to fuse. A lone expert has several if it has samples."""
+    """Count the outputs that there are to fuse. A lone expert has several if it has samples."""
     return int(run.rows.examples.asked.any(0).sum())
 
 
 def _oracle(run: EvaluationRun, alone: Floats) -> Estimate | None:
-    """The best output of each row, in hindsight. None where guessing would do about as well:
-    one of many numbers is bound to be near, and one of many labels to be right."""
-    task, outputs = run.bundle.task, _outputs(run)
+    """Score the best output of each row, in hindsight.
+
+    None where guessing would do about as well: one of many numbers is bound to be near, and one of
+    many labels to be right.
+    """
+    task = run.bundle.task
+    outputs = _outputs(run)
     if outputs == 1 or isinstance(task, RegressionTask):
         return None
     if isinstance(task, ClassificationTask):

@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def add_report(training: Training, run: EvaluationRun, folder: Path) -> None:
-    """The bundle is saved by now, and is worth more than its report: a failure only warns."""
-    bundle, path = training.bundle, folder / REPORT
+    """Add the report to a saved bundle. A failure only warns, since the bundle matters more."""
+    bundle = training.bundle
+    path = folder / REPORT
     log.info("Drawing %s", path)
     try:
         learning = learning_curve(training.crossfit, bundle.training["seed"])

@@ -10,12 +10,12 @@ from foe_service.evaluation.scores import PERCENTAGES
 
 
 def number(value: float, digits: int = 3) -> str:
-    """Never with an exponent, so that a column has one form."""
+    """Format a number without an exponent, so that a column has one form."""
     return f"{Decimal(f'{round(value, 14) + 0.0:.{digits}g}'):,f}".replace("-", "−")
 
 
 def budget(cost: float) -> str:
-    """To be typed in, and so in plain digits and never below the cost."""
+    """Format a cost to be typed in: in plain digits, and rounded up."""
     return f"{Context(2, ROUND_CEILING).create_decimal(f'{cost:.9g}'):f}"
 
 
@@ -25,7 +25,9 @@ def percent(share: float) -> str:
 
 def signed(text: str) -> str:
     size = text.lstrip("−")
-    return size if not size.strip("0.") else text if text != size else f"+{text}"
+    if not size.strip("0."):
+        return size
+    return text if text.startswith("−") else f"+{text}"
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,11 @@ class Unit:
         return self.change(gain, start).lstrip("+−")
 
     def margin(self, margin: float, quality: float, other: float | None = None) -> str:
-        """Of a quality, or of its difference from another. Two roots differ by the difference of
-        their squares over their sum, which errs wide where the two are far apart."""
+        """Format the margin of a quality, or of its difference from another.
+
+        Two roots differ by the difference of their squares over their sum, which errs wide where
+        the two are far apart.
+        """
         if not self.is_error:
             return self._digits(self.value(margin))
         roots = self.value(quality) + self.value(quality if other is None else other)

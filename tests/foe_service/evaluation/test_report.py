@@ -109,7 +109,7 @@ def test_a_guesser_can_go_and_so_can_either_twin_but_never_both(specialists):
 def test_it_says_so_where_one_expert_is_all_there_is_to_it():
     rows = list(labelled_rows(200, good=lambda _: 0.9, guesser=lambda _: 0.0))
     findings = findings_of(rows, {"good": 1, "guesser": 1}, "single")
-    assert (findings.verdict.kind, findings.verdict.soloist) == ("no help", "good")
+    assert (findings.verdict.kind, findings.verdict.sole_expert) == ("no help", "good")
     assert "Fusion doesn't help here" in page.render(findings)
 
 
