@@ -38,7 +38,7 @@ def read(name, text):
 
 
 def a(texts):
-    """Bare fields, with no total on one invoice in ten."""
+    """Return bare fields, with no total on one invoice in ten."""
     unread = [{"total": "see over"} if text.endswith("0") else {} for text in texts]
     return [read("a", text) | own for text, own in zip(texts, unread, strict=True)]
 

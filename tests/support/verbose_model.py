@@ -25,15 +25,17 @@ def config(**settings):
 
 
 def records(count, seed=0):
-    rng, names = random.Random(seed), [sample.name for sample in samples_of(NAME, SAMPLES)]
+    rng = random.Random(seed)
+    names = [sample.name for sample in samples_of(NAME, SAMPLES)]
     return [
-        {"input": f"Question {n}?", "target": "Yes.", "outputs": {s: _say(rng) for s in names}}
+        {"input": f"Question {n}?", "target": "Yes.", "outputs": {s: _reply(rng) for s in names}}
         for n in range(count)
     ]
 
 
-def _say(rng):
-    said = {"text": f"No, {rng.random()}.", "input_tokens": 35, "output_tokens": rng.randint(6, 14)}
+def _reply(rng):
+    text = f"No, {rng.random()}."
+    reply = {"text": text, "input_tokens": 35, "output_tokens": rng.randint(6, 14)}
     if rng.random() < 0.4:
-        return said | {"output_tokens": OWN_CAP}
-    return said | {"text": "Yes."} if rng.random() < 0.8 else said
+        return reply | {"output_tokens": OWN_CAP}
+    return reply | {"text": "Yes."} if rng.random() < 0.8 else reply

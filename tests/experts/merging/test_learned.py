@@ -115,9 +115,8 @@ def test_regmean_and_mats_by_hand():
     # R = (2, 4) and R·A = (14, 16), so a = 20 / 92.
     one_step = solve_mats(torch.zeros(1, 2), weights, matrices, iterations=1)
     assert one_step[0].tolist() == pytest.approx([10 / 23, 20 / 23])
-    assert solve_regmean(sum(weights) / 2, weights, [torch.zeros(2, 2)] * 2, 1).tolist() == [
-        [0.5, 1]
-    ]
+    never_excited = solve_regmean(sum(weights) / 2, weights, [torch.zeros(2, 2)] * 2, 1)
+    assert never_excited.tolist() == [[0.5, 1]]
 
 
 def test_a_gram_matrix_is_of_real_tokens_only():

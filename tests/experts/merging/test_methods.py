@@ -29,7 +29,8 @@ def save(workdir, **values):
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    save(workdir := Workdir(tmp_path_factory.mktemp("family"), None), **VALUES)
+    workdir = Workdir(tmp_path_factory.mktemp("family"), None)
+    save(workdir, **VALUES)
     return workdir.folder
 
 

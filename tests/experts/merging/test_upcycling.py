@@ -119,7 +119,12 @@ def test_a_token_that_a_fine_tune_added_keeps_its_row(workdir):
 def test_routers_are_fitted_to_what_they_read_in_the_result(workdir, monkeypatch, kind, settings):
     save_family(workdir, dense(kind, **settings, num_hidden_layers=3))
     fit, fitted, read = routers._fit, [], []
-    monkeypatch.setattr(routers, "_fit", lambda p, x: (fitted.append((p, x)), fit(p, x))[1])
+
+    def recorded_fit(prompts, inputs):
+        fitted.append((prompts, inputs))
+        return fit(prompts, inputs)
+
+    monkeypatch.setattr(routers, "_fit", recorded_fit)
     workdir.merge("upcycle", models=with_examples(workdir), base_model="base")
     sparse, (prompts, inputs) = workdir.loaded(), fitted[-1]
     sparse.model.layers[-1].mlp.register_forward_pre_hook(lambda _, x: read.append(x[0][0]))

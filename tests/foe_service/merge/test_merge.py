@@ -94,7 +94,8 @@ def add_method(monkeypatch, before, **needs):
 
 
 def test_examples_reach_a_method_as_plain_values(workdir, monkeypatch):
-    add_method(monkeypatch, (jobs := []).append, examples="labelled")
+    jobs = []
+    add_method(monkeypatch, jobs.append, examples="labelled")
     workdir.save(a=bert(), b=bert())
     files = {"all.csv": "fine,Positive", "b.csv": "dull,negative", "odd.csv": "x,mixed"}
     for name, row in (files | {"bare.csv": "x,neutral\ny,", "empty.csv": ""}).items():
