@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from foe_service.bundle.bundle import Bundle
 from foe_service.bundle.dataset import read_collected
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import load_config
 from foe_service.data.records import Record
 from foe_service.data.sources import Source
@@ -96,7 +96,9 @@ def records(folder: Path, split: str) -> list[Record]:
 
 def priced(bundle: Bundle, rows: list[Record]) -> Priced:
     config = bundle.own_config()
-    return bundle.cost_model(config).apply(bundle.encode(labelled(rows, config, bundle.columns)))
+    return bundle.cost_model(config).apply(
+        bundle.encode(labelled(rows, config, bundle.columns, bundle.truth))
+    )
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

@@ -10,16 +10,21 @@ from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Options
 from experts.specs.base import Spec
-from experts.specs.registry import PythonSpec
-from experts.specs.remote import OipSpec, OpenAISpec, RemoteSpec, TeiSpec
-from experts.specs.transformers import TransformersSpec
+from experts.specs.kinds import (
+    OipSpec,
+    OpenAISpec,
+    PythonSpec,
+    RemoteSpec,
+    TeiSpec,
+    TransformersSpec,
+)
 
 
 def start_replicas(spec: Spec, name: str, folder: Path, parser: OutputParser) -> list[Expert]:
     """Interchangeable ways to ask it: one for each address, or the expert loaded here."""
     if not spec.worker:
         return _start(spec, folder, parser)
-    from experts.remote.worker_client import WorkerClient
+    from experts.remote.worker import WorkerClient
 
     return [WorkerClient(url, name, spec.fingerprint) for url in spec.worker]
 
@@ -34,8 +39,7 @@ def _start(spec: Spec, folder: Path, parser: OutputParser) -> list[Expert]:
     """Paths in the spec are relative to `folder`."""
     match spec:
         case PythonSpec():
-            from experts.python.function import FunctionExpert
-            from experts.python.loading import load_function
+            from experts.python import FunctionExpert, load_function
 
             function = load_function(spec.call, folder) if isinstance(spec.call, str) else spec.call
             return [FunctionExpert(function, spec.max_concurrency, parser.prepare)]

@@ -23,9 +23,9 @@ from experts.core.errors import Failure, Fault, SetupError
 from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.types import Input, Options
 from experts.host import RETRY_AFTER_S
-from experts.remote.wire import CallBody, read_reply, write_call, write_reply
+from experts.remote.worker import CallBody, read_reply, write_call, write_reply
 from experts.specs.base import Spec
-from experts.specs.remote import RemoteSpec
+from experts.specs.kinds import RemoteSpec
 from foe_service.config.loader import Config, load_config
 from foe_service.core.errors import InputError
 from foe_service.core.logs import log_to_stderr

@@ -13,9 +13,8 @@ from typing import Self
 import numpy as np
 
 from frugal.curve import Curve, Point
-from frugal.gaps import cost_without_gaps
 from frugal.planner import EVERYONE, PLANNED, Planner
-from frugal.replay import Outcomes, Priced, replay
+from frugal.replay import Outcomes, Priced, cost_without_gaps, replay
 from fuser.arrays import Bools, Floats, Ints, standard_errors
 from fuser.scorers.simple import solo_qualities
 from fuser.tasks.base import Task
@@ -71,7 +70,7 @@ class Folds:
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelledRows:
     """How many of the trained rows, from the first on, have a label to be judged by."""
 
     fair: int  # picked at random, and so fit to measure quality on
@@ -88,7 +87,7 @@ class OperatingPoints:
     quality_gaps: Floats
 
     @classmethod
-    def measure(cls, folds: Folds, trained: Priced, held_out: Priced, labels: Labels) -> Self:
+    def measure(cls, folds: Folds, trained: Priced, held_out: Priced, labels: LabelledRows) -> Self:
         """Cost is measured on all the trained rows, with or without a label."""
         cost_weights = _choose_cost_weights(folds, trained)
         outcomes = folds.replay_as_live(trained, cost_weights)
@@ -107,7 +106,7 @@ class OperatingPoints:
 
 
 def _beside_singles(
-    folds: Folds, trained: Priced, labels: Labels, cost_weights: Floats, outcomes: Outcomes
+    folds: Folds, trained: Priced, labels: LabelledRows, cost_weights: Floats, outcomes: Outcomes
 ) -> Curve:
     """The curve, with each expert alone, and with every point tested against the best of those."""
     examples = trained.examples.take(slice(labels.all))

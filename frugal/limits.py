@@ -9,27 +9,27 @@ from fuser.arrays import Bools, Floats, Ints, pick
 
 
 @dataclass(slots=True)
-class CapPrices:
-    """The prices at each level of the token caps. Level 0 is the price without one."""
-
-    price: Floats  # [rows, experts, levels]; inf for a level that is not on offer
-    reserve: Floats  # [rows, experts, levels]
-
-
-@dataclass(slots=True)
 class Limits:
     """Everything about each row's request but the outputs."""
 
     cost_weight: Floats  # [rows]: the loss that one unit of money is worth, or EVERYONE
     unasked: Bools  # [rows, experts]: available, and not asked yet
-    price: Floats  # [rows, experts]: what a call is expected to cost
-    reserve: Floats  # [rows, experts]: the most that it can cost
+    prices: Floats  # [rows, experts, levels]: what a call is expected to cost; inf if not on offer
+    reserves: Floats  # [rows, experts, levels]: the most that it can cost
     money_left: Floats | None = None  # [rows], under `max_cost`
     latency_ms: Floats | None = None  # [rows, experts], under a deadline
     time_left_ms: Floats | None = None  # [rows], likewise
     first_expert: Ints | None = None  # [rows]: who is asked first whatever the path, or PLANNED
-    caps: CapPrices | None = None  # where some expert's token cap may be lowered
     cut: Bools | None = None  # [rows, experts]: asked, and cut off by a lowered cap
+
+    @property
+    def price(self) -> Floats:
+        """[rows, experts]: with no cap of ours."""
+        return self.prices[:, :, 0]
+
+    @property
+    def reserve(self) -> Floats:
+        return self.reserves[:, :, 0]
 
     @property
     def affordable(self) -> Bools:
@@ -46,13 +46,13 @@ class Limits:
         return affordable & (latency_ms <= patience_ms[:, None]) & (self.time_left_ms > 0)[:, None]
 
     def with_second_tries(self, answerable: Bools) -> Self:
-        """Once every fallback has failed, whoever was cut off may be asked again."""
+        """Let those who were cut off be asked again, once every fallback has failed."""
         if self.cut is None:
             return self
         stranded = ~answerable & ~self.affordable.any(1)
         return replace(self, unasked=self.unasked | self.cut & stranded[:, None])
 
-    def offers(self, caps: CapPrices, answerable: Bools) -> tuple[Bools, Floats]:
+    def offers(self, answerable: Bools) -> tuple[Bools, Floats]:
         """[rows, experts, levels]: the calls that may be made, and the money that each ties up.
 
         Until there is an answer, the cheapest expert stands by to give one. It gets no cap of ours,
@@ -71,15 +71,15 @@ class Limits:
             must_finish |= self.cut
         must_finish &= ~answerable[:, None]
 
-        lowered = np.arange(caps.price.shape[2]) > 0
+        lowered = np.arange(self.prices.shape[2]) > 0
         kept_back = np.where(answerable, 0, pick(self.reserve, fallback))
-        reserve = caps.reserve + lowered * kept_back[:, None, None]
-        offered = np.isfinite(caps.price) & ~(must_finish[:, :, None] & lowered)
+        reserve = self.reserves + lowered * kept_back[:, None, None]
+        offered = np.isfinite(self.prices) & ~(must_finish[:, :, None] & lowered)
         if self.money_left is not None:
             offered &= reserve <= self.money_left[:, None, None]
         return offered, reserve
 
 
 def cannot_wait(latency_ms: Floats, first: Ints, time_left_ms: Floats) -> Bools:
-    """Who would be late if asked after the first. The rest can still go side by side then."""
+    """Return who would be late if asked after the first, and so must be asked beside it."""
     return latency_ms + pick(latency_ms, first)[:, None] > time_left_ms[:, None]

@@ -12,7 +12,7 @@ from typing import ClassVar, Protocol, Self
 import numpy as np
 
 from frugal.graph import Graph
-from frugal.limits import CapPrices, Limits, cannot_wait
+from frugal.limits import Limits, cannot_wait
 from fuser.arrays import Bools, Floats, Ints
 from fuser.compiled import compiled
 from fuser.evidence import Evidence
@@ -116,10 +116,8 @@ class Planner:
 
 def decide(state: StateEstimate, limits: Limits) -> Steps:
     forecast, levels = state.forecast, np.zeros(limits.unasked.shape, int)
-    if limits.caps is not None:
-        forecast, levels, limits = _settle_caps(
-            state, limits.with_second_tries(state.answerable), limits.caps
-        )
+    if limits.prices.shape[2] > 1:
+        forecast, levels, limits = _settle_caps(state, limits.with_second_tries(state.answerable))
     affordable = limits.affordable
     candidates = limits.in_time(affordable, state.answerable)
     weighted_costs = _weigh(limits.cost_weight, np.ascontiguousarray(limits.price))
@@ -177,14 +175,15 @@ def _overrule(
                     ask[row, expert] = True
 
 
-def _settle_caps(
-    state: StateEstimate, limits: Limits, caps: CapPrices
-) -> tuple[Forecast, Ints, Limits]:
+def _settle_caps(state: StateEstimate, limits: Limits) -> tuple[Forecast, Ints, Limits]:
     """Give each expert its best cap, which leaves a search among experts at one price each."""
-    offered, reserve = limits.offers(caps, state.answerable)
-    weighted_costs = limits.cost_weight.clip(min=0)[:, None, None] * np.where(
-        offered, caps.price, 0
+    offered, reserves = limits.offers(state.answerable)
+    weights = limits.cost_weight.clip(min=0)[:, None, None]
+    weighted_costs = np.where(offered, weights * np.where(offered, limits.prices, 0), np.inf)
+    forecast, levels = state.forecast.under_best_caps(weighted_costs)
+    chosen = *np.indices(levels.shape), levels, None
+    return (
+        forecast,
+        levels,
+        replace(limits, prices=limits.prices[chosen], reserves=reserves[chosen]),
     )
-    forecast, levels = state.forecast.under_best_caps(np.where(offered, weighted_costs, np.inf))
-    chosen = *np.indices(levels.shape), levels
-    return forecast, levels, replace(limits, price=caps.price[chosen], reserve=reserve[chosen])

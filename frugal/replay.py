@@ -1,61 +1,65 @@
 """Running the planner over recorded outputs, at many cost weights at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
-from frugal.abstention import prospects
-from frugal.limits import CapPrices, Limits
+from frugal.limits import Limits
+from frugal.min_accuracy import prospects
 from frugal.planner import Planner, decide
 from fuser.arrays import Bools, Floats, Ints, chunks, in_parallel
 from fuser.tasks.base import Examples
 
+MIN_WHOLE = 20
+
 
 @dataclass(frozen=True)
 class Priced:
-    """Examples, with what each of their calls costs."""
+    """Examples, with what each of their calls costs at each level of the token caps."""
 
     examples: Examples
-    price: Floats  # [rows, experts]: as expected before the call
-    charge: Floats  # [rows, experts]: as charged after it
-    # Both again at each level of the token caps, [rows, experts, levels], if any may be lowered.
-    capped: tuple[Floats, Floats] | None = None
-    reserves: Floats | None = None  # [rows, experts, levels]: the worst cases, for a `max_cost`
-    missing: Bools | None = None  # [rows, experts]: never asked, though a live request could
+    prices: Floats  # [rows, experts, levels]: as expected before the call
+    charges: Floats  # likewise, as charged after it
+    reserves: Floats  # likewise, the worst cases
+    missing: Bools  # [rows, experts]: never asked, though a live request could
 
     def __len__(self) -> int:
         return len(self.examples)
 
     @property
+    def price(self) -> Floats:
+        """[rows, experts]: with no cap of ours."""
+        return self.prices[:, :, 0]
+
+    @property
+    def charge(self) -> Floats:
+        return self.charges[:, :, 0]
+
+    @property
     def least_cost(self) -> Floats:
         """[rows]: the charge of the cheapest call, which no plan can go below."""
-        asked, charge = self.examples.asked, self.capped[1].min(2) if self.capped else self.charge
-        return np.where(asked.any(1), np.where(asked, charge, np.inf).min(1), 0)
+        asked = self.examples.asked
+        return np.where(asked.any(1), np.where(asked, self.charges.min(2), np.inf).min(1), 0)
 
     @property
     def gaps(self) -> Bools:
         """[rows, experts]: missing, with nothing standing in."""
-        return ~self.examples.asked & (False if self.missing is None else self.missing)
+        return self.missing & ~self.examples.asked
 
     @property
     def stand_ins(self) -> Bools:
         """[rows, experts]: missing, and filled with another row's output."""
-        return self.examples.asked & (False if self.missing is None else self.missing)
+        return self.missing & self.examples.asked
 
     def take(self, rows: Any) -> Self:
-        capped = self.capped and (self.capped[0][rows], self.capped[1][rows])
-        rest = (None if table is None else table[rows] for table in (self.reserves, self.missing))
-        return type(self)(
-            self.examples.take(rows), self.price[rows], self.charge[rows], capped, *rest
-        )
+        tables = self.prices[rows], self.charges[rows], self.reserves[rows], self.missing[rows]
+        return type(self)(self.examples.take(rows), *tables)
 
     def charged(self, rows: Ints, levels: Ints) -> Floats:
         """[rows, experts]: at these levels of the caps."""
-        if self.capped is None:
-            return self.charge[rows]
-        return self.capped[1][rows[:, None], np.arange(levels.shape[1]), levels]
+        return self.charges[rows[:, None], np.arange(levels.shape[1]), levels]
 
 
 @dataclass(frozen=True)
@@ -112,17 +116,17 @@ def _replay(
         looked = going[firsts]
         estimate = planner.look(examples.evidence.take(row[looked], asked[looked], cut[looked]))
         reached = planner.fuser.task.quality(estimate.belief, examples.truth[row[looked]])
-        price = rows.price[row[going]]
-        unasked = examples.asked[row[going]] & ~asked[going]
-        first_expert = None if first_experts is None else first_experts[going // len(examples)]
-        limits = Limits(cost_weight[going], unasked, price, price, first_expert=first_expert)
-        prices = reserves = rows.capped[0][row[going]] if rows.capped else price[:, :, None]
-        if max_cost is not None and rows.reserves is not None:
-            reserves = rows.reserves[row[going]]
-            limits = replace(limits, reserve=reserves[:, :, 0], money_left=max_cost - cost[going])
-        if rows.capped:
-            limits = replace(limits, caps=CapPrices(prices, reserves), cut=cut[going])
-        steps = decide(own := estimate.take(shared), limits)
+        own = estimate.take(shared)
+        limits = Limits(
+            cost_weight[going],
+            examples.asked[row[going]] & ~asked[going],
+            rows.prices[row[going]],
+            rows.reserves[row[going]],
+            money_left=None if max_cost is None else max_cost - cost[going],
+            first_expert=None if first_experts is None else first_experts[going // len(examples)],
+            cut=cut[going],
+        )
+        steps = decide(own, limits)
         confidence[going] = np.minimum(confidence[going], prospects(own, steps))
         ask, is_cut = steps.ask, steps.ask & examples.cut(row[going], steps.levels)
         quality[going] = np.where(estimate.answerable, reached, planner.fuser.task.worst)[shared]
@@ -143,3 +147,36 @@ def _successors(state: Ints, ask: Bools) -> Ints:
     """A number for each distinct pair of a state and its step: one expert, or else everyone."""
     experts = ask.shape[1]
     return state * (experts + 1) + np.where(ask.sum(1) == 1, ask.argmax(1), experts)
+
+
+def cost_without_gaps(run: Callable[[Priced], Outcomes], rows: Priced, cost: Floats) -> Floats:
+    """Return what rows with gaps would have cost, had every expert been there to ask.
+
+    `cost`, [points, rows], is that of replaying them as they are. A live request may ask an expert
+    whom a record never did. Up to and with that call its cost is known, since the planner has seen
+    the same. What would have followed is estimated on the complete rows, given the others' gaps.
+    """
+    if not (gaps := rows.gaps).any():
+        return cost
+    whole = gaps.sum(1) == 0
+    known = _until_a_gap(run, rows, gaps)
+    if whole.sum() < MIN_WHOLE:
+        return np.maximum(known, cost)
+    lent = gaps[~whole][np.arange(len(rows)) % np.count_nonzero(~whole)]
+    lent = np.where(whole[:, None], lent & rows.examples.asked, gaps)
+    beyond = (cost - _until_a_gap(run, rows, lent))[:, whole].mean(1, keepdims=True)
+    return known + beyond * ~whole
+
+
+def _until_a_gap(run: Callable[[Priced], Outcomes], rows: Priced, gaps: Bools) -> Floats:
+    examples = rows.examples
+    evidence = examples.evidence.take(slice(None), ~gaps)
+    silent = replace(examples, evidence=evidence, asked=examples.asked | gaps)
+    outcomes = run(replace(rows, examples=silent))
+    turns, every = outcomes.turns.astype(float), np.arange(len(rows))
+    last = np.where(gaps & (turns > 0), turns, np.inf).min(2, keepdims=True)
+    charges = np.stack([rows.charged(every, levels) for levels in outcomes.levels])
+    charges = np.where(gaps, rows.price, charges)
+    return np.where(
+        np.isfinite(last[:, :, 0]), (charges * (turns > 0) * (turns <= last)).sum(2), outcomes.cost
+    )

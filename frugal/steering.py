@@ -26,7 +26,7 @@ SLACK = 1.05
 
 
 @dataclass(slots=True)
-class Entry:
+class Pending:
     """One request in the account."""
 
     planned: float  # what the curve says that its point costs
@@ -69,7 +69,7 @@ class Steering:
     curve: Curve
     answer_rates: AnswerRates
     debt: float = 0.0  # spent or expected so far, less what the budget allowed
-    _unsettled: deque[Entry] = field(default_factory=deque)
+    _unsettled: deque[Pending] = field(default_factory=deque)
     _running: int = 0
     # Fading sums over settled requests, which begin as if some had gone to plan.
     _spent: float = 0.0
@@ -97,13 +97,13 @@ class Steering:
     def _horizon(self) -> float:
         return MIN_HORIZON + 2 * len(self._unsettled)
 
-    def begin(self, planned: float) -> Entry:
-        self._unsettled.append(entry := Entry(planned, planned * self.drift))
+    def begin(self, planned: float) -> Pending:
+        self._unsettled.append(entry := Pending(planned, planned * self.drift))
         self.debt += entry.expected - self.budget
         self._running += 1
         return entry
 
-    def settle(self, entry: Entry, cost: float) -> None:
+    def settle(self, entry: Pending, cost: float) -> None:
         entry.cost, horizon = cost, self._horizon
         limit = MAX_DEBT * horizon * self.budget
         # Credit that no plan could spend would only be spent later, in a burst.
@@ -122,7 +122,7 @@ class Steering:
             self._unsettled.popleft()
         self.debt = min(max(self.debt, -min(headroom, limit)), limit)
 
-    def _book(self, entry: Entry, cost: float) -> None:
+    def _book(self, entry: Pending, cost: float) -> None:
         kept = 1 - 1 / (MEMORY + self._horizon)
         self.debt += cost - entry.expected
         self._spent = self._spent * kept + cost

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from foe_service.cli.main import main
 from foe_service.config.loader import load_config
 from tests.support import crowd, llms

@@ -21,7 +21,7 @@ from foe_service.bundle.bundle import Bundle
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 
 REQUESTS_A_ROUND, TURNS = 3200, 15  # of the servers
 ROUNDS = 3
@@ -89,7 +89,7 @@ def _cost_of(folder: Path, budget: float) -> list[str]:
 
 def time_requests(bundle: Bundle, rows: list[Record], budget: float) -> tuple[float, float]:
     """Milliseconds and calls for each request, replayed so that experts take no time."""
-    engine, policy = Engine(Runtime(bundle)), Policy(budget=budget)
+    engine, policy = Engine(TrainedRoute(bundle)), Policy(budget=budget)
 
     async def timed() -> tuple[float, float]:
         started = time.perf_counter()

@@ -11,10 +11,10 @@ from benchmarks.quality.targets import MET
 from benchmarks.sets import bundle_of, priced, records, table
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import evaluate
-from frugal.abstention import certify
 from frugal.curve import aims
+from frugal.min_accuracy import certify
 from frugal.replay import replay
 from frugal.tolerance import RISK
 
@@ -32,9 +32,9 @@ def run(data: Path) -> str:
 
 
 def _line(folder: Path, budget: float | None) -> list[str]:
-    (least, floor), engine = MIN_ACCURACY[folder.name], Engine(Runtime(bundle_of(folder)))
+    (least, floor), engine = MIN_ACCURACY[folder.name], Engine(TrainedRoute(bundle_of(folder)))
     policy = Policy.of(min_accuracy=least, budget=budget, all=budget is None)
-    score = asyncio.run(evaluate(engine, records(folder, "test"), policy)).evaluation.policy
+    score = asyncio.run(evaluate(engine.route, records(folder, "test"), policy)).evaluation.policy
     return [
         folder.name,
         f"{least:g}",
@@ -49,7 +49,7 @@ def _line(folder: Path, budget: float | None) -> list[str]:
 
 def _broken(engine: Engine, folder: Path, least: float, budget: float | None) -> int:
     """The test split stands for all future traffic, and held-out rows are drawn from it."""
-    bundle, resolver = engine.bundle, engine.runtime.resolver
+    bundle, resolver = engine.route.bundle, engine.route.resolver
     points, shares = [resolver.curve.everyone], [1.0]
     if budget is not None:
         *points, share = resolver.curve.around(budget)

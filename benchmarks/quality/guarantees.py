@@ -10,7 +10,7 @@ from benchmarks.recorded import live_config
 from benchmarks.sets import bundle_of, priced, records, table
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from frugal.replay import replay
 from frugal.tolerance import RISK, count_certified
 
@@ -60,7 +60,7 @@ def _steering(folder: Path) -> list[str]:
     config = live_config(folder)
 
     async def spend(rows, steer: bool) -> list[float]:
-        engine, policy = Engine(Runtime(bundle, config), steer), Policy(budget=budget)
+        engine, policy = Engine(TrainedRoute(bundle, config), steer), Policy(budget=budget)
         return [(await engine.predict(str(row), policy)).cost for row in rows]
 
     unsteered = asyncio.run(spend(range(REQUESTS), steer=False))

@@ -18,8 +18,7 @@ from foe_service.config.loader import load_config
 from foe_service.core.policy import Policy
 from foe_service.data.labels import key_of
 from foe_service.data.records import Record
-from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import evaluate
 from foe_service.training import pipeline
 from foe_service.training.picking import pick
@@ -96,7 +95,7 @@ def _ways(folder: Path) -> dict[str, dict[int, Trial]]:
 def _trial(folder: Path, rows: list[Record]) -> Trial:
     bundle = pipeline.train(load_config(folder / "foe.yaml"), rows, None, None, seed=0).bundle
     budget, test = FEW_LABELS[folder.name][0], records(folder, "test")
-    answers = asyncio.run(evaluate(Engine(Runtime(bundle)), test, Policy.of(budget=budget))).answers
+    answers = asyncio.run(evaluate(TrainedRoute(bundle), test, Policy.of(budget=budget))).answers
     mean = Bootstrap([str(row) for row in range(len(test))]).mean
     low, high, share = bundle.operating_points.curve.around(budget)
     trial = Trial(

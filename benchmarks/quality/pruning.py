@@ -80,10 +80,11 @@ def _compare(folder: Path) -> list[str]:
 
 def excesses(planner: Planner, row: Priced, cost_weight: float) -> list[float]:
     """At each step of one row: how much longer the chosen path is than networkx's shortest."""
+    prices = row.prices[:, :, :1]
     found, asked = [], np.zeros_like(row.examples.asked)
     while (unasked := row.examples.asked & ~asked).any():
         state = planner.look(row.examples.evidence.take(slice(None), asked))
-        steps = decide(state, Limits(np.array([cost_weight]), unasked, row.price, row.price))
+        steps = decide(state, Limits(np.array([cost_weight]), unasked, prices, prices))
         edges = cost_weight * row.price
         graph = WholeGraph.like(state.forecast).graph(unasked, edges)
         graph.loss[~state.answerable, 0] = np.inf  # with no output yet, it cannot stop

@@ -14,7 +14,7 @@ from experts.core.types import Input, Options, Output
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 
 IN_FLIGHT = (1, 64, 1000)
 REQUESTS = 3000  # at each budget
@@ -48,8 +48,8 @@ def _lines(folder: Path) -> list[list[str]]:
 
     async def serve(in_flight: int, steer: bool) -> np.ndarray:
         """[budgets, 2]: the mean cost, and the accuracy."""
-        runtime = Runtime(bundle, config, lambda _, name: [Recorded(name, rows)])
-        engine, done = Engine(runtime, steer), np.zeros((len(budgets), len(rows), 2))
+        route = TrainedRoute(bundle, config, lambda _, name: [Recorded(name, rows)])
+        engine, done = Engine(route, steer), np.zeros((len(budgets), len(rows), 2))
         jobs = ((row, k) for row in range(len(rows)) for k in range(len(budgets)))
 
         async def caller() -> None:

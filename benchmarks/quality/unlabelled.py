@@ -14,7 +14,7 @@ from foe_service.bundle.bundle import Bundle
 from foe_service.core.files import read_json_lines, write_json_lines
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import evaluate
 
 PERCENT = UNITS["accuracy"]
@@ -65,8 +65,8 @@ def _line(folder: Path, entry: Unlabelled) -> list[str]:
 
 def _on_test(bundle: Bundle, folder: Path, entry: Unlabelled) -> tuple[Result, Result]:
     """The bundle and the reference alone, as `foe eval` judges them: by the labels, if any."""
-    engine, policy = Engine(Runtime(bundle)), Policy.of(budget=entry.budget)
-    ran = asyncio.run(evaluate(engine, records(folder, "test"), policy))
+    engine, policy = Engine(TrainedRoute(bundle)), Policy.of(budget=entry.budget)
+    ran = asyncio.run(evaluate(engine.route, records(folder, "test"), policy))
     examples, column = ran.rows.examples, bundle.columns.index(entry.reference)
     alone = bundle.task.quality(bundle.task.alone(examples.evidence, column), examples.truth)
     mean = Bootstrap([str(row) for row in range(len(examples))]).mean

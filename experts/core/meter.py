@@ -5,12 +5,16 @@ makes more than one token of a byte.
 """
 
 import json
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from pydantic import model_validator
+from pydantic.dataclasses import dataclass as checked_dataclass
+
 from experts.core.errors import Failure
-from experts.core.prompts import PLACEHOLDER, media_in, messages_for
-from experts.core.types import Input, Options, Output, Price
+from experts.core.inputs import PLACEHOLDER, media_in, messages_for
+from experts.core.types import STRICT, Amount, Input, Options, Output, Usage
 
 CHAT_TOKENS = 64  # for what a server's chat template adds, such as a default system message
 MESSAGE_TOKENS = 8  # for each message's role and markers
@@ -22,7 +26,7 @@ MEDIA_BYTES = 4000  # the text that an image usually costs as much as
 
 
 def size_of(item: Input, options: Options | None = None) -> int:
-    """The most tokens that an input makes, before any prompt template."""
+    """Return the most tokens that an input makes, before any prompt template."""
     if isinstance(item, list) and item and not isinstance(item[0], dict):
         return MESSAGE_TOKENS + NUMBER_BYTES * len(item)
     size = 0
@@ -38,7 +42,7 @@ def size_of(item: Input, options: Options | None = None) -> int:
 
 
 def lengths_of(item: Input, options: Options | None = None) -> tuple[int, int]:
-    """The bytes of an input, and of its tools and format, without the padding for a worst case."""
+    """Return the bytes of an input, and of its tools and format, with no worst-case padding."""
     media = sum(len(media_in(message)) for message in messages_for(None, item))
     features = _bytes(options.features) if options and options.features else 0
     return size_of(item) - media * (MEDIA_TOKENS - MEDIA_BYTES), features
@@ -47,6 +51,49 @@ def lengths_of(item: Input, options: Options | None = None) -> tuple[int, int]:
 def _bytes(value: Any) -> int:
     text = value if isinstance(value, str) else json.dumps(value)
     return len(text.encode(errors="surrogatepass"))
+
+
+@checked_dataclass(frozen=True, config=STRICT)
+class Price:
+    """What a call costs, in any one unit."""
+
+    per_call: Amount = 1.0
+    per_million_input_tokens: Amount | None = None
+    per_million_output_tokens: Amount | None = None
+    per_million_cached_input_tokens: Amount | None = None  # without it, they cost as other input
+
+    @model_validator(mode="after")
+    def _cache_is_cheaper(self) -> Self:
+        """A reservation counts every token at the full price."""
+        if (self.per_million_cached_input_tokens or 0) > (self.per_million_input_tokens or 0):
+            raise ValueError(
+                "`per_million_cached_input_tokens` should be at most `per_million_input_tokens`"
+            )
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tokens_replace_the_call(cls, data: Any) -> Any:
+        """With a token price, `per_call` is 0 unless it is given."""
+        given = None if getattr(data, "args", ()) else getattr(data, "kwargs", data)
+        if isinstance(given, dict) and any(price is not None for price in given.values()):
+            given = {"per_call": 0} | given
+            return given if isinstance(data, dict) else type(data)((), given)
+        return data
+
+    @property
+    def by_token(self) -> bool:
+        return bool(self.per_million_input_tokens or self.per_million_output_tokens)
+
+    def of(self, input_tokens: Any, output_tokens: Any, cached_tokens: Any = 0) -> Any:
+        """For counts, or for arrays of them. The cached tokens are among the input's."""
+        full, cached = self.per_million_input_tokens or 0, self.per_million_cached_input_tokens
+        reading = input_tokens * full - cached_tokens * (0 if cached is None else full - cached)
+        writing = output_tokens * (self.per_million_output_tokens or 0)
+        return self.per_call + (reading + writing) / 1e6
+
+    def to_json(self) -> dict[str, float]:
+        return {name: price for name, price in vars(self).items() if price is not None}
 
 
 @dataclass(frozen=True)
@@ -66,7 +113,7 @@ class Meter:
         return cls(price, max_output_tokens, _bytes(prompt), max(prompt.count(PLACEHOLDER), 1))
 
     def under(self, options: Options | None) -> Self:
-        """For a caller who may have asked for a shorter reply."""
+        """Return the meter for a caller who may have asked for a shorter reply."""
         if options is None or not self.takes_options:
             return self
         return self.capped(options.max_output_tokens)
@@ -77,51 +124,59 @@ class Meter:
         return replace(self, max_output_tokens=token_cap)
 
     def cut_at(self, output: Output, token_cap: int, size: int) -> Output:
-        """A recorded output, with the usage that it would have had under a lower cap."""
-        if (written := output.output_tokens or 0) <= token_cap:
-            return output
-        bound = self.max_input_tokens(size) if self.price.by_token else 0
-        read = bound if output.input_tokens is None else output.input_tokens
+        """Return a longer recorded output with the usage that it would have had under this cap."""
+        share = token_cap / (output.output_tokens or token_cap)
         return replace(
             output,
             truncated=True,
             output_tokens=token_cap,
-            cost=output.cost and output.cost * self.share_paid(read, written, token_cap),
-            latency_ms=output.latency_ms and output.latency_ms * token_cap / written,
+            cost=output.cost and float(self.costs(output.usage, size, token_cap)),
+            latency_ms=output.latency_ms and output.latency_ms * share,
         )
-
-    def share_paid(self, read: Any, written: Any, token_cap: Any) -> Any:
-        """Of a call's charge, had it been cut off at the cap. For counts, or for arrays of them."""
-        if self.price.by_token:
-            return self.price.of(read, token_cap) / (self.price.of(read, written) + 1e-300)
-        return (read + token_cap) / (read + written)
 
     def max_input_tokens(self, size: Any) -> Any:
         return CHAT_TOKENS + self.prompt_bytes + self.copies * size
 
     def worst(self, size: Any) -> Any:
-        """What to reserve before a call."""
+        """Return the most that a call can cost, which is reserved before it."""
         return self.price.of(self.max_input_tokens(size), self.max_output_tokens)
 
-    def charge(self, result: Output | Exception | None, size: int) -> float:
-        """An output that reports its cost is believed. Tokens not reported count at their bound."""
+    def charge(self, result: Output | Failure | None, size: int) -> float:
+        """Return what one call costs. None stands for a call that was given up."""
         if isinstance(result, Failure) and not result.billed:
             return 0.0
-        if not isinstance(result, Output):
-            return self.worst(size)
-        if result.cost is not None:
-            return result.cost
-        if not self.price.by_token:
+        usage = result.usage if isinstance(result, Output) else Usage()
+        if usage.cost is None and not self.price.by_token:
             return self.price.per_call
-        read, written = result.input_tokens, result.output_tokens
-        return self.price.of(
-            self.max_input_tokens(size) if read is None else read,
-            self.max_output_tokens if written is None else written,
-            min(result.cached_input_tokens or 0, read or 0),
+        return float(self.costs(usage, size))
+
+    def costs(self, usage: Any, size: Any, token_cap: Any = math.inf) -> Any:
+        """Return what calls cost, or would have cost had they been cut off at `token_cap`.
+
+        `usage` is a `Usage`, or an array whose first axis is one. A reported cost is believed.
+        Tokens that are not reported count at their bound.
+        """
+        import numpy as np
+
+        cost, read, written, cached = np.asarray(usage, float)
+        cached = np.nan_to_num(np.minimum(cached, read))
+        is_cut = written > token_cap
+        bound = self.max_input_tokens(size) if self.price.by_token else 0
+        read = np.where(np.isnan(read), bound, read)
+        written = np.where(
+            np.isnan(written), np.minimum(self.max_output_tokens, token_cap), written
         )
+        kept = np.minimum(written, token_cap)
+        written = written.clip(min=1)
+        if self.price.by_token:
+            share = self.price.of(read, kept) / (self.price.of(read, written) + 1e-300)
+        else:
+            share = (read + kept) / (read + written)
+        reported = cost * np.where(is_cut, share, 1)
+        return np.where(np.isnan(cost), self.price.of(read, kept, cached), reported)
 
     def exceeded_by(self, output: Output, size: int) -> str | None:
-        """How reported usage broke the bounds that reservations rest on, if it did."""
+        """Say how the reported usage broke the bounds that reservations rest on, if it did."""
         if (output.output_tokens or 0) > self.max_output_tokens:
             return f"wrote {output.output_tokens} tokens, over its cap of {self.max_output_tokens}"
         if (output.input_tokens or 0) > (most := self.max_input_tokens(size)):

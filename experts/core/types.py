@@ -5,7 +5,7 @@ import datetime
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, model_validator
 from pydantic.dataclasses import dataclass
@@ -21,12 +21,7 @@ HINTS = frozenset({"reasoning_effort", "verbosity"})  # settings that mean nothi
 OUT_OF_TOKENS = "it spent its whole token cap on thinking"
 THINKING_KEYS = ("reasoning_content", "reasoning", "reasoning_details")  # of a chat message
 TOOL_SETTINGS = frozenset({"tools", "tool_choice", "parallel_tool_calls"})
-READ_FROM_TEXT = (
-    "label",
-    "value",
-    "labels",
-    "fields",
-)  # the keys of an output that a parser may fill
+READ_FROM_TEXT = ("label", "value", "labels", "fields")  # the keys that a parser may fill
 
 _NOTHING = (None,) * 5
 
@@ -69,6 +64,15 @@ Amount = Annotated[float, Field(ge=0, le=1e15)]
 Number = Annotated[float, Field(ge=-1e15, le=1e15)]
 Count = Annotated[int, Field(ge=0, le=10**12)]
 Probability = Annotated[float, Field(ge=0, le=1.0001)]  # float32 softmax can round past 1
+
+
+class Usage(NamedTuple):
+    """What a call reported of its cost. What it did not report is None, or NaN in arrays."""
+
+    cost: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_input_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True, config=STRICT)
@@ -125,6 +129,10 @@ class Output:
         return self.value if self.label is None else self.label
 
     @property
+    def usage(self) -> Usage:
+        return Usage(self.cost, self.input_tokens, self.output_tokens, self.cached_input_tokens)
+
+    @property
     def declined(self) -> bool:
         return bool(self.refusal or self.filtered)
 
@@ -134,7 +142,7 @@ class Output:
         return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
 
     @property
-    def lapse(self) -> str | None:
+    def why_no_answer(self) -> str | None:
         """Why it holds no answer, where that is not for want of a way to read its text."""
         if self.declined:
             return "it refused" if self.refusal else "its provider's content filter stopped it"
@@ -157,49 +165,6 @@ class Output:
 
 
 _OUTPUT = TypeAdapter(Output).serializer
-
-
-@dataclass(frozen=True, config=STRICT)
-class Price:
-    """What a call costs, in any one unit."""
-
-    per_call: Amount = 1.0
-    per_million_input_tokens: Amount | None = None
-    per_million_output_tokens: Amount | None = None
-    per_million_cached_input_tokens: Amount | None = None  # without it, they cost as other input
-
-    @model_validator(mode="after")
-    def _cache_is_cheaper(self) -> Self:
-        """A reservation counts every token at the full price."""
-        if (self.per_million_cached_input_tokens or 0) > (self.per_million_input_tokens or 0):
-            raise ValueError(
-                "`per_million_cached_input_tokens` should be at most `per_million_input_tokens`"
-            )
-        return self
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tokens_replace_the_call(cls, data: Any) -> Any:
-        """With a token price, `per_call` is 0 unless it is given."""
-        given = None if getattr(data, "args", ()) else getattr(data, "kwargs", data)
-        if isinstance(given, dict) and any(price is not None for price in given.values()):
-            given = {"per_call": 0} | given
-            return given if isinstance(data, dict) else type(data)((), given)
-        return data
-
-    @property
-    def by_token(self) -> bool:
-        return bool(self.per_million_input_tokens or self.per_million_output_tokens)
-
-    def of(self, input_tokens: Any, output_tokens: Any, cached_tokens: Any = 0) -> Any:
-        """For counts, or for arrays of them. The cached tokens are among the input's."""
-        full, cached = self.per_million_input_tokens or 0, self.per_million_cached_input_tokens
-        reading = input_tokens * full - cached_tokens * (0 if cached is None else full - cached)
-        writing = output_tokens * (self.per_million_output_tokens or 0)
-        return self.per_call + (reading + writing) / 1e6
-
-    def to_json(self) -> dict[str, float]:
-        return {name: price for name, price in vars(self).items() if price is not None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,11 +192,3 @@ class Options:
     def without_tools(self) -> Self:
         features = {k: v for k, v in self.features.items() if k not in TOOL_SETTINGS}
         return dataclasses.replace(self, features=features, prefers=self.prefers - {"tools"})
-
-    def for_call(self, sample: int, token_cap: int | None = None) -> Self:
-        """Under the caller's one `seed`, every sample would be the same."""
-        sampling = self.sampling
-        if "seed" in sampling:
-            sampling = sampling | {"seed": sampling["seed"] + sample - 1}
-        cap = self.cap(token_cap) if token_cap else self.max_output_tokens
-        return dataclasses.replace(self, sampling=sampling, max_output_tokens=cap)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from experts.core.inputs import text_of
+from experts.core.inputs import media_in, messages_for, text_of
 from experts.core.parsing.thinking import OPENING, TAGS
-from experts.core.prompts import media_in, messages_for
 from experts.core.types import Input
 from experts.local.loading import load_model, load_tokenizer, loading, pad_token, positions
 
@@ -26,7 +25,7 @@ class Prompt(NamedTuple):
     thinking: bool  # it ends in an opening tag
 
 
-class Reading(NamedTuple):
+class ForwardPass(NamedTuple):
     """One row for each position at which a token follows the prompt."""
 
     log_probs: torch.Tensor  # [positions, vocabulary]
@@ -127,7 +126,7 @@ class LanguageModel:
         )
 
     @torch.inference_mode()
-    def read(self, prompt: Tokens, start: Tokens) -> Reading:
+    def read(self, prompt: Tokens, start: Tokens) -> ForwardPass:
         """What the model expects after the prompt, and after each token of `start`.
 
         It takes one row at a time: the logits of a batch would fill gigabytes.
@@ -146,7 +145,7 @@ class LanguageModel:
         )
         layers = result.hidden_states if self.causal else result.decoder_hidden_states
         logits, states = result.logits[0, -count:].float(), layers[-1][0, -count:].float()
-        return Reading(logits.log_softmax(-1), states)
+        return ForwardPass(logits.log_softmax(-1), states)
 
 
 def _require_finite(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -23,7 +23,7 @@ from experts.local.language_model import load_language_model
 from experts.local.loading import SAMPLE_TEXT, is_language_model, source_of
 from experts.local.merge_files import experts_in, is_packed
 from experts.local.prompted import LabelScorer, Writer, template_variables
-from experts.specs.transformers import TransformersSpec
+from experts.specs.kinds import TransformersSpec
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,14 @@
-"""The `oip` kind: a model behind the Open Inference Protocol v2 (KServe, Triton, MLServer)."""
+"""The `oip` kind: a model behind the Open Inference Protocol v2 (KServe, Triton, MLServer).
 
+JSON has no agreed form for FP16, and Triton refuses it there. So FP16 goes by the protocol's binary
+extension: JSON, and then the tensors as raw bytes.
+"""
+
+import io
+import json
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -13,13 +19,19 @@ from experts.core.inputs import text_of
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Output
 from experts.remote.batches import BatchClient
-from experts.remote.binary_tensors import MAX_FP16, pack, unpack
 from experts.remote.errors import ErrorReply, unexpected
 from experts.remote.http import Endpoint, whole
-from experts.specs.remote import OipSpec
+from experts.specs.kinds import OipSpec
 from experts.specs.urls import below
 
 Row = Sequence[str] | Sequence[float]
+MAX_FP16 = 65504
+JSON_LENGTH = "Inference-Header-Content-Length"
+_CODES = {
+    **{"FP16": "e", "FP32": "f", "FP64": "d", "BOOL": "?"},
+    **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"},
+    **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
+}
 
 
 class _Tensor(BaseModel):
@@ -158,3 +170,34 @@ def _softmax(logits: Sequence[float]) -> list[float]:
     weights = [math.exp(logit - top) for logit in logits]
     total = sum(weights)
     return [round(weight / total, 6) for weight in weights]
+
+
+def pack(request: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
+    """The body and headers for a request with one input of numbers."""
+    tensor = dict(request["inputs"][0])
+    data = tensor.pop("data")
+    raw = struct.pack(f"<{len(data)}{_CODES[tensor['datatype']]}", *data)
+    tensor["parameters"] = {"binary_data_size": len(raw)}
+    head = json.dumps(request | {"inputs": [tensor], "parameters": {"binary_data_output": True}})
+    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(head))}
+    return head.encode() + raw, headers
+
+
+def unpack(body: bytes, headers: Mapping[str, str]) -> Any:
+    """A reply as it would be in JSON alone."""
+    stream = io.BytesIO(body)
+    reply = json.loads(stream.read(int(headers.get(JSON_LENGTH, len(body)))))
+    for tensor in reply["outputs"] if JSON_LENGTH in headers else ():
+        if "data" not in tensor:
+            raw = stream.read(tensor["parameters"]["binary_data_size"])
+            tensor["data"] = list(_values(raw, tensor["datatype"]))
+    return reply
+
+
+def _values(raw: bytes, datatype: str) -> Iterator[Any]:
+    if datatype != "BYTES":
+        yield from (value for (value,) in struct.iter_unpack(f"<{_CODES[datatype]}", raw))
+        return
+    stream = io.BytesIO(raw)
+    while length := stream.read(4):
+        yield stream.read(int.from_bytes(length, "little")).decode()

@@ -12,7 +12,7 @@ from experts.core.types import Input, Output
 from experts.remote.batches import BatchClient
 from experts.remote.errors import ErrorReply, unexpected
 from experts.remote.http import Endpoint
-from experts.specs.remote import TeiSpec
+from experts.specs.kinds import TeiSpec
 from experts.specs.urls import below
 
 TOO_LONG = (413, 422)  # either, by version

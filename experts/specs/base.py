@@ -9,8 +9,8 @@ from typing import Annotated, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from experts.core.errors import Failure
-from experts.core.meter import Meter
-from experts.core.types import PENALTIES, Options, Price
+from experts.core.meter import Meter, Price
+from experts.core.types import PENALTIES, Options
 from experts.specs.urls import Urls
 
 MAX_SAMPLES = 32

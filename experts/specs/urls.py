@@ -1,6 +1,7 @@
-"""A setting that holds one address, or one for each replica."""
+"""Where a server is, as one address or one for each replica, and the keys of our own servers."""
 
 import ipaddress
+import os
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -47,3 +48,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def keys_in(variable: str, fault: type[Exception]) -> list[str]:
+    """A server accepts any and a caller sends the first, so they can change a machine at a time."""
+    keys = os.environ.get(variable, "").replace(",", " ").split()
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise fault(f"{variable} has characters that an HTTP header cannot carry")
+    return keys

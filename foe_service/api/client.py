@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from experts.remote.keys import keys_in
+from experts.specs.urls import keys_in
 from foe_service.core.errors import InputError
 from foe_service.core.inputs import checked_inputs, plain
 from foe_service.core.policy import PolicyArguments

@@ -9,9 +9,9 @@ from typing import Any
 
 from foe_service.api.model import Model
 from foe_service.bundle.dataset import read_collected
-from foe_service.bundle.store import check_destination, load_bundle, save_bundle
+from foe_service.bundle.folder import check_destination, load_bundle, save_bundle
 from foe_service.collection import collector
-from foe_service.collection.run import Tally
+from foe_service.collection.run import Collected
 from foe_service.config.loader import Config, config_of, load_config
 from foe_service.core.errors import InputError
 from foe_service.data.labels import with_labels
@@ -36,7 +36,7 @@ def collect(
     retry_nulls: bool = False,
     logged_as: str | None = None,
     reference: str | None = None,
-) -> Tally:
+) -> Collected:
     """Ask every expert about every example that the records in `output` do not have yet."""
     if not max_spend >= 0:
         raise InputError(f"`max_spend` should be a number of 0 or more, not {max_spend}")

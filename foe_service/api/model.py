@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from threading import Lock
 from typing import Any, Unpack
@@ -19,10 +18,11 @@ from foe_service.core.prediction import NoAnswerError, Prediction
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Columns, Rows, Source
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import cross_validate, evaluate
 from foe_service.evaluation.report.page import check_report_path, write_report
 from foe_service.evaluation.scores import Evaluation
+from foe_service.pool.pool import start_replicas
 
 
 class Model:
@@ -34,16 +34,11 @@ class Model:
     def __init__(
         self, bundle: Bundle, config: Config | None, cross_validated: Evaluation | None = None
     ) -> None:
-        self._new_runtime = partial(Runtime, bundle, config)
-        self._engines = {(os.getpid(), False): Engine(self._new_runtime())}
+        self._recorded = TrainedRoute(bundle, config, start=None)
+        self._engines: dict[tuple[int, bool, bool], tuple[TrainedRoute, Engine]] = {}
+        self._process = os.getpid()
         self._cross_validated = cross_validated
         self._starting = Lock()
-
-    def _engine(self, is_async: bool = False) -> Engine:
-        """Experts work on the loop that asks them, and on threads that a fork does not copy."""
-        if (key := (os.getpid(), is_async)) not in self._engines:
-            self._engines.setdefault(key, Engine(self._new_runtime()))
-        return self._engines[key]
 
     def predict(
         self, input: Any, *, id: str | None = None, **policy: Unpack[PolicyArguments]
@@ -89,33 +84,46 @@ class Model:
         chosen = Policy.of(**policy)
         if report is not None:
             check_report_path(Path(report))
-        rows = read_collected(Source.of(records, columns), self._engine().config)
-        run = run_alone(evaluate(self._engine(), rows, chosen))
+        rows = read_collected(Source.of(records, columns), self._recorded.config)
+        run = run_alone(evaluate(self._recorded, rows, chosen))
         if report is not None:
             write_report(run, Path(report))
         return run.evaluation
 
     def cross_validate(self) -> Evaluation:
         """Quality and cost as training measured them."""
-        return self._cross_validated or cross_validate(self._engine().bundle).evaluation
+        return self._cross_validated or cross_validate(self._recorded.bundle).evaluation
 
     def _predictions(self, source: Source, policy: PolicyArguments) -> Iterator[Prediction]:
-        engine, chosen = self._engine(), Policy.of(**policy)
-        records = self._checked(engine, source, chosen)
+        chosen = Policy.of(**policy)
+        engine, records = self._prepare(source, chosen, is_async=False)
         groups = (records[i : i + AT_ONCE] for i in range(0, len(records), AT_ONCE))
         return (p for group in groups for p in run_shared(_predict, engine, group, chosen))
 
     async def _apredict(self, source: Source, policy: PolicyArguments) -> list[Prediction]:
-        engine, chosen = self._engine(is_async=True), Policy.of(**policy)
-        # The first check starts the experts, which would hold up the caller's loop.
-        records = await asyncio.to_thread(self._checked, engine, source, chosen)
+        chosen = Policy.of(**policy)
+        # Starting the experts would hold up the caller's loop.
+        engine, records = await asyncio.to_thread(self._prepare, source, chosen, is_async=True)
         return await _predict(engine, records, chosen)
 
-    def _checked(self, engine: Engine, source: Source, policy: Policy) -> list[Record]:
-        records = list(read_records(source, engine.config, targets=False))
+    def _prepare(
+        self, source: Source, policy: Policy, is_async: bool
+    ) -> tuple[Engine, list[Record]]:
+        """Read and check the rows, and return them with an engine that can answer them all."""
+        bundle, config = self._recorded.bundle, self._recorded.config
+        records = list(read_records(source, config, targets=False))
+        is_live = any(record.outputs is None for record in records)
+        # Experts work on the loop that asks them, and on threads that a fork does not copy.
+        key = os.getpid(), is_async, is_live
         with self._starting:
-            engine.runtime.check_records(records, policy)
-        return records
+            if key not in self._engines:
+                before = self._recorded if os.getpid() == self._process else None
+                start = start_replicas if is_live else None
+                route = TrainedRoute(bundle, config, start, before=before)
+                self._engines[key] = route, Engine(route)
+        route, engine = self._engines[key]
+        route.check_records(records, policy)
+        return engine, records
 
 
 def _source_of(inputs: Iterable[Any], id: str | None = None) -> Source:

@@ -1,20 +1,20 @@
 """A bundle: all that training learnt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypedDict
 
+from experts.core.calls import CallTable, samples_of
 from experts.core.meter import Meter
-from experts.core.samples import Sample, samples_of
 from experts.specs.base import Spec
 from foe_service.bundle.dataset import Dataset, queries_in
 from foe_service.bundle.pricing import CostModel
 from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
-from foe_service.core.input_kind import InputKind
+from foe_service.core.inputs import InputKind
 from foe_service.data.records import Record
-from frugal.calibration import Folds, Labels, OperatingPoints
+from frugal.calibration import Folds, LabelledRows, OperatingPoints
 from fuser.input_encoder import InputEncoder
 from fuser.inputs.measures import Embed
 from fuser.roster import Roster
@@ -23,6 +23,7 @@ from fuser.tasks.regression import RegressionTask
 
 # Rows are held out for certificates only where they are enough to certify something.
 HELD_OUT_SHARE, MIN_HELD_OUT = 0.15, 60
+MODEL_LABELLED = "model-labelled score"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,27 @@ class Profile:
 
     def changed(self, fingerprint: str | None) -> bool:
         return None not in (fingerprint, self.fingerprint) and fingerprint != self.fingerprint
+
+
+def calls_of(experts: Sequence[Profile]) -> CallTable:
+    calls = [call for expert in experts for call in samples_of(expert.name, expert.samples)]
+    return CallTable(calls, {expert.name: expert.token_caps for expert in experts})
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What counts as a right answer. Training chooses it once, and the bundle keeps it."""
+
+    by_reference: bool  # the reference's answer does; if not, labels or scores do
+    metric: str | None  # what texts are measured by, for `generate`
+    name: str  # of the quality that results, as reports show it
+
+    @property
+    def is_model_labelled(self) -> bool:
+        return self.name == MODEL_LABELLED
+
+    def applied_to(self, config: Config) -> Config:
+        return replace(config, settings=config.settings.model_copy(update={"metric": self.metric}))
 
 
 class TrainingSummary(TypedDict):
@@ -64,10 +86,32 @@ class TrainingSummary(TypedDict):
     trained_until: str | None  # when the newest row that came from a store was served
 
 
-def labels_of(training: TrainingSummary, task: Task) -> Labels:
+def untrained_summary(reference: str) -> TrainingSummary:
+    """Return what /v1/bundle shows of training where there has been none."""
+    return TrainingSummary(
+        seed=0,
+        rows=0,
+        labelled_rows=0,
+        measured_rows=0,
+        held_out_rows=0,
+        unanswered_rows=0,
+        quality="agreement",
+        fuser="none",
+        planner="none",
+        reads_input=False,
+        on_chats=False,
+        input_kind=None,
+        candidates={},
+        reference=reference,
+        by_reference=True,
+        trained_until=None,
+    )
+
+
+def labels_of(training: TrainingSummary, task: Task) -> LabelledRows:
     """The ideal is the reference's own quality, where quality is agreement with it."""
     ideal = float(not isinstance(task, RegressionTask)) if training["by_reference"] else None
-    return Labels(training["measured_rows"], training["labelled_rows"], ideal)
+    return LabelledRows(training["measured_rows"], training["labelled_rows"], ideal)
 
 
 class _Remembered(Spec):
@@ -98,26 +142,22 @@ class Bundle:
     checksum: str | None = field(default=None, metadata={"derived": True})
 
     @property
-    def is_trained(self) -> bool:
-        return self.training["rows"] > 0
+    def truth(self) -> Truth:
+        training = self.training
+        return Truth(training["by_reference"], self.settings["metric"], training["quality"])
 
     @cached_property
     def names(self) -> list[str]:
         return [expert.name for expert in self.experts]
 
     @cached_property
-    def samples(self) -> list[Sample]:
-        """What each column of the arrays stands for."""
-        return [sample for e in self.experts for sample in samples_of(e.name, e.samples)]
+    def calls(self) -> CallTable:
+        return calls_of(self.experts)
 
-    @cached_property
+    @property
     def columns(self) -> list[str]:
-        return [sample.name for sample in self.samples]
-
-    @cached_property
-    def profiles(self) -> list[Profile]:
-        """For each column."""
-        return [expert for expert in self.experts for _ in range(expert.samples)]
+        """The name of each column of the arrays."""
+        return self.calls.names
 
     @cached_property
     def roster(self) -> Roster:
@@ -150,7 +190,7 @@ class Bundle:
         return Config(settings, experts, reference=self.training["reference"])
 
     def cost_model(self, config: Config) -> CostModel:
-        return CostModel.of(config.experts, self.samples, self.trained, self.costliest)
+        return CostModel.of(config.experts, list(self.calls), self.trained, self.costliest)
 
     def encode(self, records: Sequence[Record], embed: Embed | None = None) -> Dataset:
         """Of records that have been `labelled`."""

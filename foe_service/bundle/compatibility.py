@@ -1,10 +1,20 @@
-"""Whether a config can serve a bundle: an error where it cannot, a warning where it has drifted."""
+"""Whether a config can serve a bundle, its sentence `encoder` included.
+
+Where it cannot, that is an error. Where it has drifted, that is a warning.
+"""
 
 import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from experts.core.errors import SetupError
 from experts.core.parsing.schemas import Schema, disallowed
 from foe_service.bundle.bundle import Bundle
 from foe_service.config.loader import Config
+from fuser.input_encoder import InputEncoder
+
+if TYPE_CHECKING:
+    from experts.local.sentences import SentenceEncoder
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +51,7 @@ def check_compatible(bundle: Bundle, config: Config) -> None:
             f"the field {field!r} is not as the bundle was trained with it; pass the config it "
             "was trained with, or train again",
         )
-    for name in sorted(config.experts.keys() - bundle.names) if bundle.is_trained else ():
+    for name in sorted(config.experts.keys() - bundle.names):
         log.warning(
             "The bundle does not know the expert %s: collect and train again to use it", name
         )
@@ -57,3 +67,43 @@ def check_compatible(bundle: Bundle, config: Config) -> None:
                 "%s has changed since training: run `foe collect --refresh %s` and train again",
                 *(expert.name, expert.name),
             )
+
+
+def load_encoder(config: Config) -> "SentenceEncoder | None":
+    if config.settings.encoder is None:
+        return None
+    from experts.local.sentences import load_sentence_encoder
+
+    try:
+        return load_sentence_encoder(config.settings.encoder, config.folder)
+    except SetupError as error:
+        raise config.error(("encoder",), f"encoder: {error}") from error
+
+
+def encoder_for(input_encoder: InputEncoder, config: Config) -> "SentenceEncoder | None":
+    """None, and nothing is loaded, unless training chose to read with it."""
+    if not input_encoder.needs_model:
+        return None
+    if (encoder := load_encoder(config)) is None:
+        raise config.error(
+            (),
+            "the bundle reads texts with a sentence encoder, and no config names an `encoder`; "
+            "pass the config it was trained with, or train again",
+        )
+    if not encoder.thread.submit(input_encoder.was_fitted_with, encoder).result():
+        raise config.error(
+            ("encoder",),
+            f"the encoder {config.settings.encoder} is not the model that the bundle was trained "
+            "with, or has changed since; name that model, or train again",
+        )
+    return encoder
+
+
+def name_to_keep(input_encoder: InputEncoder, config: Config) -> str | None:
+    """A name on the hub means the same everywhere. A folder is left for the config to name."""
+    name = config.settings.encoder
+    if name is None or not input_encoder.needs_model:
+        return None
+    from experts.local.loading import source_of
+
+    return None if Path(source_of(name, config.folder)).is_dir() else name

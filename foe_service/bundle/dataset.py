@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from heapq import nlargest
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from experts.core.meter import lengths_of, size_of
-from experts.core.types import Output
+from experts.core.types import Output, Usage
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record, read_records
@@ -26,16 +25,13 @@ from fuser.roster import Roster
 from fuser.tasks.base import Examples, Outputs, Task
 from fuser.tasks.classification import MAX_LABELS_KEPT
 
-USAGE = ("cost", "input_tokens", "output_tokens", "cached_input_tokens")
-_usage_of = attrgetter(*USAGE)
-
 
 @dataclass(frozen=True)
 class Dataset:
     """Encoded records, with what each call reported of its cost."""
 
     examples: Examples
-    reported: Floats  # [rows, experts, USAGE]; NaN where not given
+    reported: Floats  # [rows, experts, Usage]; NaN where not given
     size: Floats  # [rows]: the most tokens that the input makes; 0 where there is none
     lengths: Floats  # [rows, 2]: the bytes of the input, and of its tools and format
     missing: Bools  # [rows, experts]: never asked, though a live request could ask it
@@ -78,11 +74,11 @@ class Dataset:
         outputs, blind = [usable(record, names) for record in records], np.zeros((len(records), 0))
         asked = np.array([[name in (r.outputs or ()) for name in names] for r in records])
         truth = task.truth([record.target for record in records], outputs)
-        reported = np.full((*asked.shape, len(USAGE)), np.nan)
+        reported = np.full((*asked.shape, len(Usage._fields)), np.nan)
         for row, record in enumerate(records):
             for expert, output in enumerate(map((record.outputs or {}).get, names)):
                 if output:
-                    reported[row, expert] = _usage_of(output)
+                    reported[row, expert] = output.usage
         size, lengths = np.zeros(len(records)), np.zeros((len(records), 2))
         for row, record in enumerate(records):
             if (item := record.input) is not None:

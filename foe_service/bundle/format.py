@@ -1,20 +1,27 @@
 """The bundle format: the name under which each class and field is stored, and its versions.
 
+Fitted dataclasses are stored as a JSON tree with named arrays. No code is ever loaded.
+
 Stored names never change, whatever the code calls things. To rename a field in the code, add
 `stored_name="new_name"` to its line here. To change what is stored, or what it means, raise
 VERSION, add a migration (migrations.py), and add fixtures (tests/support/bundle_fixtures.py).
 """
 
-from experts.core.meter import Meter
-from experts.core.types import Price
+from collections.abc import Mapping
+from dataclasses import is_dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from experts.core.meter import Meter, Price
 from foe_service.bundle.bundle import Bundle, Profile
-from foe_service.bundle.codec import stored
 from foe_service.bundle.dataset import Dataset
 from frugal.calibration import Folds, OperatingPoints
 from frugal.curve import Curve, Point
 from frugal.forecasters.knn import Knn
 from frugal.forecasters.lookahead import Lookahead
 from frugal.planner import Planner
+from fuser.arrays import Array
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
 from fuser.input_encoder import InputEncoder
@@ -37,6 +44,72 @@ from fuser.tasks.generation import GenerationTask
 from fuser.tasks.multilabel import MultilabelTask
 from fuser.tasks.multiple_choice import MultipleChoiceTask
 from fuser.tasks.regression import RegressionTask
+
+Arrays = dict[str, Array]
+
+
+class Stored(NamedTuple):
+    """A dataclass, and the attribute that each of its stored fields fills."""
+
+    kind: type
+    attributes: dict[str, str]
+
+
+class UnknownNameError(Exception):
+    """The tree names a class or a field that the table lacks."""
+
+
+def stored(kind: type, fields: str, /, **renamed: str) -> Stored:
+    return Stored(kind, {name: renamed.get(name, name) for name in fields.split()})
+
+
+def pack(root: Any, table: Mapping[str, Stored]) -> tuple[Any, Arrays]:
+    names = {entry.kind: name for name, entry in table.items()}
+    arrays: Arrays = {}
+    places: dict[int, str] = {}  # an object that is shared is stored once
+
+    def walk(value: Any, place: str) -> Any:
+        if isinstance(value, tuple):
+            return [walk(item, f"{place}.{i}") for i, item in enumerate(value)]
+        if isinstance(value, dict):
+            return {"plain": value}
+        if not is_dataclass(value) and not isinstance(value, np.ndarray):
+            return value
+        if places.setdefault(id(value), place) != place:
+            return {"same as": places[id(value)]}
+        if isinstance(value, np.ndarray):
+            arrays[place] = value
+            return {"array": place}
+        fields = table[name := names[type(value)]].attributes.items()
+        return {"type": name} | {
+            key: walk(getattr(value, a), f"{place}.{key}") for key, a in fields
+        }
+
+    return walk(root, "bundle"), arrays
+
+
+def unpack(tree: Any, arrays: Arrays, table: Mapping[str, Stored]) -> Any:
+    built: dict[str, Any] = dict(arrays)
+
+    def walk(node: Any, place: str) -> Any:
+        if isinstance(node, list):
+            return tuple(walk(item, f"{place}.{i}") for i, item in enumerate(node))
+        if not isinstance(node, dict):
+            return node
+        if "plain" in node:
+            return node["plain"]
+        if "type" not in node:
+            return built[node.get("array") or node["same as"]]
+        if node["type"] not in table:
+            raise UnknownNameError(node["type"])
+        kind, attributes = table[node["type"]]
+        for key in node.keys() - attributes.keys() - {"type"}:
+            raise UnknownNameError(f"{node['type']}.{key}")
+        built[place] = kind(**{a: walk(node[k], f"{place}.{k}") for k, a in attributes.items()})
+        return built[place]
+
+    return walk(tree, "bundle")
+
 
 VERSION = 2
 

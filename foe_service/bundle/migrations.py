@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from foe_service.bundle.codec import Arrays
+from foe_service.bundle.format import Arrays
 
 Node = dict[str, Any]
 

@@ -1,17 +1,16 @@
 """Who can be asked, under which token caps, and at what price."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from experts.core.meter import Meter, lengths_of, size_of
-from experts.core.samples import Sample
-from experts.core.types import Input, Options, Output, Price
+from experts.core.calls import Call
+from experts.core.meter import BYTES_PER_TOKEN, Meter, Price, lengths_of, size_of
+from experts.core.types import Input, Options
 from experts.specs.base import Spec
-from foe_service.bundle.charges import charges_of
 from foe_service.bundle.dataset import Dataset
 from foe_service.bundle.expected import ExpectedCharge
 from frugal.replay import Priced
@@ -30,6 +29,14 @@ class CostEstimate:
     prices: Floats  # [experts, levels]: what the planner weighs; inf for a cap that is not on offer
     reserves: Floats  # [experts, levels]: what is set aside under `max_cost`
 
+    @classmethod
+    def of_one(cls, meter: Meter, item: Input, options: Options | None) -> Self:
+        """Estimate for an expert that no record shows, so its writing is expected to be free."""
+        meter, size = meter.under(options), size_of(item, options)
+        tokens = sum(lengths_of(item, options)) / BYTES_PER_TOKEN
+        caps, prices, reserves = np.c_[[np.inf, meter.price.of(tokens, 0), meter.worst(size)]]
+        return cls([meter], size, caps[None], prices[None], reserves[None])
+
     @property
     def expected(self) -> Floats:
         return self.prices[:, 0]
@@ -38,18 +45,12 @@ class CostEstimate:
     def reserve(self) -> Floats:
         return self.reserves[:, 0]
 
-    def token_cap(self, expert: int, level: int) -> int | None:
-        return int(self.caps[expert, level]) if level else None
-
     def allowing_for(self, overrun: Sequence[float]) -> Self:
         """A provider that has passed its bounds once will again: reserve that much more."""
         if not any(overrun):
             return self
         worst = _worst(self.meters, np.array([self.size]), self.caps)[0]
         return replace(self, reserves=np.maximum(self.reserves, worst + np.c_[overrun]))
-
-    def charge(self, expert: int, output: Output | None, token_cap: int | None = None) -> float:
-        return self.meters[expert].capped(token_cap).charge(output, self.size)
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,13 @@ class CostModel:
 
     @classmethod
     def of(
-        cls, specs: Mapping[str, Spec], samples: Sequence[Sample], past: Dataset, costliest: Dataset
+        cls, specs: Mapping[str, Spec], calls: Collection[Call], past: Dataset, costliest: Dataset
     ) -> Self:
-        own = [specs.get(sample.expert) for sample in samples]
-        own = [s if s and n <= s.samples else None for s, (_, n) in zip(own, samples, strict=True)]
+        def spec_of(call: Call) -> Spec | None:
+            spec = specs.get(call.expert)
+            return spec if spec and call.sample <= spec.samples else None
+
+        own = list(map(spec_of, calls))
         meters = tuple(spec.meter if spec else _GONE for spec in own)
         roster, asked = past.examples.evidence.roster, past.examples.asked
         caps = roster.caps if roster.token_caps else np.full((len(own), 1), np.inf)
@@ -79,8 +83,8 @@ class CostModel:
         largest = int(past.size.max(initial=0))
         size = _sizes(past, largest)
         # Samples share their prices, so those that the config leaves out are charged here too.
-        billed = [specs[s.expert].meter if s.expert in specs else _GONE for s in samples]
-        charges = charges_of(billed, past, size, caps)
+        billed = [specs[c.expert].meter if c.expert in specs else _GONE for c in calls]
+        charges = _charges(billed, past, size, caps)
         # Written so that a flat price comes out exactly.
         per_call = np.c_[[meter.price.per_call for meter in billed]]
         beyond = roster.shared(((charges - per_call) * asked[:, :, None]).sum(0))
@@ -131,7 +135,7 @@ class CostModel:
         examples, size = dataset.examples, _sizes(dataset, self.largest)
         evidence = examples.evidence.take(slice(None), self.available)
         examples = replace(examples, evidence=evidence, asked=examples.asked & self.available)
-        charges = charges_of(self.meters, dataset, size, self.caps)
+        charges = _charges(self.meters, dataset, size, self.caps)
         if self.flat:
             prices, reserves = (
                 np.broadcast_to(t, charges.shape) for t in (self.means, self.flat.reserves)
@@ -139,15 +143,9 @@ class CostModel:
         else:
             lengths = np.where(dataset.size[:, None] > 0, dataset.lengths, [np.nan, 0])
             prices, reserves = self._quotes(self.meters, size, lengths, self.caps)
-        capped = (prices, charges) if self.lowers_caps else None
-        return Priced(
-            examples,
-            prices[:, :, 0],
-            charges[:, :, 0],
-            capped,
-            reserves,
-            dataset.missing & self.available,
-        )
+        levels = np.s_[:, :, : None if self.lowers_caps else 1]
+        missing = dataset.missing & self.available
+        return Priced(examples, prices[levels], charges[levels], reserves[levels], missing)
 
     def _quotes(
         self, meters: Sequence[Meter], size: Floats, lengths: Floats, caps: Floats
@@ -156,6 +154,13 @@ class CostModel:
         reserves = _worst(meters, size, caps) + self.overrun[:, None]
         expected = self.expected_charge(lengths[:, :1], lengths[:, 1:], _bounds(meters, size))
         return _on_offer(np.minimum(expected, reserves), caps), reserves
+
+
+def _charges(meters: Sequence[Meter], dataset: Dataset, size: Floats, caps: Floats) -> Floats:
+    """[rows, experts, levels]: what each recorded call cost, at [experts, levels] token caps."""
+    usages = dataset.reported.transpose(1, 2, 0)[..., None]
+    each = zip(meters, usages, caps, strict=True)
+    return np.stack([meter.costs(usage, size[:, None], cap) for meter, usage, cap in each], axis=1)
 
 
 def _on_offer(prices: Floats, caps: Floats) -> Floats:
@@ -179,5 +184,5 @@ def _worst(meters: Sequence[Meter], size: Floats, caps: Floats) -> Floats:
 
 def _overrun(meters: Sequence[Meter], dataset: Dataset, largest: int) -> Floats:
     size, none = _sizes(dataset, largest), np.full((len(meters), 1), np.inf)
-    beyond = charges_of(meters, dataset, size, none) - _worst(meters, size, none)
+    beyond = _charges(meters, dataset, size, none) - _worst(meters, size, none)
     return (beyond[:, :, 0] * dataset.examples.asked).max(0, initial=0)

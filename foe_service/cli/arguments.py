@@ -7,10 +7,7 @@ from pathlib import Path
 
 from experts.core.tasks import TASKS
 from foe_service.cli import flags
-from foe_service.core.defaults import (
-    GATEWAY_BODY_MB,
-    WORKER_BODY_MB,
-)
+from foe_service.core.constants import GATEWAY_BODY_MB, WORKER_BODY_MB
 
 ROWS = ("examples", "records", "file", "store")  # each may be a store's URL, which is no path
 

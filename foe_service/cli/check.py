@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
+from experts.core.calls import Call
 from experts.core.errors import Failure
 from experts.core.expert import Outcome
 from experts.core.meter import size_of
-from experts.core.samples import Sample
 from experts.core.types import Input, Options, Output
 from foe_service.config.abilities import able_experts
 from foe_service.config.loader import JUDGE, Config
@@ -78,9 +78,8 @@ async def _check(
         return
     yield (first := await _ask(replica_set, name, item, options))
     if first.output and replica_set.spec.samples > 1:
-        second = await _ask(
-            replica_set, Sample(name, 2).name, item, options and options.for_call(2)
-        )
+        again = Call(name, 2)
+        second = await _ask(replica_set, again.name, item, again.options(options))
         if second.output and _said(second.output) == _said(first.output):
             second = replace(second, detail=f"{second.detail}  the same as the first sample")
         yield second

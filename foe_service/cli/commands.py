@@ -13,16 +13,22 @@ from pathlib import Path
 from typing import Any
 
 import foe_service as api
+from foe_service.core.errors import InputError
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = Path("foe.yaml")
+TEMPLATES = Path(__file__).with_name("templates")
 
 
 def run_init(args: Namespace) -> None:
-    from foe_service.cli.init import write_config
-
-    write_config(args.task, path := _config(args))
+    path = _config(args)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("xb") as file:
+            file.write((TEMPLATES / f"{args.task}.yaml").read_bytes())
+    except FileExistsError:
+        raise InputError(f"{path}: exists already; name a new file with -c") from None
     log.info("Wrote %s. Name your experts in it, and try them with `foe check`", path)
 
 
@@ -35,7 +41,7 @@ def run_check(args: Namespace) -> int:
     row = sample(args.input, config)
     if args.examples:
         row = first_example(Source.of(_rows(args.examples, args), _columns(args)), config)
-    width, stdout = max(map(len, [*config.samples, JUDGE])), sys.stdout
+    width, stdout = max(map(len, [*config.calls, JUDGE])), sys.stdout
 
     async def print_all() -> bool:
         failed = False
@@ -160,14 +166,14 @@ def run_refresh(args: Namespace) -> None:
 
 
 def run_rollback(args: Namespace) -> None:
-    from foe_service.bundle.store import roll_back
+    from foe_service.bundle.folder import roll_back
 
     message = "Put %.12s back in %s. Another rollback would undo this one"
     log.info(message, roll_back(args.bundle).checksum, args.bundle)
 
 
 def run_spend(args: Namespace) -> None:
-    from foe_service.cli.stored import read_spend, spend_table
+    from foe_service.cli.accounts import read_spend, spend_table
     from foe_service.store.address import Address
 
     spend = read_spend(Address.of(args.store), args.month)
@@ -175,7 +181,7 @@ def run_spend(args: Namespace) -> None:
 
 
 def run_export(args: Namespace) -> None:
-    from foe_service.cli.stored import export
+    from foe_service.cli.accounts import export
     from foe_service.store.address import Address
 
     export(Address.of(args.store), args.output, args.audited)
@@ -206,7 +212,7 @@ def run_merge(args: Namespace) -> None:
 
 def run_compare(args: Namespace) -> None:
     from foe_service.bundle.dataset import read_collected
-    from foe_service.bundle.store import load_bundle
+    from foe_service.bundle.folder import load_bundle
     from foe_service.config.loader import load_config
     from foe_service.data.sources import Source
     from foe_service.evaluation.comparison import compare

@@ -4,11 +4,7 @@ import argparse
 import math
 import sys
 
-from foe_service.core.defaults import (
-    DEFAULT_STORE,
-    MAX_REQUESTS,
-    QUOTINGS,
-)
+from foe_service.core.constants import DEFAULT_STORE, MAX_REQUESTS, QUOTINGS
 
 
 def add_columns(parser: argparse.ArgumentParser) -> None:

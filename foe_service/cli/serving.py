@@ -58,13 +58,13 @@ def _open(
 ) -> Middleware:
     """Open the gateway, and say what it will do."""
     gateway = Gateway.open(options)
-    runtime = gateway.engine.runtime
+    route = gateway.route
     gateway.shares_port = shares_port
-    gateway.examples = read_examples(examples, runtime.config) if examples else []
-    if not runtime.pool:
+    gateway.examples = read_examples(examples, route.config) if examples else []
+    if not route.pool:
         log.warning("No expert has a `kind` in a config, so only /v1/plan can answer")
-    if not runtime.bundle.is_trained:
-        log.info("There is no bundle, so every request goes to %s", runtime.config.reference)
+    if route.bundle is None:
+        log.info("There is no bundle, so every request goes to %s", route.config.reference)
     if gateway.recorder:
         kept = "their accounts" if options.no_store_inputs else "their inputs and outputs"
         log.info("Requests are stored in %s, with %s", gateway.recorder.store_name, kept)

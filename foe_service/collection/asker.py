@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
+from experts.core.calls import Call
 from experts.core.errors import Failure, Fault
 from experts.core.expert import Ticket
 from experts.core.inputs import is_chat
 from experts.core.meter import size_of
-from experts.core.samples import Sample
 from experts.core.types import Input, Options, Output
-from foe_service.collection.store import Cell
+from foe_service.collection.table import Cell
 from foe_service.collection.triage import Triage
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record
 from foe_service.data.unread import why_unread
-from foe_service.pool.payment import Account, Call, Receipt, paid_attempts
+from foe_service.pool.payment import Account, PricedInput, Receipt, paid_attempts
 from foe_service.pool.pool import ReplicaSet
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ PATIENCE = 40  # failures in a row before the expert is probed, or rows without 
 MAX_LOGGED = 3
 WASTE = 0.1  # of its calls, the share that may go to batches that one input fails
 
-Store = Callable[[str, Mapping[Cell, Output | None]], None]  # an expert's name, and its answers
+Save = Callable[[str, Mapping[Cell, Output | None]], None]  # an expert's name, and its answers
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Asker:
     expert: ReplicaSet
     questions: Mapping[str, Record]
     account: Account
-    store: Store
+    save: Save
     has_answered: bool  # in an earlier run
     answers: int = 0
     abstentions: int = 0
@@ -75,7 +75,7 @@ class Asker:
         blamed = self._triage.blamed
         self.abstentions += len(blamed)
         self.left -= blamed
-        self.store(self.expert.name, dict.fromkeys(sorted(blamed)))
+        self.save(self.expert.name, dict.fromkeys(sorted(blamed)))
 
     async def _work(self) -> None:
         while (self._alone or self._queue) and not self.stopped:
@@ -95,7 +95,8 @@ class Asker:
         inputs = {key: self.questions[key].load_input() or "" for key in {b.key for b in cells}}
         ticket, options = Ticket(), self._options(cells[0])
         calls = {
-            Call(inputs[b.key], self._size(b.key), self._meter.under(options)): b for b in cells
+            PricedInput(inputs[b.key], self._size(b.key), self._meter.under(options)): b
+            for b in cells
         }
         async for receipts in paid_attempts(self.expert, [*calls], self.account, ticket, options):
             final = {calls[r.call]: r for r in receipts if not r.retried}
@@ -125,7 +126,7 @@ class Asker:
             # A share of the batch's time is too little for a lone call, but a server soon learns
             # that. Too much it would never learn, because a deadline would keep it from asking.
             outputs[cell] = outcome.timed(receipt.took_s / batch_size)
-        self.store(self.expert.name, outputs)
+        self.save(self.expert.name, outputs)
 
     def _note_failure(self, cell: Cell, error: Failure, started: float) -> None:
         if error.fault is Fault.BAD_OUTPUT:
@@ -166,7 +167,7 @@ class Asker:
         usual = self.expert.control or next(iter(self.questions.values())).input
         if isinstance(usual, list) and not is_chat(usual):
             item = [1.0] * len(usual)
-        call = Call(item, size_of(item), self._meter)
+        call = PricedInput(item, size_of(item), self._meter)
         failure = Failure.not_run("the cap affords no probe")
         async for (receipt,) in paid_attempts(self.expert, [call], self.account, Ticket()):
             if isinstance(receipt.outcome, Output) or receipt.outcome.fault is Fault.BAD_OUTPUT:
@@ -188,7 +189,7 @@ class Asker:
 
     def _options(self, cell: Cell) -> Options | None:
         options = self.questions[cell.key].options if self.expert.spec.takes_options else None
-        return options and options.for_call(Sample.named(cell.name).number)
+        return Call.named(cell.name).options(options)
 
 
 def _may_be_one_input(receipt: Receipt) -> bool:

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from foe_service.collection.journal import open_journal
 from foe_service.collection.judge import JudgeQueue
-from foe_service.collection.run import Run, Tally
-from foe_service.collection.store import Cell, RecordStore
+from foe_service.collection.run import Collected, Run
+from foe_service.collection.table import Cell, RecordTable
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.aio import run_alone
 from foe_service.core.errors import InputError, suggestion
@@ -30,7 +30,7 @@ def collect(
     max_spend: float = math.inf,
     refresh: Collection[str] = (),
     retry_nulls: bool = False,
-) -> Tally:
+) -> Collected:
     live = [name for name, spec in config.experts.items() if spec.kind]
     if not live and not config.judge:
         raise config.error(("experts",), "no expert has a `kind`, so there is nobody to ask")
@@ -41,33 +41,33 @@ def collect(
     if (logged := examples.logged_as) is not None and logged not in config.experts:
         hint = suggestion(logged, config.experts)
         raise InputError(f"--logged-as: no expert is called {logged!r}{hint}")
-    store = RecordStore(config, examples, destination)
+    table = RecordTable(config, examples, destination)
     if logged is not None:
-        _check_log(store.rows, logged)
+        _check_log(table.rows, logged)
     destination.parent.mkdir(parents=True, exist_ok=True)
     with open_journal(destination) as journal:
-        store.resume(journal)
+        table.resume(journal)
         if retry_nulls:
-            store.forget_nulls(live)
-        wanted = {name: store.wanted(name, name in refresh) for name in live}
-        for name in filter(store.unable, live):
+            table.forget_nulls(live)
+        wanted = {name: table.wanted(name, name in refresh) for name in live}
+        for name in filter(table.unable, live):
             message = "%s is not asked about %d rows, which have what its `supports` does not list"
-            log.warning(message, name, store.unable(name))
+            log.warning(message, name, table.unable(name))
         if needed := [name for name in live if wanted[name]]:
             log.info("Starting %s", ", ".join(needed))
         pool = start_pool(config, needed)
-        queue = JudgeQueue(store, journal, JUDGE in refresh, retry_nulls) if config.judge else None
+        queue = JudgeQueue(table, journal, JUDGE in refresh, retry_nulls) if config.judge else None
         if queue and (pool or queue.wanted()):
             pool |= start_pool(queue.config, [JUDGE])
         with tqdm(total=sum(map(_count, wanted.values())), unit="call", mininterval=1) as progress:
-            run = Run(pool, queue or store, journal, progress, max_spend, refresh)
+            run = Run(pool, queue or table, journal, progress, max_spend, refresh)
             work = {name: wanted[name] for name in needed}
             run_alone(run.ask_and_judge(work, queue) if queue else run.ask(work))
         if queue:
             queue.fill_scores()
-        store.write()
-        report_unread(store.questions.values(), config)
-        missing = {name: _count(store.wanted(name, name in refresh)) for name in live}
+        table.write()
+        report_unread(table.questions.values(), config)
+        missing = {name: _count(table.wanted(name, name in refresh)) for name in live}
         missing |= {JUDGE: len(queue.wanted())} if queue else {}
         # The journal of an unfinished refresh is what tells the new answers from the old.
         if not any(missing[name] for name in refresh):

@@ -11,14 +11,10 @@ from experts.core.inputs import parts_of
 from experts.core.parsing.answers import canonical
 from experts.core.types import Options
 from foe_service.core.inputs import digest
+from foe_service.data.judging import judge_mark
 from foe_service.data.records import Record
 
 log = logging.getLogger(__name__)
-
-
-def judge_mark(name: str) -> str:
-    """The key in `fingerprints` which says that a model, and which, scored this expert's text."""
-    return f"judge:{name}"
 
 
 def key_of(row: Record, folder: Path) -> str:

@@ -5,27 +5,26 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterable, Iterator
 
-from foe_service.collection.joining import judge_mark
 from foe_service.collection.journal import Entry, Journal
-from foe_service.collection.store import RecordStore
+from foe_service.collection.table import RecordTable
 from foe_service.config.loader import JUDGE
 from foe_service.core.inputs import digest
-from foe_service.data.judging import cases_in, judge_config, judged, judges_agreement
+from foe_service.data.judging import cases_in, judge_config, judge_mark, judged, judges_agreement
 from foe_service.data.records import Record
 
 log = logging.getLogger(__name__)
 
 
 class JudgeQueue:
-    """A record store with the judge's cases added to its questions."""
+    """A record table with the judge's cases added to its questions."""
 
     def __init__(
-        self, store: RecordStore, journal: Journal, refresh: bool, retry_nulls: bool
+        self, table: RecordTable, journal: Journal, refresh: bool, retry_nulls: bool
     ) -> None:
-        self._agreement = judges_agreement(store.config, store.rows)
-        self.config = judge_config(store.config, self._agreement)
-        self.questions = ChainMap({}, store.questions)
-        self._store = store
+        self._agreement = judges_agreement(table.config, table.rows)
+        self.config = judge_config(table.config, self._agreement)
+        self.questions = ChainMap({}, table.questions)
+        self._table = table
         self._refresh = refresh
         self._verdicts = {
             e.example: e
@@ -37,12 +36,12 @@ class JudgeQueue:
         if entry.expert == JUDGE:
             self._verdicts[entry.example] = entry
         else:
-            self._store.enter(entry)
+            self._table.enter(entry)
 
     def has_answers(self, expert: str) -> bool:
         if expert != JUDGE:
-            return self._store.has_answers(expert)
-        marks = (key for row in self._store.rows for key in row.fingerprints)
+            return self._table.has_answers(expert)
+        marks = (key for row in self._table.rows for key in row.fingerprints)
         return any(key.startswith(judge_mark("")) for key in marks)
 
     def wanted(self, rows: Iterable[str] | None = None) -> list[str]:
@@ -58,7 +57,7 @@ class JudgeQueue:
 
     def rounds(self, unasked: Container[str], left: Callable[[], float]) -> Iterator[list[str]]:
         """Rows to ask about and then judge, so few at a time that the judge can still be paid."""
-        rows = [key for key in self._store.questions if key in unasked or self.wanted([key])]
+        rows = [key for key in self._table.questions if key in unasked or self.wanted([key])]
         done, costliest = 0, 0.0
         size = len(rows) if left() == math.inf else 1
         while batch := rows[done : done + size]:
@@ -87,10 +86,10 @@ class JudgeQueue:
 
     def _cases(self, rows: Iterable[str] | None) -> Iterator[tuple[Record, str, str]]:
         """Each text's row, expert and case. A score that came from elsewhere is left alone."""
-        questions = self._store.questions
+        questions = self._table.questions
         for row in questions.values() if rows is None else (questions[key] for key in rows):
             scored = {n for n, o in (row.outputs or {}).items() if o and o.score is not None}
-            for name, case in cases_in(row, self._store.config, self._agreement):
+            for name, case in cases_in(row, self._table.config, self._agreement):
                 if name not in scored or judge_mark(name) in row.fingerprints:
                     key = digest(case).hex()
                     self.questions[key] = Record(input=case, path=row.path, line=row.line)

@@ -13,8 +13,9 @@ from experts.core.types import Output
 from foe_service.collection.asker import Asker
 from foe_service.collection.journal import Entry, Journal
 from foe_service.collection.judge import JudgeQueue
-from foe_service.collection.store import Cell, RecordStore
+from foe_service.collection.table import Cell, RecordTable
 from foe_service.config.loader import JUDGE
+from foe_service.core.constants import ROUNDING
 from foe_service.pool.payment import Account
 from foe_service.pool.pool import Pool
 
@@ -23,7 +24,7 @@ Work = dict[str, list[list[Cell]]]  # each expert's questions in turn, as the sa
 
 
 @dataclass
-class Tally:
+class Collected:
     """What one run spent, got and left undone. An expert's counts are over all its samples."""
 
     spent: float = 0.0
@@ -41,18 +42,18 @@ class Run:
     def __init__(
         self,
         pool: Pool,
-        store: RecordStore | JudgeQueue,
+        table: RecordTable | JudgeQueue,
         journal: Journal,
         progress: tqdm,
         max_spend: float,
         refresh: Collection[str],
     ) -> None:
-        self._store, self._journal = store, journal
+        self._table, self._journal = table, journal
         self._progress, self._refresh = progress, refresh
-        self._account = Account(max_spend * (1 + 1e-12))
+        self._account = Account(max_spend * ROUNDING)
         self._askers = {
             name: Asker(
-                expert, store.questions, self._account, self._enter, store.has_answers(name)
+                expert, table.questions, self._account, self._enter, table.has_answers(name)
             )
             for name, expert in pool.items()
         }
@@ -85,9 +86,9 @@ class Run:
         await judge(None)  # the texts that came only on asking again
         await self._finish(self._askers.keys() & {JUDGE})
 
-    def tally(self, missing: int) -> Tally:
+    def tally(self, missing: int) -> Collected:
         askers = self._askers.items()
-        return Tally(
+        return Collected(
             spent=self._account.spent,
             answers=+Counter({name: asker.answers for name, asker in askers}),
             failures=+Counter({name: asker.abstentions for name, asker in askers}),
@@ -136,7 +137,7 @@ class Run:
         mark, refreshed = self._askers[name].expert.spec.fingerprint or "", name in self._refresh
         entries = [Entry(*cell, mark, output, refreshed) for cell, output in outputs.items()]
         for entry in entries:
-            self._store.enter(entry)
+            self._table.enter(entry)
         if entries:
             self._journal.append(entries)
         self._progress.set_postfix_str(f"spent {self._account.spent:.6g}", refresh=False)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from experts.core.errors import Failure, Fault
-from foe_service.collection.store import Cell
+from foe_service.collection.table import Cell
 from foe_service.pool.blame import blames_input, can_blame_input
 
 MAX_TRIES = 3  # for an input whose errors keep changing

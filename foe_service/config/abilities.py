@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from experts.core.calls import samples_of
 from experts.core.errors import SetupError
 from experts.core.parsing.fields import Fields
 from experts.core.parsing.schemas import disallowed
-from experts.core.samples import samples_of
 from experts.core.types import Options
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError

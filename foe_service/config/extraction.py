@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
+from experts.core.inputs import PLACEHOLDER
 from experts.core.parsing.schemas import Schema
-from experts.core.prompts import PLACEHOLDER
 from experts.specs.base import Spec
-from experts.specs.remote import OpenAISpec
+from experts.specs.kinds import OpenAISpec
 from foe_service.config.yaml_reader import YamlReader
 from foe_service.core.errors import InputError
 from foe_service.core.files import parse_json
@@ -35,15 +35,15 @@ def read_schema(document: YamlReader, given: Any) -> Any:
     raise document.error(("schema",), f"schema: {path}: {problem}")
 
 
-def told_of(schema: Schema | None, spec: Spec) -> Spec:
-    """With the schema among its settings, where its fingerprint and its meter count it."""
+def with_schema(schema: Schema | None, spec: Spec) -> Spec:
+    """Return the spec with the schema in its prompt, where its fingerprint and meter count it."""
     if schema is None or "prompt" not in type(spec).model_fields:
         return spec
     prompt = getattr(spec, "prompt", None) or DEFAULT_PROMPT
-    told: dict[str, Any] = {
+    update: dict[str, Any] = {
         "prompt": prompt.replace(SCHEMA, json.dumps(schema, ensure_ascii=False))
     }
     if isinstance(spec, OpenAISpec) and spec.honours("response_format"):
         form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-        told["extra_body"] = {"response_format": form} | spec.extra_body
-    return spec.model_copy(update=told)
+        update["extra_body"] = {"response_format": form} | spec.extra_body
+    return spec.model_copy(update=update)

@@ -6,14 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from experts.core.calls import Call, samples_of
+from experts.core.meter import Price
 from experts.core.parsing.parser import OutputParser
-from experts.core.samples import Sample, samples_of
-from experts.core.types import Price, as_name
+from experts.core.types import as_name
 from experts.specs.base import Spec
-from experts.specs.registry import KINDS
-from foe_service.config.extraction import read_schema, told_of
-from foe_service.config.keys import Key, read_keys
-from foe_service.config.settings import Settings
+from experts.specs.kinds import KINDS
+from foe_service.config.extraction import read_schema, with_schema
+from foe_service.config.settings import Key, Settings, read_keys
 from foe_service.config.yaml_reader import MAPPING, Place, YamlReader, error_at
 from foe_service.core.errors import InputError, suggestion
 from foe_service.core.inputs import plain
@@ -68,16 +68,16 @@ class Config:
         return self.settings.parser({})
 
     @cached_property
-    def samples(self) -> dict[str, Sample]:
-        """By the names that outputs go by. An expert's samples are side by side, in order."""
+    def calls(self) -> dict[str, Call]:
+        """Each call, by the name that its output goes by. An expert's samples are side by side."""
         each = (samples_of(name, spec.samples) for name, spec in self.experts.items())
         return {sample.name: sample for samples in each for sample in samples}
 
     @cached_property
     def parsers(self) -> dict[str, OutputParser]:
-        """For each of the `samples`."""
+        """For each of the `calls`."""
         own = {name: self.settings.parser(spec.label_map) for name, spec in self.experts.items()}
-        return {name: own[sample.expert] for name, sample in self.samples.items()}
+        return {name: own[sample.expert] for name, sample in self.calls.items()}
 
     def error(self, place: Place, message: str) -> InputError:
         return error_at(self.path, self.lines, place, message)
@@ -123,7 +123,7 @@ def _config(document: YamlReader, data: Any) -> Config:
             ("experts",), "`experts` should map each expert's name to its settings"
         )
     experts = {name: _spec(document, ("experts", name), entry) for name, entry in listed.items()}
-    experts = {name: told_of(settings.json_schema, spec) for name, spec in experts.items()}
+    experts = {name: with_schema(settings.json_schema, spec) for name, spec in experts.items()}
     judge = None if judge is None else _spec(document, (JUDGE,), judge)
     if reference not in (None, *experts):
         hint = suggestion(str(reference), experts)

@@ -7,8 +7,6 @@ import traceback
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from experts.core.types import REQUEST_ID
-
 _ACCESS_LOG = logging.getLogger("foe_service.access")
 
 
@@ -16,6 +14,8 @@ class JsonFormatter(logging.Formatter):
     """Writes a log record as one line of JSON."""
 
     def format(self, record: logging.LogRecord) -> str:
+        from experts.core.types import REQUEST_ID  # which `foe spend` should not wait for
+
         event = {
             "time": _now(),
             "level": record.levelname.lower(),
@@ -30,7 +30,7 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(event)
 
 
-def log_request(route: str, status: int, took_s: float) -> None:
+def log_request(request_id: str, route: str, status: int, took_s: float) -> None:
     """Write a request's line of the access log.
 
     Going through `logging` would cost a gateway a tenth of its throughput. No part needs escaping.
@@ -39,7 +39,7 @@ def log_request(route: str, status: int, took_s: float) -> None:
         with suppress(OSError):  # a full or closed log fails no request
             sys.stderr.write(
                 f'{{"time": "{_now()}", "level": "info", "message": "request", '
-                f'"request_id": "{REQUEST_ID.get()}", "route": "{route}", "status": {status}, '
+                f'"request_id": "{request_id}", "route": "{route}", "status": {status}, '
                 f'"ms": {took_s * 1000:.1f}}}\n'
             )
 

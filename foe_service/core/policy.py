@@ -6,12 +6,11 @@ from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from foe_service.core.constants import ROUNDING
 from foe_service.core.errors import InputError, describe
 from foe_service.core.inputs import plain
 
-ROUNDING = 1 + 1e-13  # 0.1 and 0.2 fit within 0.3
-
-Limit = Annotated[float | None, Field(ge=0, strict=True)]
+Bound = Annotated[float | None, Field(ge=0, strict=True)]
 
 
 class PolicyArguments(TypedDict, total=False):
@@ -31,9 +30,9 @@ class PolicyFields(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
-    max_cost: Limit = Field(None, description="This request never costs more.")
-    budget: Limit = Field(None, description="Requests cost this much on average.")
-    tolerance: Limit = Field(
+    max_cost: Bound = Field(None, description="This request never costs more.")
+    budget: Bound = Field(None, description="Requests cost this much on average.")
+    tolerance: Bound = Field(
         None, description="Spend the least that is certified to be this close to asking everyone."
     )
     min_accuracy: Annotated[float | None, Field(gt=0, lt=1, strict=True)] = Field(
@@ -73,3 +72,32 @@ _VALUES = attrgetter(*Policy.model_fields)
 def _policy(*values: Any) -> Policy:
     """Most requests repeat a policy."""
     return Policy(**dict(zip(Policy.model_fields, values, strict=True)))
+
+
+def check_affords(name: str, given: float | None, least: float) -> None:
+    """Refuse a `max_cost` or a `budget` that is below the cheapest call."""
+    if given is not None and given * ROUNDING < least:
+        raise InputError(
+            f"`{name}` is {given:.12g}, which affords no expert; "
+            f"the least that would do is {least:.12g}",
+            param=name,
+        )
+
+
+def under_ceiling(
+    max_cost: float | None, ceiling: float | None, least: float
+) -> tuple[float | None, tuple[str, ...]]:
+    """Return the lower of a caller's cap and the server's, with a note if the caller's gave way.
+
+    The ceiling limits a request and leaves its aim alone: it is no invitation to spend.
+    """
+    if ceiling is None or (max_cost is not None and max_cost <= ceiling):
+        return max_cost, ()
+    note = f"`max_cost` is at most {ceiling:.12g} on this server"
+    if ceiling * ROUNDING < least:
+        raise InputError(
+            f"{note}, which affords no expert for this input; "
+            f"the least that would do is {least:.12g}",
+            param="max_cost",
+        )
+    return ceiling, () if max_cost is None else (note,)

@@ -11,7 +11,7 @@ from experts.core.parsing.answers import spelt_calls
 from experts.core.parsing.parser import OutputParser
 from experts.core.parsing.thinking import split_thinking
 from experts.core.types import Output
-from experts.remote.openai.events import Message, Usage
+from experts.remote.openai.events import Counts, Message
 from foe_service.core.errors import InputError, describe, shorten
 from foe_service.core.inputs import check_input
 from foe_service.core.prediction import Answer
@@ -112,7 +112,7 @@ def _with_output(row: Row, name: str, output: Output) -> Row:
 def _with_usage(output: Output, row: Row, warn: Warn) -> Output:
     """Without counts, every logged call would be priced at its worst case."""
     try:
-        usage = Usage.model_validate(parsed(row.get("usage")) or {})
+        usage = Counts.model_validate(parsed(row.get("usage")) or {})
         read, written = usage.prompt_tokens, usage.completion_tokens
         if not read or written is None or (output.text and not written):  # 0 is no count
             warn(

@@ -8,8 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from experts.core.inputs import is_chat
-from experts.core.prompts import has_media
+from experts.core.inputs import has_media, is_chat
 from experts.core.types import TOOL_SETTINGS, Input, Options
 from foe_service.core.chat import IDLE, ChatSettings, without_idle
 from foe_service.core.errors import InputError

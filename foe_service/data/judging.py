@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from experts.core.inputs import text_of
+from experts.core.inputs import messages_for, text_of
 from experts.core.parsing.answers import canonical
-from experts.core.prompts import messages_for
 from experts.core.types import Output
 from experts.specs.base import Spec
 from foe_service.config.loader import JUDGE, Config
@@ -61,7 +60,7 @@ def judge_config(config: Config, agreement: bool) -> Config:
 
 def cases_in(row: Record, config: Config, agreement: bool) -> Iterator[tuple[str, str]]:
     """The name and the case of each text to be judged. One that equals the reference's is not."""
-    outputs = {n: o for n, o in (row.outputs or {}).items() if o and n in config.samples}
+    outputs = {n: o for n, o in (row.outputs or {}).items() if o and n in config.calls}
     texts = {n: o.text or o.label or "" for n, o in outputs.items() if not o.declined}
     texts = {name: text for name, text in texts.items() if text.strip()}
     if not agreement:
@@ -95,3 +94,8 @@ def case_of(row: Record, answer: str, reference: str | None) -> str:
     if reference is not None:
         case["reference"] = reference
     return json.dumps(case | {"answer": answer}, ensure_ascii=False)
+
+
+def judge_mark(name: str) -> str:
+    """Return the key in `fingerprints` that says which model scored this expert's text."""
+    return f"judge:{name}"

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from experts.core.calls import Call
 from experts.core.errors import SetupError
 from experts.core.parsing.parser import OutputParser
-from experts.core.samples import Sample
 from experts.core.types import Input, Options, Output, as_name
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError, describe, shorten, suggestion
@@ -42,7 +42,6 @@ class Record:
     path: Path = Path()
     line: int = 0
     options: Options | None = None  # what `extra` asks of the experts
-    by_reference: bool = False  # it is one of a set in which the reference stands in for targets
     uncut: "Record | None" = None  # the row as written, if an answer was taken from its chat
 
     def error(self, message: str) -> InputError:
@@ -122,13 +121,13 @@ def read_records(
             raise InputError(f"{path}:{line}: {error}") from None
         if record.id is not None and first_lines.setdefault(record.id, line) != line:
             raise record.error(f"the id {record.id!r} is also on line {first_lines[record.id]}")
-        for name in sorted((record.outputs or {}).keys() - config.samples.keys()):
+        for name in sorted((record.outputs or {}).keys() - config.calls.keys()):
             warn(f"{name!r} is {_strange(name, config)}, and is not used")
         yield record
 
 
 def _strange(name: str, config: Config) -> str:
-    if spec := config.experts.get(expert := Sample.named(name).expert):
+    if spec := config.experts.get(expert := Call.named(name).expert):
         return f"beyond the `samples: {spec.samples}` of {expert}"
     return "not a configured expert"
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 from experts.core.parsing.fields import Fields
 from foe_service.config.loader import Config
-from foe_service.core.defaults import QUOTINGS
+from foe_service.core.constants import QUOTINGS
 from foe_service.core.errors import InputError, suggestion
 from foe_service.core.files import JSON_FORMATS, check_format, read_json, suffix_of
 from foe_service.core.inputs import listed
-from foe_service.data.stored import stored_rows
+from foe_service.data.store_rows import stored_rows
 from foe_service.data.tables.conversion import TABLES, read_table, with_flat_outputs
 from foe_service.data.tables.layout import COLUMNS, KEYS, PART, Layout, Named, find, renaming
 from foe_service.store.address import Address, is_store
@@ -80,7 +80,7 @@ class Source:
     def layout(self, config: Config) -> Layout:
         fields = parts if isinstance(parts := config.plain_parser.parts, Fields) else None
         table = self.columns, self.header, self.quoting
-        return Layout(config.settings.kind, config.samples, *table, fields, self.only_labels)
+        return Layout(config.settings.kind, config.calls, *table, fields, self.only_labels)
 
     def rows(self, config: Config, targets: bool) -> Iterator[tuple[int, Any]]:
         """Each row with its line, in the form of JSON and under our keys."""

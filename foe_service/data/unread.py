@@ -18,10 +18,11 @@ _POINT_TO_IT = "have its `prompt` ask for that alone, or say where it is with `a
 
 def why_unread(output: Output) -> str:
     """With the remedy."""
-    if output.lapse == OUT_OF_TOKENS:
-        return f"{output.lapse}; raise its `max_output_tokens`, or lower its `reasoning_effort`"
-    if output.lapse or not (output.text or "").strip():
-        return output.lapse or "no answer can be read from an empty reply"
+    if output.why_no_answer == OUT_OF_TOKENS:
+        fix = "raise its `max_output_tokens`, or lower its `reasoning_effort`"
+        return f"{output.why_no_answer}; {fix}"
+    if output.why_no_answer or not (output.text or "").strip():
+        return output.why_no_answer or "no answer can be read from an empty reply"
     if output.truncated:
         return "its text was cut off before any answer; raise its `max_output_tokens`"
     return f"no answer can be read from its text; {_POINT_TO_IT}"
@@ -33,9 +34,9 @@ def report_unread(records: Iterable[Record], config: Config) -> None:
     unread: dict[tuple[str, str], list[str]] = defaultdict(list)
     for record in records:
         for name, output in (record.outputs or {}).items():
-            if output is None or name not in config.samples:
+            if output is None or name not in config.calls:
                 continue
-            replies[expert := config.samples[name].expert] += 1
+            replies[expert := config.calls[name].expert] += 1
             output = output if output.usable else config.parsers[name].align(output)
             if cause := _cause(output, record, config):
                 said = (output.refusal or output.text or "").strip()

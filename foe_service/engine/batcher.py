@@ -7,160 +7,160 @@ from dataclasses import replace
 
 import numpy as np
 
+from experts.core.calls import Call
 from foe_service.engine.explain import explain_step
-from foe_service.engine.request import Decision, Request
-from frugal.abstention import prospects
-from frugal.limits import CapPrices, Limits
+from foe_service.engine.request import Decision, State
+from frugal.limits import Limits
+from frugal.min_accuracy import prospects
 from frugal.planner import EVERYONE, PLANNED, Planner, StateEstimate, Steps, decide
-from fuser.arrays import Array
+from fuser.arrays import Array, Floats
+from fuser.roster import Roster
 
 MAX_CACHED = 1024
-
-
-def plan(planner: Planner, requests: Sequence[Request]) -> list[Decision]:
-    outputs, inputs, input_features = [], [], []
-    for request in requests:
-        outputs.append(request.outputs)
-        inputs.append(request.input)
-        input_features.append(request.input_features)
-    evidence = planner.fuser.task.encode(outputs, _stacked(input_features), inputs)
-    limits, roster = _limits(requests), requests[0].resolver.bundle.roster
-    if roster.samples or roster.token_caps:
-        evidence = replace(evidence, roster=roster, cut=limits.cut)
-    state = planner.look(evidence)
-    steps, may_abstain = decide(state, limits), False
-    for row, request in enumerate(requests):
-        may_abstain |= request.threshold > -math.inf
-        if request.streamed or request.refusal:
-            steps.ask[row] = False
-    abstains = _abstains(requests, state, steps) if may_abstain else [False] * len(requests)
-    decisions = []
-    for row, request in enumerate(requests):
-        if abstains[row]:
-            steps.ask[row] = False
-        ask = {k: steps.levels.item(row, k) for k in steps.ask[row].nonzero()[0].tolist()}
-        stop = "abstain" if abstains[row] else None if ask else _reason(request, steps, row)
-        explanation = explain_step(request, steps, row, stop) if request.policy.explain else None
-        # A text that our cap may cut off must not be streamed.
-        may_stream = request.options is not None and list(ask.values()) == [0]
-        final = may_stream and _is_final(request, steps, row)
-        decisions.append(Decision(ask, state.belief[row], stop, explanation, final))
-    return decisions
-
-
-def _abstains(requests: Sequence[Request], state: StateEstimate, steps: Steps) -> Sequence[bool]:
-    """With no output to be unsure of, a request has failed, unless it was never to be answered."""
-    thresholds = np.array([request.threshold for request in requests])
-    is_unsure = state.answerable & (prospects(state, steps) < thresholds)
-    return (is_unsure | (thresholds == np.inf)).tolist()
-
-
-def _limits(requests: Sequence[Request]) -> Limits:
-    weights, firsts, unasked, prices, reserves, money = [], [], [], [], [], []
-    is_timed = False
-    for request in requests:
-        weights.append(request.point.cost_weight)
-        firsts.append(request.point.first_expert)
-        unasked.append(request.unasked)
-        prices.append(request.prices)
-        reserves.append(request.estimate.reserves)
-        money.append(request.money_left)
-        is_timed |= request.latency_ms is not None
-    price, reserve = _stacked(prices), _stacked(reserves)
-    limits = Limits(np.array(weights, float), _stacked(unasked), price[..., 0], reserve[..., 0])
-    if min(money) < math.inf:
-        limits.money_left = np.array(money)
-    if max(firsts) > PLANNED:
-        limits.first_expert = np.array(firsts)
-    if is_timed:
-        instant = np.zeros(len(unasked[0]))
-        latencies = [instant if r.latency_ms is None else r.latency_ms for r in requests]
-        limits.latency_ms = np.array(latencies)
-        limits.time_left_ms = np.array([r.time_left_ms for r in requests])
-    if price.shape[2] > 1:
-        limits.caps, limits.cut = CapPrices(price, reserve), np.array([r.cut for r in requests])
-    return limits
-
-
-def _stacked(rows: Sequence[Array]) -> Array:
-    """A lone row is not copied."""
-    return rows[0][None] if len(rows) == 1 else np.array(rows)
-
-
-def _is_final(request: Request, steps: Steps, row: int) -> bool:
-    """No other text is at hand, and none will be asked for."""
-    is_bound = request.policy.min_accuracy is None and not request.outputs
-    return is_bound and bool(steps.last[row] or request.point.calls <= 1)
-
-
-def _reason(request: Request, steps: Steps, row: int) -> str:
-    if steps.lengths[row, 0] == np.inf:  # there is nothing to answer from
-        return "no_answer"
-    if request.refusal:
-        return "limit"
-    if np.count_nonzero(steps.candidates[row]):
-        return "confident"
-    if steps.affordable[row].any() or request.time_left_ms <= 0:
-        return "deadline"
-    if request.unasked.any():
-        return "max_cost"
-    return "all" if request.point.cost_weight == EVERYONE else "exhausted"
-
-
-def _first_decision_key(request: Request) -> Hashable:
-    """All that a first decision depends on, where that is little enough to be worth remembering."""
-    policy = request.policy
-    if request.input_features.size or policy.deadline_ms or policy.explain:
-        return None
-    if request.options or request.markup is not None or not request.resolver.cost_model.flat:
-        return None
-    limits = policy.max_cost, request.estimate.reserve.tobytes(), request.unasked.tobytes()
-    return request.resolver, request.point, request.threshold, limits
 
 
 class PlanBatcher:
     """Plans together all the requests that come to a decision in one turn of the event loop."""
 
-    def __init__(self, planner: Planner) -> None:
-        self.planner = planner
-        self._running = 0
-        self._waiting: list[tuple[Request, asyncio.Future[Decision]]] = []
+    def __init__(self, planner: Planner, roster: Roster) -> None:
+        self._planner, self._roster = planner, roster
+        self._waiting: list[tuple[State, asyncio.Future[Decision]]] = []
         self._first_decisions: dict[Hashable, Decision] = {}
 
-    def __enter__(self) -> None:
-        """Around a request's steps. One that runs alone has nobody to wait for."""
-        self._running += 1
-
-    def __exit__(self, *raised: object) -> None:
-        self._running -= 1
-
-    async def decide(self, request: Request) -> Decision:
-        key = None if request.attempts else _first_decision_key(request)
+    async def decide(self, state: State, is_alone: bool) -> Decision:
+        key = None if state.attempts else _first_decision_key(state)
         if known := self._first_decisions.get(key):
             return known
-        if self._running == 1:
-            (decision,) = plan(self.planner, [request])
-        else:
-            loop = asyncio.get_running_loop()
-            if not self._waiting:
-                loop.call_soon(self._flush)
-            self._waiting.append((request, future := loop.create_future()))
-            decision = await future
+        decision = self.plan([state])[0] if is_alone else await self._with_others(state)
         if key:
             if len(self._first_decisions) >= MAX_CACHED:
                 self._first_decisions.clear()
             self._first_decisions[key] = decision
         return decision
 
+    def plan(self, states: Sequence[State]) -> list[Decision]:
+        """Take one step of the planner for each."""
+        outputs = [state.outputs for state in states]
+        inputs = [state.request.input for state in states]
+        input_features = _stacked([state.terms.input_features for state in states])
+        evidence = self._planner.fuser.task.encode(outputs, input_features, inputs)
+        limits = _limits(states)
+        if self._roster.samples or self._roster.token_caps:
+            evidence = replace(evidence, roster=self._roster, cut=limits.cut)
+        estimate = self._planner.look(evidence)
+        steps = decide(estimate, limits)
+        for row, state in enumerate(states):
+            if state.streamed or state.refusal:
+                steps.ask[row] = False
+        abstains = _abstains(states, estimate, steps)
+        return [
+            _decision(state, steps, row, estimate.belief[row], abstains[row])
+            for row, state in enumerate(states)
+        ]
+
+    def _with_others(self, state: State) -> asyncio.Future[Decision]:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._flush)
+        future = loop.create_future()
+        self._waiting.append((state, future))
+        return future
+
     def _flush(self) -> None:
-        waiting, self._waiting = [entry for entry in self._waiting if not entry[1].done()], []
+        waiting = [(state, future) for state, future in self._waiting if not future.done()]
+        self._waiting = []
         if not waiting:
             return
         try:
-            decisions = plan(self.planner, [request for request, _ in waiting])
+            decisions = self.plan([state for state, _ in waiting])
         except Exception as error:
             for _, future in waiting:
                 future.set_exception(error)
         else:
             for (_, future), decision in zip(waiting, decisions, strict=True):
                 future.set_result(decision)
+
+
+def _first_decision_key(state: State) -> Hashable:
+    """Return all that a first decision depends on, if that is little enough to remember."""
+    terms, policy = state.terms, state.request.policy
+    if terms.input_features.size or terms.options or policy.deadline_ms or policy.explain:
+        return None
+    tables = terms.prices.tobytes(), terms.estimate.reserves.tobytes(), state.unasked.tobytes()
+    return terms.point, terms.threshold, terms.max_cost, state.spent, tables
+
+
+def _limits(states: Sequence[State]) -> Limits:
+    limits = Limits(
+        np.array([state.terms.point.cost_weight for state in states], float),
+        _stacked([state.unasked for state in states]),
+        _stacked([state.terms.prices for state in states]),
+        _stacked([state.terms.estimate.reserves for state in states]),
+    )
+    # The rest is left out where no request needs it, which saves the planner work.
+    money_left = [state.money_left for state in states]
+    if min(money_left) < math.inf:
+        limits.money_left = np.array(money_left)
+    first_experts = [state.terms.point.first_expert for state in states]
+    if max(first_experts) > PLANNED:
+        limits.first_expert = np.array(first_experts)
+    if any(state.latency_ms is not None for state in states):
+        instant = np.zeros(limits.unasked.shape[1])
+        latencies = [instant if s.latency_ms is None else s.latency_ms for s in states]
+        limits.latency_ms = np.array(latencies)
+        limits.time_left_ms = np.array([state.time_left_ms for state in states])
+    if limits.prices.shape[2] > 1:
+        limits.cut = np.array([state.cut for state in states])
+    return limits
+
+
+def _stacked(rows: Sequence[Array]) -> Array:
+    """Stack the rows, without copying a lone one."""
+    return rows[0][None] if len(rows) == 1 else np.array(rows)
+
+
+def _abstains(states: Sequence[State], estimate: StateEstimate, steps: Steps) -> list[bool]:
+    """Return which requests can no longer reach the confidence that `min_accuracy` needs.
+
+    One with no output to be unsure of has failed instead, unless it was never to be answered.
+    """
+    thresholds = [state.terms.threshold for state in states]
+    if max(thresholds) == -math.inf:
+        return [False] * len(states)
+    is_unsure = estimate.answerable & (prospects(estimate, steps) < thresholds)
+    return (is_unsure | np.isposinf(thresholds)).tolist()
+
+
+def _decision(state: State, steps: Steps, row: int, belief: Floats, abstains: bool) -> Decision:
+    if abstains:
+        steps.ask[row] = False
+    columns = steps.ask[row].nonzero()[0].tolist()
+    ask = [state.terms.calls.at(column, steps.levels.item(row, column)) for column in columns]
+    stop = None
+    if not ask:
+        stop = "abstain" if abstains else _why_stop(state, steps, row)
+    explanation = explain_step(state, steps, row, stop) if state.request.policy.explain else None
+    return Decision(ask, stop, belief, explanation, _is_final(state, ask, steps, row))
+
+
+def _is_final(state: State, ask: list[Call], steps: Steps, row: int) -> bool:
+    """Return whether a chat's one call is sure to give its answer, and so may be streamed."""
+    if state.terms.options is None or len(ask) != 1 or ask[0].token_cap:
+        return False
+    if state.outputs or state.request.policy.min_accuracy is not None:
+        return False
+    return bool(steps.last[row] or state.terms.point.calls <= 1)
+
+
+def _why_stop(state: State, steps: Steps, row: int) -> str:
+    if steps.lengths[row, 0] == np.inf:  # there is nothing to answer from
+        return "no_answer"
+    if state.refusal:
+        return "limit"
+    if np.count_nonzero(steps.candidates[row]):
+        return "confident"
+    if steps.affordable[row].any() or state.time_left_ms <= 0:
+        return "deadline"
+    if state.unasked.any():
+        return "max_cost"
+    return "all" if state.terms.point.cost_weight == EVERYONE else "exhausted"

@@ -1,47 +1,37 @@
 """The one request loop, `Engine._answer`, which REST, files and `eval` share."""
 
 import asyncio
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 from experts.core.types import Input, Options, Output
 from foe_service.core.errors import InputError
-from foe_service.core.input_kind import check_kind
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
-from foe_service.engine.admission import admit, apply_ceiling, set_threshold, steered
-from foe_service.engine.batcher import PlanBatcher, plan
 from foe_service.engine.executors import FINISHING_MS, Executor, LiveExecutor, ReplayExecutor
 from foe_service.engine.explain import explain_outputs
-from foe_service.engine.policy_resolver import PolicyResolver
-from foe_service.engine.request import Attempt, Caller, Request, Result
-from foe_service.engine.runtime import Runtime
-from foe_service.pool.monitor import Monitor
-from frugal.steering import Steering
+from foe_service.engine.request import Attempt, Caller, Decision, Request, Result, State
+from foe_service.engine.route import Route
+from foe_service.pool.monitor import FailedCall, Monitor
 
 
 @dataclass
 class Engine:
     """Answers requests. The defaults suit files, whose predictions should not depend on timing."""
 
-    runtime: Runtime
+    route: Route
     steer: bool = False
     ceiling: float | None = None  # on what any live request costs
     monitor: Monitor | None = None  # with one, experts that are down are left out
     # Told of each live request as it ends, without a result if its caller has hung up.
-    observe: Callable[["Engine", Request, Result | None], None] | None = None
-    degraded: tuple[str, ...] = ()  # experts to plan around
+    observe: Callable[[Route, State, Result | None], None] | None = None
 
     def __post_init__(self) -> None:
-        self.bundle, self.config = self.runtime.bundle, self.runtime.config
-        self._batcher, self._is_warm = PlanBatcher(self.bundle.folds.pooled), False
-        self._sound = (
-            [name for name in self.runtime.pool if name not in self.degraded]
-            if self.degraded
-            else []
-        )
-        self._detour = self.runtime.resolver_without(self.degraded) if self._sound else None
+        self.config = self.route.config
+        self._in_flight = 0
+        self._is_warm = False
 
     async def predict(
         self,
@@ -51,78 +41,28 @@ class Engine:
         options: Options | None = None,
         caller: Caller | None = None,
     ) -> Result:
-        """Raises the refusal of the caller's limit, if that leaves it with no answer."""
-        if policy.deadline_ms is not None and policy.deadline_ms <= FINISHING_MS:
-            raise InputError(
-                f"`deadline_ms` leaves no time to ask anyone: replying takes {FINISHING_MS} of it",
-                param="deadline_ms",
-            )
-        if policy.deadline_ms is not None and not self._is_warm:
-            await self._warm_up()
-        executor = LiveExecutor(self.bundle, self.runtime.pool, item, self.monitor is not None)
-        request, steering = await self._admit(executor, policy, id, options)
-        request.caller, request.limit, result = caller, caller.limit if caller else None, None
+        """Answer one live request. Raises LimitError if the key can't pay for any answer."""
+        if policy.deadline_ms is not None:
+            await self._prepare_for(policy.deadline_ms)
+        request = Request(item, policy, id, options, caller)
+        executor = LiveExecutor(self.route, uses_breakers=self.monitor is not None)
+        state = State.start(request, await self.route.admit(request, self.ceiling, self.steer))
+        result = None
         try:
-            with steered(request, steering):
-                result = await self._answer(request, executor)
+            with _steered(state):
+                result = await self._answer(state, executor)
         finally:
             if self.observe:
-                self.observe(self, request, result)
-        if refusal := request.refusal:
+                self.observe(self.route, state, result)
+        if refusal := state.refusal:
             if not result.answered:
                 raise refusal
-            request.add_note(str(refusal))
+            result.notes.append(str(refusal))
         if executor.down:
-            request.add_note(f"out of service: {', '.join(executor.down)}")
+            result.notes.append(f"out of service: {', '.join(executor.down)}")
         if self.monitor and executor.failures:
-            return await self._judged(result, executor, self.monitor)
-        return result
-
-    async def _warm_up(self) -> None:
-        """The first plan loads or compiles the planner's code, which no deadline should pay for."""
-        request = await admit(self.runtime, self.runtime.live_resolver, None, None, Policy.of())
-        plan(self._batcher.planner, [request])
-        self._is_warm = True
-
-    async def _admit(
-        self, executor: LiveExecutor, policy: Policy, id: str | None, options: Options | None
-    ) -> tuple[Request, Steering | None]:
-        """Without the degraded experts, unless the request cannot be served so."""
-        check_kind(executor.input, self.bundle.training["input_kind"])
-
-        async def under(resolver: PolicyResolver) -> tuple[Request, Steering | None]:
-            budget = policy.budget if self.steer else None
-            steering = resolver.steering(budget, policy) if budget else None
-            terms = id, policy, options, True, steering, executor.overruns()
-            request = await admit(self.runtime, resolver, executor.input, *terms)
-            apply_ceiling(request, self.ceiling)
-            await set_threshold(request)
-            return request, steering
-
-        if self._detour and any(self.runtime.pool[name].admits for name in self._sound):
-            with suppress(InputError):
-                request, steering = await under(self._detour)
-                request.add_note(f"degraded, and left out: {', '.join(self.degraded)}")
-                return request, steering
-        request, steering = await under(self.runtime.live_resolver)
-        if self.degraded:
-            request.add_note(f"degraded, but needed here: {', '.join(self.degraded)}")
-        return request, steering
-
-    async def _judged(self, result: Result, executor: LiveExecutor, monitor: Monitor) -> Result:
-        """The result, with the reason if nobody answered through a fault of the input."""
-        failures, request = executor.failures, result.request
-        for failure in failures:
-            failure.expert.failed_alone |= result.answered
-        causes = {failure.expert.name: failure.error.summary for failure in failures}
-        all_failed = len(causes) == len(
-            {self.bundle.samples[a.expert].expert for a in request.attempts}
-        )
-        may_wait = request.policy.deadline_ms is None
-        if all_failed and not result.answered and await monitor.excuse(failures, may_wait):
-            listed = "; ".join(f"{name}: {cause}" for name, cause in causes.items())
-            result = replace(result, bad_input=f"no expert can answer this input ({listed})")
-        monitor.look_over(self.runtime.pool)
+            result.bad_input = await _blame(result, executor.failures, self.monitor)
+            self.monitor.look_over(self.route.pool)
         return result
 
     async def predict_record(self, record: Record, policy: Policy) -> Result:
@@ -130,10 +70,9 @@ class Engine:
         item = record.load_input()
         if record.outputs is None:
             return await self.predict(item or "", policy, record.id, record.options)
-        runtime = self.runtime
-        request = await admit(runtime, runtime.resolver, item, record.id, policy, record.options)
-        await set_threshold(request)
-        return await self._answer(request, ReplayExecutor(self.bundle, record.outputs))
+        request = Request(item, policy, record.id, record.options)
+        state = State.start(request, await self.route.admit_recorded(request))
+        return await self._answer(state, ReplayExecutor(self.route, record.outputs))
 
     async def plan(
         self,
@@ -144,39 +83,102 @@ class Engine:
         token_caps: Mapping[str, int] | None = None,
         replaced_cost: float = 0.0,
     ) -> Result:
-        """One turn of the loop for callers who run the experts. `deadline_ms` is what is left.
+        """Take one turn of the loop for callers who run the experts. `deadline_ms` is what is left.
 
         `token_caps` are those that the outputs were made under. Without it, none is lowered.
         `replaced_cost` is that of the cut-off calls whose outputs a second try has replaced.
         """
-        resolver = self.runtime.uncapped_resolver if token_caps is None else self.runtime.resolver
-        request = await admit(self.runtime, resolver, item, id, policy)
-        await set_threshold(request)
-        request.spent = replaced_cost
+        request = Request(item, policy, id)
+        terms = await self.route.admit_recorded(request, lowers_caps=token_caps is not None)
+        state = State.start(request, terms)
+        state.spent = replaced_cost
         for name, output in outputs.items():
-            expert, cap = self.bundle.columns.index(name), (token_caps or {}).get(name)
-            cost = request.estimate.charge(expert, output, cap)
-            request.absorb([Attempt(expert, output, cost, token_cap=cap).as_capped()])
+            call = self.config.calls[name]._replace(token_cap=(token_caps or {}).get(name))
+            state.absorb([Attempt(call, output, terms.charge(call, output)).as_capped()])
         if policy.deadline_ms is not None:
-            request.latency_ms = ReplayExecutor(self.bundle, outputs).latency_ms()
-        (decision,) = plan(self._batcher.planner, [request])
-        request.steps += filter(None, [decision.explanation])
-        return Result(request, decision)
+            state.latency_ms = ReplayExecutor(self.route, outputs).latency_ms()
+        return self._result(state, await self.route.decide(state))
 
-    async def _answer(self, request: Request, executor: Executor) -> Result:
-        with self._batcher:
+    async def _warm_up(self) -> None:
+        """Load or compile the planner's code, which no request should wait for."""
+        await self.plan({}, None, Policy.of(explain=True), None, token_caps={})
+        self._is_warm = True
+
+    async def _answer(self, state: State, executor: Executor) -> Result:
+        self._in_flight += 1
+        try:
             await asyncio.sleep(0)  # so that requests which came together are planned together
-            request.unasked &= executor.available()
-            if request.policy.deadline_ms is not None:
-                request.latency_ms = executor.latency_ms()
-                request.elapsed_ms = executor.elapsed_ms()
-            while (decision := await self._batcher.decide(request)).ask:
-                attempts = await executor.ask(request, decision)
-                request.absorb(attempts)
-                for expert in decision.ask:  # also those whose call never started
-                    request.unasked[expert] = False
-                request.elapsed_ms = executor.elapsed_ms()
+            state.unasked &= executor.available()
+            if state.request.policy.deadline_ms is not None:
+                state.latency_ms = executor.latency_ms()
+            while True:
+                state.elapsed_ms = executor.elapsed_ms()
+                decision = await self.route.decide(state, is_alone=self._in_flight == 1)
+                if not decision.ask:
+                    return self._result(state, decision)
+                attempts = await executor.ask(state, decision)
+                state.absorb(attempts)
                 if decision.explanation:
-                    request.steps.append(decision.explanation | explain_outputs(request, attempts))
-        request.steps += filter(None, [decision.explanation])
-        return Result(request, decision)
+                    state.steps.append(decision.explanation | explain_outputs(attempts))
+        finally:
+            self._in_flight -= 1
+
+    def _result(self, state: State, decision: Decision) -> Result:
+        if decision.explanation:
+            state.steps.append(decision.explanation)
+        answer: dict[str, Any] = {"output": None, "confidence": None}
+        if state.outputs and decision.stop not in ("abstain", "no_answer"):
+            answer = self.route.answer(state, decision)
+        reasons = [
+            f"{attempt.call.name} gave no answer: {attempt.output.why_no_answer}"
+            for attempt in state.attempts
+            if attempt.output
+            and attempt.output.why_no_answer
+            and attempt.failed
+            and not attempt.cut
+        ]
+        parts = self.config.plain_parser.parts
+        if parts and state.outputs and decision.stop == "no_answer":
+            reasons += filter(None, [parts.shortfall(list(state.outputs.values()))])
+        notes = list(state.terms.notes)
+        return Result(state, decision, answer, reasons, notes, self.route.checksum)
+
+    async def _prepare_for(self, deadline_ms: float) -> None:
+        if deadline_ms <= FINISHING_MS:
+            raise InputError(
+                f"`deadline_ms` leaves no time to ask anyone: replying takes {FINISHING_MS} of it",
+                param="deadline_ms",
+            )
+        if not self._is_warm:
+            await self._warm_up()
+
+
+@contextmanager
+def _steered(state: State) -> Iterator[None]:
+    """Count the request against its budget: as expected while it runs, and then as it was."""
+    steering, calls = state.terms.steering, state.terms.calls
+    if steering is None:
+        yield
+        return
+    entry = steering.begin(state.terms.point.cost)
+    try:
+        yield
+    finally:
+        steering.settle(entry, state.spent)
+        ran = [calls.column(a.call) for a in state.attempts if a.ran and not a.cut]
+        steering.answer_rates.note(ran, state.outputs)
+
+
+async def _blame(result: Result, failures: list[FailedCall], monitor: Monitor) -> str | None:
+    """Return why nobody answered, if that was the fault of the input."""
+    if result.answered:
+        for failed in failures:
+            failed.expert.failed_alone = True
+        return None
+    causes = {failed.expert.name: failed.error.summary for failed in failures}
+    asked = {attempt.call.expert for attempt in result.state.attempts}
+    may_wait = result.state.request.policy.deadline_ms is None
+    if len(causes) < len(asked) or not await monitor.excuse(failures, may_wait):
+        return None
+    listed = "; ".join(f"{name}: {cause}" for name, cause in causes.items())
+    return f"no expert can answer this input ({listed})"

@@ -1,20 +1,25 @@
 """Where one request's outputs come from: the live experts, or a record of what they said."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Coroutine, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from experts.core.types import Input, Output
-from foe_service.bundle.bundle import Bundle
-from foe_service.engine.request import Attempt, Decision, Request
-from foe_service.engine.round import CallRound
+from experts.core.calls import Call
+from experts.core.expert import Ticket
+from experts.core.types import Output
+from foe_service.core.constants import ROUNDING
+from foe_service.engine.request import Attempt, Decision, State
+from foe_service.engine.route import Route
 from foe_service.pool.monitor import FailedCall
-from foe_service.pool.pool import Pool
+from foe_service.pool.payment import Account, PricedInput, Receipt, paid_attempts
 from fuser.arrays import Bools, Floats
+
+log = logging.getLogger(__name__)
 
 FINISHING_MS = 3  # of a deadline, kept back for fusing and replying
 
@@ -23,7 +28,7 @@ _running: set[asyncio.Task[None]] = set()
 
 
 class Executor(Protocol):
-    """Supplies the outputs that the planner asks for."""
+    """Supplies the outputs that a route asks for. Arrays are by column of its calls."""
 
     def available(self) -> Bools: ...
 
@@ -31,8 +36,8 @@ class Executor(Protocol):
 
     def elapsed_ms(self) -> float: ...
 
-    async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
-        """Ask them side by side. One that is late is charged, and has no output."""
+    async def ask(self, state: State, decision: Decision) -> list[Attempt]:
+        """Make the calls side by side. One that is late is charged, and has no output."""
         ...
 
 
@@ -40,95 +45,153 @@ class Executor(Protocol):
 class LiveExecutor:
     """Calls the experts."""
 
-    bundle: Bundle
-    pool: Pool
-    input: Input
+    route: Route
     uses_breakers: bool
     started: float = field(default_factory=time.monotonic)
     failures: list[FailedCall] = field(default_factory=list)
     down: list[str] = field(default_factory=list)  # when the request began
 
     def available(self) -> Bools:
+        pool = self.route.pool
         if self.uses_breakers:
-            self.down = [name for name, replica_set in self.pool.items() if not replica_set.admits]
-        pool, down = self.pool, self.down
-        return np.array([e.name in pool and e.name not in down for e in self.bundle.profiles])
+            self.down = [name for name, expert in pool.items() if not expert.admits]
+        return np.array([c.expert in pool and c.expert not in self.down for c in self.route.calls])
 
     def latency_ms(self) -> Floats:
-        recent = {name: replica_set.latency_ms() for name, replica_set in self.pool.items()}
-        return np.array([recent.get(e.name) or e.latency_ms or 0.0 for e in self.bundle.profiles])
-
-    def overruns(self) -> list[float]:
-        pool = self.pool
-        return [pool[e.name].overrun if e.name in pool else 0.0 for e in self.bundle.profiles]
+        recent = {name: expert.latency_ms() for name, expert in self.route.pool.items()}
+        return _latencies(self.route, recent)
 
     def elapsed_ms(self) -> float:
         return (time.monotonic() - self.started) * 1000 + FINISHING_MS
 
-    async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
-        call_round = CallRound(self.pool, self.input, request, decision, self.uses_breakers)
+    async def ask(self, state: State, decision: Decision) -> list[Attempt]:
+        step = _LiveStep(self, state, decision)
         try:
-            if request.policy.deadline_ms is None and len(decision.ask) == 1:
-                await call_round.ask(*decision.ask)
+            if state.request.policy.deadline_ms is None and len(decision.ask) == 1:
+                await step.ask(decision.ask[0])
             else:
-                await _side_by_side(map(call_round.ask, decision.ask), request.time_left_ms)
+                await _side_by_side(map(step.ask, decision.ask), state.time_left_ms)
         except asyncio.CancelledError:
-            request.absorb(call_round.close())  # what was started is owed, though nobody waits
+            state.absorb(step.close())  # what was started is owed, though nobody waits
             raise
-        self.failures += call_round.failures
-        return call_round.close()
+        self.failures += step.failures
+        return step.close()
+
+
+class _LiveStep:
+    """The live calls of one decision, paid for out of what is left of `max_cost`."""
+
+    def __init__(self, executor: LiveExecutor, state: State, decision: Decision) -> None:
+        self.failures: list[FailedCall] = []
+        self._pool, self._state = executor.route.pool, state
+        self._account = Account(state.money_left, state.limit)
+        start_by = time.monotonic() + state.time_left_ms / 1000
+        self._tickets = {call: Ticket(start_by, executor.uses_breakers) for call in decision.ask}
+        self._attempts: dict[Call, list[Attempt]] = {call: [] for call in decision.ask}
+        self._options = options = state.terms.options
+        if options and options.on_text:
+            # An expert's text goes straight to the caller only if it is sure to be the answer.
+            is_answer = decision.final and "tools" not in options.features
+            self._send = options.on_text
+            self._options = replace(options, on_text=self._relay if is_answer else None)
+
+    async def ask(self, call: Call) -> None:
+        terms, expert = self._state.terms, self._pool[call.expert]
+        reserve = terms.estimate.reserves.item(terms.calls.column(call), terms.calls.level(call))
+        item = self._state.request.input or ""
+        priced = PricedInput(item, terms.estimate.size, terms.meter(call), reserve)
+        ticket, options = self._tickets[call], call.options(self._options)
+        async for (receipt,) in paid_attempts(expert, [priced], self._account, ticket, options):
+            if receipt.cost > reserve * ROUNDING:
+                message = "%s cost %g, more than was reserved; that is reserved from now on"
+                log.warning(message, call.expert, receipt.cost)
+            self._note(call, receipt)
+
+    def _note(self, call: Call, receipt: Receipt) -> None:
+        outcome, attempts = receipt.outcome, self._attempts[call]
+        if isinstance(outcome, Output):
+            attempts.append(Attempt(call, outcome, receipt.cost, receipt.took_s).as_capped())
+            return
+        log.warning("expert %s failed (%s): %s", call.expert, outcome.fault, outcome.summary)
+        self.failures.append(FailedCall(self._pool[call.expert], outcome, receipt.started))
+        if outcome.billed or not receipt.retried:
+            attempts.append(Attempt(call, None, receipt.cost, receipt.took_s, ran=outcome.billed))
+
+    def close(self) -> list[Attempt]:
+        """Return every attempt so far. Running calls are charged, and none starts later."""
+        attempts = []
+        for call, ticket in self._tickets.items():
+            ticket.cancel()
+            attempts += self._attempts[call]
+            if ticket.started is not None and not ticket.queued:
+                took_s = time.monotonic() - ticket.started
+                attempts.append(Attempt(call, None, self._state.terms.charge(call, None), took_s))
+            elif not self._attempts[call]:
+                attempts.append(Attempt(call, None, 0.0, ran=False))
+        return attempts
+
+    def _relay(self, piece: str) -> None:
+        """Pass a piece on. Once the caller has some of a reply, no retry may write another."""
+        self._state.streamed = True
+        for ticket in self._tickets.values():
+            ticket.cancel()
+        self._send(piece)
 
 
 async def _side_by_side(jobs: Iterable[Coroutine[Any, Any, None]], time_left_ms: float) -> None:
-    calls = list(map(asyncio.create_task, jobs))
-    _running.update(calls)
-    for call in calls:
-        call.add_done_callback(_running.discard)
+    tasks = list(map(asyncio.create_task, jobs))
+    _running.update(tasks)
+    for task in tasks:
+        task.add_done_callback(_running.discard)
     try:
-        done, _ = await asyncio.wait(calls, timeout=min(time_left_ms / 1000, 1e6))
+        done, _ = await asyncio.wait(tasks, timeout=min(time_left_ms / 1000, 1e6))
     except asyncio.CancelledError:
-        for call in calls:
-            call.cancel()
+        for task in tasks:
+            task.cancel()
         raise
-    for call in done:
-        call.result()
+    for task in done:
+        task.result()
 
 
 @dataclass(slots=True)
 class ReplayExecutor:
-    """Time passes as the recorded latencies say, so that a replay is the same every time."""
+    """Gives recorded outputs. Time passes as their latencies say, so a replay never varies."""
 
-    bundle: Bundle
+    route: Route
     outputs: Mapping[str, Output | None]
     clock_ms: float = 0.0
 
     def available(self) -> Bools:
-        return np.fromiter(map(self.outputs.__contains__, self.bundle.columns), bool)
+        return np.fromiter(map(self.outputs.__contains__, self.route.calls.names), bool)
 
     def latency_ms(self) -> Floats:
-        return np.array([expert.latency_ms or 0.0 for expert in self.bundle.profiles])
+        return _latencies(self.route, {})
 
     def elapsed_ms(self) -> float:
         return self.clock_ms
 
-    async def ask(self, request: Request, decision: Decision) -> list[Attempt]:
-        attempts, longest_ms = [], 0.0
-        estimate, time_left_ms = request.estimate, request.time_left_ms
-        for expert, level in decision.ask.items():
-            output, cap = (
-                self.outputs[self.bundle.columns[expert]],
-                estimate.token_cap(expert, level),
-            )
-            # Only the count tells: a record's own `truncated` was no doing of this cap.
-            is_cut = False
-            if output and cap:
-                is_cut = (output.output_tokens or 0) > cap
-                output = estimate.meters[expert].cut_at(output, cap, estimate.size)
-            if (took_ms := output.latency_ms if output else None) is None:
-                took_ms = self.bundle.profiles[expert].latency_ms or 0.0
-            cost, in_time = estimate.charge(expert, output, cap), took_ms <= time_left_ms
-            attempt = Attempt(expert, output if in_time else None, cost, token_cap=cap)
-            attempts.append(attempt.as_capped() if is_cut else attempt)
-            longest_ms = max(longest_ms, took_ms)
-        self.clock_ms += min(longest_ms, time_left_ms)
+    async def ask(self, state: State, decision: Decision) -> list[Attempt]:
+        attempts = [self._attempt(state, call) for call in decision.ask]
+        longest_ms = max(attempt.took_s for attempt in attempts) * 1000
+        self.clock_ms += min(longest_ms, state.time_left_ms)
         return attempts
+
+    def _attempt(self, state: State, call: Call) -> Attempt:
+        terms, output = state.terms, self.outputs[call.name]
+        # Only the count tells: a record's own `truncated` was no doing of this cap.
+        is_cut = False
+        if output and call.token_cap and (output.output_tokens or 0) > call.token_cap:
+            is_cut = True
+            output = terms.meter(call).cut_at(output, call.token_cap, terms.estimate.size)
+        took_ms = output.latency_ms if output else None
+        if took_ms is None:
+            took_ms = self.route.profiles[call.expert].latency_ms or 0.0
+        arrived = output if took_ms <= state.time_left_ms else None
+        attempt = Attempt(call, arrived, terms.charge(call, output), took_ms / 1000)
+        return attempt.as_capped() if is_cut else attempt
+
+
+def _latencies(route: Route, recent: Mapping[str, float | None]) -> Floats:
+    """Return each column's latency: as it has been lately, or else in training."""
+    experts = [call.expert for call in route.calls]
+    return np.array([recent.get(e) or route.profiles[e].latency_ms or 0.0 for e in experts])

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from foe_service.engine.request import Attempt, Request
+from experts.core.calls import Call
+from foe_service.engine.request import Attempt, State
 from frugal.planner import Steps
 
 MAX_CANDIDATES = 8
@@ -22,8 +23,9 @@ WHY = {
 }
 
 
-def explain_step(request: Request, steps: Steps, row: int, stop: str | None) -> dict[str, Any]:
-    names, prices = request.resolver.bundle.columns, steps.price[row]
+def explain_step(state: State, steps: Steps, row: int, stop: str | None) -> dict[str, Any]:
+    calls = state.terms.calls
+    names, prices = calls.names, steps.price[row]
     graph, lengths = steps.graph, steps.lengths[row]
     ask = [names[expert] for expert in steps.ask[row].nonzero()[0]]
 
@@ -45,24 +47,35 @@ def explain_step(request: Request, steps: Steps, row: int, stop: str | None) -> 
     alone = (graph.loss[row, 0] - graph.loss[row, 1 : 1 + graph.nodes.shape[1]]).tolist()
     gains = {names[member]: gain for member, gain in zip(graph.members[row], alone, strict=True)}
     step = {
-        "rate": max(request.point.cost_weight, 0.0),
+        "rate": max(state.terms.point.cost_weight, 0.0),
         "candidates": candidates,
         "gains": {name: round(gains[name], 6) for name in shortest_set},
         "path": ask + later,
         "asked": ask,
     }
     planned = steps.ask[row].nonzero()[0].tolist() + [names.index(name) for name in later]
-    caps = {names[k]: request.estimate.token_cap(k, steps.levels[row, k]) for k in planned}
+    caps = {names[k]: calls.at(k, steps.levels[row, k]).token_cap for k in planned}
     if any(caps.values()):
         step["token_caps"] = {name: cap for name, cap in caps.items() if cap}
-    return step | {"stop": stop, "why": WHY[stop]} if stop else step
+    return step | _ending(stop)
 
 
-def explain_outputs(request: Request, attempts: list[Attempt]) -> dict[str, Any]:
-    names = request.resolver.bundle.columns
-    said = {names[a.expert]: a.output and replace(a.output, embedding=None) for a in attempts}
-    costs = {name: sum(a.cost for a in attempts if names[a.expert] == name) for name in said}
+def explain_choice(ask: list[Call], stop: str | None) -> dict[str, Any]:
+    """Explain a step of a route that has no planner."""
+    names = [call.name for call in ask]
+    return {"rate": 0.0, "candidates": [], "gains": {}, "path": names, "asked": names} | _ending(
+        stop
+    )
+
+
+def explain_outputs(attempts: list[Attempt]) -> dict[str, Any]:
+    said = {a.call.name: a.output and replace(a.output, embedding=None) for a in attempts}
+    costs = {name: sum(a.cost for a in attempts if a.call.name == name) for name in said}
     return {
         "outputs": {name: output and output.to_json() for name, output in said.items()},
         "costs": {name: float(f"{cost:.12g}") for name, cost in costs.items()},
     }
+
+
+def _ending(stop: str | None) -> dict[str, str]:
+    return {"stop": stop, "why": WHY[stop]} if stop else {}

@@ -3,27 +3,41 @@
 import logging
 import math
 from collections.abc import Collection
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from experts.core.meter import BYTES_PER_TOKEN, lengths_of
+from experts.core.calls import Call
 from experts.core.types import Input, Options
 from foe_service.bundle.bundle import Bundle, labels_of
 from foe_service.bundle.pricing import CostEstimate
 from foe_service.config.abilities import able_experts
 from foe_service.config.loader import Config
+from foe_service.core.constants import ROUNDING
 from foe_service.core.errors import InputError
-from foe_service.core.policy import ROUNDING, Policy
-from foe_service.engine.abstention import Thresholds
-from frugal.calibration import OperatingPoints
-from frugal.curve import Point
+from foe_service.core.policy import Policy, check_affords
+from foe_service.engine.thresholds import Thresholds
+from frugal.calibration import OperatingPoints, curve_of
+from frugal.curve import Curve, Point, aims
 from frugal.planner import PLANNED
 from frugal.steering import SLACK, AnswerRates, Steering
 from frugal.tolerance import count_certified, rows_needed
 from fuser.arrays import Bools
 
 log = logging.getLogger(__name__)
+
+
+MAX_REPLAYED = 2000  # rows, for the curve under a ceiling
+
+
+class Promise(NamedTuple):
+    """The cost and quality of the default policy, of asking everyone, and of each budget."""
+
+    default: Point
+    everyone: Point
+    frontier: list[Point]
 
 
 def _no_gain(cost: float) -> str:
@@ -36,25 +50,18 @@ class PolicyResolver:
     def __init__(self, bundle: Bundle, config: Config, without: Collection[str] = ()) -> None:
         """`without` are experts of the config that may not be asked."""
         self.bundle = bundle
-        self._prices = bundle.cost_model(config)
         known = [expert for expert in bundle.experts if expert.name in config.experts]
-        best = max(known, key=lambda expert: expert.solo_quality).name
-        self.baseline_name = config.reference or best
-        is_known = self.baseline_name in bundle.names
-        self.baseline = bundle.columns.index(self.baseline_name) if is_known else None
-        self._baseline_spec = config.experts[self.baseline_name]
-        if without:
-            config = config.only(config.experts.keys() - without)
-        self._config = config
-        self.cost_model = bundle.cost_model(config) if without else self._prices
+        self.baseline = config.reference or max(known, key=lambda e: e.solo_quality).name
+        self._baseline_meter = config.experts[self.baseline].meter
+        self._all_prices = bundle.cost_model(config)
+        self._config = config.only(config.experts.keys() - without) if without else config
+        self.cost_model = bundle.cost_model(self._config) if without else self._all_prices
         self.operating_points = bundle.operating_points
         if self.cost_model != bundle.cost_model(bundle.own_config()):
             log.info("Measuring the curve again, for these experts and prices")
-            trained = self.cost_model.apply(bundle.trained)
-            held_out = self.cost_model.apply(bundle.held_out)
+            trained, held_out = map(self.cost_model.apply, (bundle.trained, bundle.held_out))
             labels = labels_of(bundle.training, bundle.task)
             self.operating_points = OperatingPoints.measure(bundle.folds, trained, held_out, labels)
-        self.parts = config.plain_parser.parts
         self._loss_range = bundle.task.loss_range
         if not config.settings.kind.is_bounded:
             self._loss_range = config.settings.loss_range or self._loss_range
@@ -63,35 +70,37 @@ class PolicyResolver:
         # Callers choose these keys, so only the latest are remembered.
         self.certify = lru_cache(256)(self._certify)
         self._accounts = lru_cache(4096)(self._new_steering)
+        self.promise = lru_cache(2)(self._promise)
+
+    @cached_property
+    def uncapped(self) -> "PolicyResolver":
+        """The same with no token caps, for callers of /v1/plan who have not said they keep them."""
+        if not self.cost_model.lowers_caps:
+            return self
+        specs = self._config.experts.items()
+        whole = {name: spec.model_copy(update={"cut_off": False}) for name, spec in specs}
+        return PolicyResolver(self.bundle, replace(self._config, experts=whole))
 
     def baseline_price(
         self, estimate: CostEstimate, item: Input | None, options: Options | None
     ) -> float:
-        """What the reference, or else the best single expert, is expected to charge."""
-        if self.baseline is None:  # no record says how much it writes, so that counts as nothing
-            tokens = sum(lengths_of(item or "", options)) / BYTES_PER_TOKEN
-            return float(self._baseline_spec.cost.of(tokens, 0))
-        if not self.cost_model.available[self.baseline]:
-            estimate = self._prices.estimate(item, options)
-        return estimate.prices.item(self.baseline, 0)
+        """Return what the reference, or else the best single expert, is expected to charge."""
+        if self.baseline not in self.bundle.names:
+            return CostEstimate.of_one(self._baseline_meter, item or "", options).expected.item()
+        column = self.bundle.calls.column(Call(self.baseline))
+        if not self.cost_model.available[column]:
+            estimate = self._all_prices.estimate(item, options)
+        return estimate.prices.item(column, 0)
 
-    def check(self, policy: Policy, estimate: CostEstimate, available: Bools) -> None:
+    def check(self, policy: Policy, estimate: CostEstimate, able: Bools) -> None:
         """Refuse a policy that affords no expert, naming the least that would do."""
-        expected = self.cost_model.expected
-        if self.cost_model.lowers_caps:
-            expected = expected.clip(max=self.curve.frontier[0].cost)
-        for name, given, least in (
-            ("max_cost", policy.max_cost, estimate.reserve),
-            ("budget", policy.budget if self.bundle.is_trained else None, expected),
-        ):
-            if given is not None and given * ROUNDING < (
-                cheapest := min(least[available].tolist())
-            ):
-                raise InputError(
-                    f"`{name}` is {given:.12g}, which affords no expert; "
-                    f"the least that would do is {cheapest:.12g}",
-                    param=name,
-                )
+        if policy.max_cost is not None:
+            check_affords("max_cost", policy.max_cost, min(estimate.reserve[able].tolist()))
+        if policy.budget is not None:
+            least = min(self.cost_model.expected[able].tolist())
+            if self.cost_model.lowers_caps:
+                least = min(least, self.curve.frontier[0].cost)
+            check_affords("budget", policy.budget, least)
 
     def check_input(
         self, policy: Policy, item: Input | None, options: Options | None = None, live: bool = True
@@ -100,7 +109,7 @@ class PolicyResolver:
         self.check(policy, self.cost_model.estimate(item, sent), able)
 
     def able(self, options: Options | None, live: bool) -> tuple[Bools, Options | None]:
-        """[experts]: who may be asked, and the options that they are sent. A record has its own."""
+        """Return who may be asked, by column, and the options that they are sent."""
         if options is None or not live:
             return self.cost_model.available.copy(), options
         known = [name for name in self.bundle.names if name in self._config.experts]
@@ -110,13 +119,11 @@ class PolicyResolver:
     def point(
         self, policy: Policy, draw: float, steering: Steering | None
     ) -> tuple[Point, str | None]:
-        """The point to plan by, and a note where the policy is not met in the plain way."""
-        if not self.bundle.is_trained:
-            note = "there is no bundle yet, so the reference answers whatever the `budget`"
-            return self.curve.everyone, None if policy.budget is None else note
+        """Return the point to plan by, and a note where the policy is not met in the plain way."""
         if policy.budget is not None:
             point = self.curve.for_budget(steering.aim if steering else policy.budget, draw)
-            if (least := self.curve.frontier[0].cost) > policy.budget * SLACK:
+            least = self.curve.frontier[0].cost
+            if least > policy.budget * SLACK:
                 return point, f"over budget: this planner's cheapest policy costs {least:.3g}"
             if steering and steering.is_stuck:
                 return point, "over budget: even the cheapest plan now costs more"
@@ -131,14 +138,31 @@ class PolicyResolver:
         default = self.curve.default
         return default, _no_gain(default.cost) if self.curve.holds_back else None
 
-    def steering(self, budget: float, policy: Policy) -> Steering:
-        """Limits make requests cheaper, which must not be credit for callers who have none.
+    def steering(self, policy: Policy) -> Steering | None:
+        """Return the account of the policy's budget, if it has one.
 
-        Caps within a factor of two share an account, since a caller may vary its cap.
+        Limits make requests cheaper, which must not be credit for callers who have none. Caps
+        within a factor of two share an account, since a caller may vary its cap.
         """
+        if not policy.budget:
+            return None
         binds = policy.max_cost is not None and policy.max_cost < self.curve.everyone.cost
         cap = math.frexp(policy.max_cost or 0)[1] if binds else None
-        return self._accounts(budget, cap, policy.deadline_ms is not None)
+        return self._accounts(policy.budget, cap, policy.deadline_ms is not None)
+
+    def _promise(self, ceiling: float | None) -> Promise:
+        """Return the curve's points. Under a ceiling that binds, they are replayed with it."""
+        curve = self.curve
+        promise = Promise(curve.default, curve.everyone, curve.frontier)
+        if ceiling is None:
+            return promise
+        rows = self.cost_model.apply(self.bundle.measured.take(slice(MAX_REPLAYED)))
+        if rows.reserves[:, :, 0].sum(1).max() <= ceiling:
+            return promise
+        cost_weights, first_experts = aims([curve.default, curve.everyone, *curve.frontier])
+        outcomes = self.bundle.folds.replay(rows, cost_weights, first_experts, ceiling * ROUNDING)
+        default, everyone, *frontier = curve_of(cost_weights, outcomes).points
+        return Promise(default, everyone, Curve(tuple(frontier)).frontier)
 
     def _new_steering(self, budget: float, *limits: object) -> Steering:
         examples = self.bundle.trained.examples
@@ -167,7 +191,7 @@ class PolicyResolver:
         return safest, f"asking {whom}: {reason}"
 
     def _safest(self) -> tuple[Point, str]:
-        """What a tolerance is measured from, and so what meets any."""
+        """Return the point that a tolerance is measured from, and so the one that meets any."""
         training, columns = self.bundle.training, self.bundle.columns
         for point in self.curve.singles if training["by_reference"] else ():
             if point.first_expert in (PLANNED, columns.index(training["reference"] or "")):

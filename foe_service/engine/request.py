@@ -1,65 +1,31 @@
-"""One request on its way through the loop, and where it ends."""
+"""One request on its way through the loop.
+
+The `Request` is what the caller sent, and the `Terms` are what its route has settled for it.
+Neither changes. The `State` is its progress, and the `Result` is where it ends.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from experts.core.calls import Call, CallTable
+from experts.core.meter import Meter
 from experts.core.types import Input, Options, Output
 from foe_service.bundle.pricing import CostEstimate
-from foe_service.core.policy import ROUNDING, Policy
+from foe_service.core.constants import ROUNDING
+from foe_service.core.policy import Policy
 from foe_service.core.prediction import NO_ANSWER, Prediction
-from foe_service.engine.policy_resolver import PolicyResolver
 from foe_service.pool.payment import Limit
 from frugal.curve import Point
+from frugal.steering import Steering
 from fuser.arrays import Bools, Floats
 
-USAGE = ("input_tokens", "output_tokens", "cached_input_tokens", "cost", "latency_ms")
+NOTHING: Floats = np.zeros(0)
 
 
-@dataclass(slots=True)
-class Attempt:
-    """One try at asking an expert."""
-
-    expert: int  # its position in the bundle
-    output: Output | None
-    cost: float
-    took_s: float = 0.0
-    ran: bool = True  # if not, it is free
-    token_cap: int | None = None  # if the planner lowered it
-    cut: bool = False  # that cap cut its text off
-
-    def as_capped(self) -> "Attempt":
-        """If our cap cut it off, only its usage is kept, so that no caller can get the text."""
-        output, cap = self.output, self.token_cap
-        # Some servers report a tool call that the cap broke off as finished.
-        if not (
-            output
-            and cap
-            and (output.truncated or (output.message and output.output_tokens == cap))
-        ):
-            return self
-        usage = {name: getattr(output, name) for name in USAGE}
-        return replace(self, output=Output(text="", truncated=True, **usage), cut=True)
-
-    @property
-    def failed(self) -> bool:
-        return self.output is None or not self.output.usable
-
-
-@dataclass(slots=True)
-class Decision:
-    """What the planner said at one step."""
-
-    ask: dict[int, int]  # each expert, and the level of its token cap
-    belief: Floats
-    stop: str | None  # why nobody is asked
-    explanation: dict[str, Any] | None
-    final: bool  # the one expert to be asked gives the answer, whatever it says
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Caller:
     """Who has sent a request to a gateway, and when."""
 
@@ -69,32 +35,107 @@ class Caller:
     limit: Limit | None = None
 
 
-@dataclass(slots=True)
-class Request:
-    """A request's policy and prices, and the outputs that it has so far."""
+class Request(NamedTuple):
+    """What a caller asks."""
 
-    id: str | None
-    resolver: PolicyResolver
+    input: Input | None
     policy: Policy
-    point: Point
-    note: str | None
-    input_features: Floats
-    unasked: Bools  # [experts]
-    estimate: CostEstimate
+    id: str | None = None
     options: Options | None = None
-    streamed: bool = False  # the caller has some of an expert's text, which commits us to it
-    latency_ms: Floats | None = None  # [experts], under a deadline
-    elapsed_ms: float = 0.0
-    attempts: list[Attempt] = field(default_factory=list)
-    failures: list[Attempt] = field(default_factory=list)  # of those
-    outputs: dict[int, Output] = field(default_factory=dict)
-    markup: Floats | None = None  # [experts]: on the prices of those who now rarely answer
-    steps: list[dict[str, Any]] = field(default_factory=list)
-    input: Input | None = None
-    spent: float = 0.0  # on its attempts, and on any that a caller of `plan` no longer lists
     caller: Caller | None = None
-    limit: Limit | None = None  # the caller's
+
+
+class Terms(NamedTuple):
+    """Whom a request may ask, at what prices, and to what aim. Arrays are by column of `calls`."""
+
+    calls: CallTable
+    able: Bools
+    options: Options | None  # as the experts get them
+    estimate: CostEstimate
+    max_cost: float | None  # the caller's, or the server's if that is lower
+    baseline_price: float  # of the expert that savings are stated against
+    point: Point
+    notes: tuple[str, ...] = ()
+    input_features: Floats = NOTHING
     threshold: float = -math.inf  # the least confidence to answer with
+    steering: Steering | None = None  # the account of its budget
+    markup: Floats | None = None  # on the prices of those who now rarely answer
+
+    @property
+    def prices(self) -> Floats:
+        """[columns, levels]: as the planner weighs them."""
+        prices = self.estimate.prices
+        return prices if self.markup is None else prices * self.markup[:, None]
+
+    def meter(self, call: Call) -> Meter:
+        return self.estimate.meters[self.calls.column(call)].capped(call.token_cap)
+
+    def charge(self, call: Call, output: Output | None) -> float:
+        return self.meter(call).charge(output, self.estimate.size)
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One try at a call."""
+
+    call: Call
+    output: Output | None
+    cost: float
+    took_s: float = 0.0
+    ran: bool = True  # if not, it is free
+    cut: bool = False  # the planner's cap cut its text off
+
+    def as_capped(self) -> "Attempt":
+        """Drop a text that the planner's cap cut off, so that no caller can get it."""
+        output, cap = self.output, self.call.token_cap
+        if output is None or cap is None:
+            return self
+        # Some servers report a tool call that the cap broke off as finished.
+        is_broken_call = output.message and output.output_tokens == cap
+        if not (output.truncated or is_broken_call):
+            return self
+        usage = output.usage._asdict()
+        empty = Output(text="", truncated=True, latency_ms=output.latency_ms, **usage)
+        return replace(self, output=empty, cut=True)
+
+    @property
+    def failed(self) -> bool:
+        return self.output is None or not self.output.usable
+
+
+@dataclass(slots=True)
+class Decision:
+    """What a route says at one step: the calls to make now, or why to stop."""
+
+    ask: list[Call]
+    stop: str | None
+    belief: Floats
+    explanation: dict[str, Any] | None
+    final: bool  # the one call to be made gives the answer, whatever it says
+
+
+@dataclass(slots=True)
+class State:
+    """How far a request has come."""
+
+    request: Request
+    terms: Terms
+    unasked: Bools  # [columns]
+    attempts: list[Attempt] = field(default_factory=list)
+    outputs: dict[int, Output] = field(default_factory=dict)  # the usable ones, by column
+    spent: float = 0.0  # on its attempts, and on any that a caller of /v1/plan no longer lists
+    streamed: bool = False  # the caller has some of an expert's reply, which commits us to it
+    latency_ms: Floats | None = None  # [columns], under a deadline
+    elapsed_ms: float = 0.0
+    steps: list[dict[str, Any]] = field(default_factory=list)  # for `explain`
+
+    @classmethod
+    def start(cls, request: Request, terms: Terms) -> Self:
+        return cls(request, terms, terms.able.copy())
+
+    @property
+    def limit(self) -> Limit | None:
+        return self.request.caller.limit if self.request.caller else None
 
     @property
     def refusal(self) -> Exception | None:
@@ -102,132 +143,94 @@ class Request:
         return self.limit.refusal if self.limit else None
 
     @property
-    def baseline_cost(self) -> float:
-        """What the expert that savings are stated against did cost, or would have."""
-        baseline = self.resolver.baseline
-        own = [a.cost for a in self.attempts if a.expert == baseline and a.ran and not a.token_cap]
-        if own or not self.outputs:
-            return math.fsum(own)
-        return self.resolver.baseline_price(self.estimate, self.input, self.options)
-
-    @property
-    def prices(self) -> Floats:
-        """[experts, levels]: as the planner weighs them."""
-        prices = self.estimate.prices
-        return prices if self.markup is None else prices * self.markup[:, None]
-
-    @property
-    def cut(self) -> Bools:
-        """[experts]: whose last call our cap cut off."""
-        cut = np.zeros(len(self.unasked), bool)
-        for attempt in self.attempts:
-            cut[attempt.expert] = attempt.cut
-        return cut
-
-    @property
     def money_left(self) -> float:
-        max_cost = self.policy.max_cost
+        max_cost = self.terms.max_cost
         return math.inf if max_cost is None else max_cost * ROUNDING - self.spent
 
     @property
     def time_left_ms(self) -> float:
-        deadline_ms = self.policy.deadline_ms
+        deadline_ms = self.request.policy.deadline_ms
         return math.inf if deadline_ms is None else deadline_ms - self.elapsed_ms
 
-    def add_note(self, note: str) -> None:
-        self.note = f"{self.note}; {note}" if self.note else note
+    @property
+    def cut(self) -> Bools:
+        """[columns]: whose last call the planner's cap cut off."""
+        cut = np.zeros(len(self.unasked), bool)
+        for attempt in self.attempts:
+            cut[self.terms.calls.column(attempt.call)] = attempt.cut
+        return cut
+
+    def baseline_cost(self, baseline: str) -> float:
+        """Return what that expert did cost, or would have."""
+        own = [a.cost for a in self.attempts if a.ran and a.call == Call(baseline)]
+        return math.fsum(own) if own or not self.outputs else self.terms.baseline_price
 
     def absorb(self, attempts: list[Attempt]) -> None:
         self.attempts += attempts
         for attempt in attempts:
+            column = self.terms.calls.column(attempt.call)
             self.spent += attempt.cost
-            self.unasked[attempt.expert] = False
+            self.unasked[column] = False
             if attempt.output and attempt.output.usable:
-                self.outputs[attempt.expert] = attempt.output
-            else:
-                self.failures.append(attempt)
+                self.outputs[column] = attempt.output
 
 
 @dataclass(slots=True)
 class Result:
     """Where the loop ended."""
 
-    request: Request
+    state: State
     decision: Decision
+    answer: dict[str, Any]  # as fields of a prediction
+    reasons: list[str]  # why experts gave no answer, where the caller can act on that
+    notes: list[str]
+    bundle: str | None  # its checksum
     bad_input: str | None = None  # why nobody answered, if that was the input's fault
-    _answer: dict[str, Any] | None = field(default=None, init=False)
-
-    @property
-    def answered(self) -> bool:
-        """Abstaining is an answer too, and no failure."""
-        return self.abstained or (bool(self.request.outputs) and self.decision.stop != "no_answer")
 
     @property
     def abstained(self) -> bool:
         return self.decision.stop == "abstain"
 
     @property
+    def answered(self) -> bool:
+        """Whether the caller gets an answer. Abstaining is one too, and no failure."""
+        return self.abstained or self.answer["output"] is not None
+
+    @property
     def cost(self) -> float:
         # Rounded so that 0.1 and 0.2 make 0.3, but never up past a cap that the sum was within.
-        spent, cap = self.request.spent, self.request.policy.max_cost
-        cost = float(f"{spent:.12g}")
+        cost, cap = float(f"{self.state.spent:.12g}"), self.state.terms.max_cost
         return cap if cap is not None and cap < cost <= cap * (1 + 1e-11) else cost
 
     @property
-    def lapses(self) -> list[str]:
-        """Who gave no answer for a reason that the caller can act on, and that reason."""
-        if not self.request.failures and self.decision.stop != "no_answer":
-            return []
-        names = self.request.resolver.bundle.columns
-        said = [(names[a.expert], a.output) for a in self.request.failures if not a.cut]
-        lapses = [f"{name} gave no answer: {o.lapse}" for name, o in said if o and o.lapse]
-        outputs, parts = list(self.request.outputs.values()), self.request.resolver.parts
-        shortfall = (
-            parts and outputs and self.decision.stop == "no_answer" and parts.shortfall(outputs)
-        )
-        return [*lapses, shortfall] if shortfall else lapses
-
-    @property
     def why_unanswered(self) -> str:
-        return "; ".join([NO_ANSWER, *self.lapses])
-
-    @property
-    def answer(self) -> dict[str, Any]:
-        """As fields of a prediction."""
-        if self.abstained or not self.answered:
-            return {"output": None, "confidence": None}
-        if self._answer is None:
-            bundle, outputs = self.request.resolver.bundle, self.request.outputs
-            self._answer = bundle.task.answer(self.decision.belief, outputs, bundle.columns)
-        return self._answer
+        return "; ".join([NO_ANSWER, *self.reasons])
 
     def prediction(self) -> Prediction:
         return Prediction(**self.to_json())
 
     def to_json(self) -> dict[str, Any]:
-        """The fields of its prediction, which a server sends without building one."""
-        request, bundle = self.request, self.request.resolver.bundle
-        names, answer = bundle.columns, self.answer
+        """Return the fields of its prediction, which a server sends without building one."""
+        state, request = self.state, self.state.request
+        made = [attempt.call for attempt in state.attempts if attempt.ran]
+        names = state.terms.calls.names
         fields = {
             "id": request.id,
-            "output": answer["output"],
-            "confidence": answer["confidence"],
+            "output": self.answer["output"],
+            "confidence": self.answer["confidence"],
             "cost": self.cost,
-            "queried": [names[a.expert] for a in request.attempts if a.ran],
-            "failed": [names[a.expert] for a in request.failures],
+            "queried": [call.name for call in made],
+            "failed": [attempt.call.name for attempt in state.attempts if attempt.failed],
             "stop": self.decision.stop,
-            **answer,
+            **self.answer,
         }
-        if cut := [names[k] for k, output in request.outputs.items() if output.input_truncated]:
-            fields["input_truncated"] = cut
-        if caps := {
-            names[a.expert]: a.token_cap for a in request.attempts if a.token_cap and a.ran
-        }:
-            fields["token_caps"] = caps
-        if note := "; ".join(filter(None, [request.note, *self.lapses])):
-            fields["note"] = note
-        if request.policy.explain:
-            fields["explain"] = request.steps
+        optional = {
+            "input_truncated": [names[k] for k, o in state.outputs.items() if o.input_truncated],
+            "token_caps": {call.name: call.token_cap for call in made if call.token_cap},
+            "note": "; ".join(self.notes + self.reasons),
+            "explain": state.steps,
+        }
+        fields |= {key: value for key, value in optional.items() if value}
         if request.caller:
-            fields |= {"request_id": request.caller.request_id, "bundle": bundle.checksum}
+            fields |= {"request_id": request.caller.request_id, "bundle": self.bundle}
         return fields

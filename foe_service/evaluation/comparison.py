@@ -13,7 +13,7 @@ import numpy as np
 
 from experts.core.meter import size_of
 from experts.local.merge_files import merge_seconds, weight_files
-from experts.specs.transformers import TransformersSpec
+from experts.specs.kinds import TransformersSpec
 from foe_service.bundle.bundle import Bundle
 from foe_service.config.loader import Config
 from foe_service.core.aio import in_order
@@ -21,9 +21,9 @@ from foe_service.core.policy import Policy
 from foe_service.core.text_table import aligned
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
-from foe_service.training.reference import with_truth
+from foe_service.engine.trained import TrainedRoute
 from foe_service.training.targets import labelled
+from foe_service.training.truth import choose_truth, with_truth
 from fuser.arrays import Bools, Floats
 from fuser.ensembles import ensembles, mixture_weights
 
@@ -86,8 +86,9 @@ async def compare(
     if config.settings.kind.answer != "label" or config.settings.kind.option_letters:
         raise config.error(("task",), "`compare` is for the task `classify`; use `foe eval`")
     engines = {title: _engine(bundle, config) for title, bundle in bundles.items()}
-    records = with_truth(config, records)
-    scorer = _Scorer(config, labelled(records, config, ()))
+    truth = choose_truth(config, records)
+    records = with_truth(truth, config, records)
+    scorer = _Scorer(config, labelled(records, config, (), truth))
     probs, charges = scorer.recorded()
     names, labels = list(config.experts), np.array(config.settings.labels)
 
@@ -115,13 +116,12 @@ async def compare(
             answers, costs = [p.output for p in said], [p.cost for p in said]
             calls = [len(p.queried) for p in said]
             lines.append(scorer.line(f"{title}: {method}", answers, pool, calls, costs))
-    metric = "agreement" if records[0].by_reference else "accuracy"
-    return Comparison(list(scorer.held_in), list(scorer.unseen), lines, metric)
+    return Comparison(list(scorer.held_in), list(scorer.unseen), lines, truth.name)
 
 
 def _engine(bundle: Bundle, config: Config) -> Engine:
     known = config.only(bundle.names)
-    return Engine(Runtime(bundle, known if known.experts else config))
+    return Engine(TrainedRoute(bundle, known if known.experts else config, start=None))
 
 
 def _weights(bundle: Bundle, names: Sequence[str]) -> Floats:

@@ -7,19 +7,18 @@ from itertools import islice
 
 import numpy as np
 
-from foe_service.bundle.bundle import Bundle
+from foe_service.bundle.bundle import Bundle, Truth
 from foe_service.config.loader import Config
 from foe_service.core.aio import in_order
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
-from foe_service.engine.admission import draw_of
 from foe_service.engine.engine import Engine
 from foe_service.engine.request import Result
-from foe_service.evaluation.coverage import gap_notes, training_notes
+from foe_service.engine.trained import TrainedRoute, draw_of
 from foe_service.evaluation.scores import Evaluation, Score, regression_measures
-from foe_service.training.reference import with_truth
 from foe_service.training.roster import able_for
-from foe_service.training.targets import labelled, quality_name, with_metric
+from foe_service.training.targets import labelled
+from foe_service.training.truth import choose_truth, with_truth
 from frugal.calibration import Folds, curve_of
 from frugal.curve import Curve, Point, aims
 from frugal.planner import EVERYONE
@@ -34,7 +33,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_POLICY = "default policy"
 
-Route = tuple[int, ...] | None  # the experts asked, in order; None for everyone at once
+Asked = tuple[int, ...] | None  # the experts asked, in order; None for everyone at once
+MAX_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Answers:
     belief: Floats
     quality: Floats
     cost: Floats
-    routes: list[Route]
+    paths: list[Asked]
     levels: Ints  # [rows, experts]: of the token cap under which each was asked
 
 
@@ -76,7 +76,7 @@ def cross_validate(bundle: Bundle, domains: Sequence[str | None] = ()) -> Evalua
     default, everyone = (_replayed(bundle.task, rows, outcomes, place) for place in (0, 1))
     evaluation = Evaluation(
         len(rows),
-        bundle.training["quality"],
+        bundle.truth.name,
         *_baselines(bundle, rows),
         all=replace(everyone, cost=curve.everyone.cost),
         policy=replace(default, cost=curve.default.cost),
@@ -94,36 +94,26 @@ def cross_validate(bundle: Bundle, domains: Sequence[str | None] = ()) -> Evalua
         levels=outcomes.levels[0],
         quality=outcomes.quality[0],
         cost=outcomes.cost[0],
-        routes=[None if curve.default.cost_weight == EVERYONE else _route(row) for row in turns],
+        paths=[None if curve.default.cost_weight == EVERYONE else _in_order(row) for row in turns],
     )
     return EvaluationRun(evaluation, bundle, rows, domains, answers, bundle.folds, config, curve)
 
 
-def _route(turns: Ints) -> Route:
+def _in_order(turns: Ints) -> Asked:
     return tuple(sorted(np.flatnonzero(turns).tolist(), key=turns.item))
 
 
-async def evaluate(engine: Engine, records: Sequence[Record], policy: Policy) -> EvaluationRun:
-    bundle, resolver, config = engine.bundle, engine.runtime.resolver, engine.config
-    records = with_truth(config, records)
-    if not (records[0].by_reference or bundle.training["by_reference"]):
-        metric = config.settings.metric or bundle.settings["metric"]
-        config = replace(config, settings=config.settings.model_copy(update={"metric": metric}))
-    config = with_metric(config, records)
-    engine.runtime.check_records(records, policy)
-    # `predict` might answer with a text that has no score, so such a row cannot be judged.
-    known, pairs = (
-        config.samples.keys(),
-        zip(labelled(records, config, bundle.columns), records, strict=True),
-    )
-    whole = [row for row, raw in pairs if known & set(raw.outputs or ()) <= set(row.outputs or ())]
-    if not whole:
-        raise records[0].error("every row has an output without a `score`, so none can be judged")
-    if len(whole) < len(records):
-        log.warning("%d rows are left out for it", len(records) - len(whole))
-    records = whole
-    rows = resolver.cost_model.apply(bundle.encode(records, engine.runtime.encoder))
-    able = dict(zip(config.samples, able_for(config, records).T, strict=True))
+async def evaluate(
+    route: TrainedRoute, records: Sequence[Record], policy: Policy, truth: Truth | None = None
+) -> EvaluationRun:
+    """Replay the records under a policy, and beside that each expert alone and the whole curve."""
+    bundle, resolver, config = route.bundle, route.resolver, route.config
+    truth = truth or _truth_for(bundle, config, records)
+    records = with_truth(truth, config, records)
+    route.check_records(records, policy)
+    records = _fully_scored(records, config, bundle, truth)
+    rows = resolver.cost_model.apply(bundle.encode(records, route.encoder))
+    able = dict(zip(config.calls, able_for(config, records).T, strict=True))
     unable = np.zeros(len(records), bool)
     rows = replace(
         rows, missing=rows.missing & np.array([able.get(n, unable) for n in bundle.columns]).T
@@ -133,11 +123,12 @@ async def evaluate(engine: Engine, records: Sequence[Record], policy: Policy) ->
     cost_weights, first_experts = aims([*resolver.curve.frontier, resolver.curve.everyone])
     outcomes = replay(bundle.folds.pooled, rows, cost_weights, first_experts)
     given = policy.model_dump(exclude_defaults=True).items()
+    engine = Engine(route)
     served = [c async for c in in_order(engine.predict_record(r, policy) for r in records)]
     answers = _answers(bundle.task, rows, served)
     evaluation = Evaluation(
         len(rows),
-        quality_name(config, records),
+        truth.name,
         *_baselines(bundle, rows),
         all=_replayed(bundle.task, rows, outcomes, -1),
         policy=_served(bundle.task, rows, answers, served),
@@ -147,31 +138,55 @@ async def evaluate(engine: Engine, records: Sequence[Record], policy: Policy) ->
         notes=[*gap_notes(bundle, rows), *_abstention_notes(served)],
     )
     domains, pooled = [record.domain for record in records], Folds((bundle.folds.pooled,))
-    draws = np.array([draw_of(bundle, c.request.input, c.request.id) for c in served])
-    terms = pooled, engine.config, resolver.curve, draws
+    draws = np.array([draw_of(bundle, c.state.request.input, c.state.request.id) for c in served])
+    terms = pooled, config, resolver.curve, draws
     return EvaluationRun(evaluation, bundle, rows, domains, answers, *terms)
 
 
+def _truth_for(bundle: Bundle, config: Config, records: Sequence[Record]) -> Truth:
+    """Choose by what the records hold, but measure labelled texts as training did."""
+    if not (bundle.truth.by_reference or config.settings.metric):
+        as_trained = choose_truth(bundle.truth.applied_to(config), records)
+        if not as_trained.by_reference:
+            return as_trained
+    return choose_truth(config, records)
+
+
+def _fully_scored(
+    records: Sequence[Record], config: Config, bundle: Bundle, truth: Truth
+) -> list[Record]:
+    """Return the labelled rows, but for those that might be answered with an unscored text."""
+    pairs = zip(labelled(records, config, bundle.columns, truth), records, strict=True)
+    known = config.calls.keys()
+    whole = [row for row, raw in pairs if known & set(raw.outputs or ()) <= set(row.outputs or ())]
+    if not whole:
+        raise records[0].error("every row has an output without a `score`, so none can be judged")
+    if len(whole) < len(records):
+        log.warning("%d rows are left out for it", len(records) - len(whole))
+    return whole
+
+
 def _answers(task: Task, rows: Priced, served: Sequence[Result]) -> Answers:
-    answered = np.array([bool(c.request.outputs) for c in served])
+    calls = served[0].state.terms.calls
+    answered = np.array([bool(c.state.outputs) for c in served])
     belief = np.stack([c.decision.belief for c in served])
     quality = np.where(answered, task.quality(belief, rows.examples.truth), task.worst)
-    routes = [
-        None if c.decision.stop == "all" else tuple(a.expert for a in c.request.attempts)
+    paths = [
+        None if c.decision.stop == "all" else tuple(calls.column(a.call) for a in c.state.attempts)
         for c in served
     ]
-    levels, caps = np.zeros(rows.price.shape, int), rows.examples.evidence.roster.caps
+    levels = np.zeros(rows.price.shape, int)
     for row, result in enumerate(served):
-        for attempt in result.request.attempts:
-            if attempt.token_cap:
-                levels[row, attempt.expert] = caps[attempt.expert].tolist().index(attempt.token_cap)
-    return Answers(answered, belief, quality, np.array([c.cost for c in served]), routes, levels)
+        for attempt in result.state.attempts:
+            if attempt.call.token_cap:
+                levels[row, calls.column(attempt.call)] = calls.level(attempt.call)
+    return Answers(answered, belief, quality, np.array([c.cost for c in served]), paths, levels)
 
 
 def _served(task: Task, rows: Priced, answers: Answers, served: Sequence[Result]) -> Score:
     belief, truth = answers.belief, rows.examples.truth
-    score = Score.of_rows(answers.quality, answers.cost, [len(c.request.attempts) for c in served])
-    if served[0].request.policy.min_accuracy is not None:
+    score = Score.of_rows(answers.quality, answers.cost, [len(c.state.attempts) for c in served])
+    if served[0].state.request.policy.min_accuracy is not None:
         given = answers.answered & [not result.abstained for result in served]
         own = Score.of_rows(answers.quality[given] if given.any() else np.zeros(1), answers.cost, 0)
         return replace(score, quality=own.quality, error=own.error, answered=float(given.mean()))
@@ -181,7 +196,7 @@ def _served(task: Task, rows: Priced, answers: Answers, served: Sequence[Result]
 
 
 def _abstention_notes(served: Sequence[Result]) -> list[str]:
-    unanswerable = (c.request.note for c in served if c.request.threshold == np.inf)
+    unanswerable = ("; ".join(c.notes) for c in served if c.state.terms.threshold == np.inf)
     return [f"{note[0].upper()}{note[1:]}." for note in islice(filter(None, unanswerable), 1)]
 
 
@@ -195,7 +210,7 @@ def _baselines(bundle: Bundle, rows: Priced) -> tuple[dict[str, Score], str, Sco
     task, examples = bundle.task, rows.examples
     experts = {}
     for k, asked in enumerate((examples.asked & ~rows.stand_ins).T):
-        if asked.any() and bundle.samples[k].number == 1:
+        if asked.any() and bundle.calls.at(k).sample == 1:
             belief, truth = task.alone(examples.evidence, k)[asked], examples.truth[asked]
             score = Score.of_rows(task.quality(belief, truth), rows.charge[asked, k], 1)
             experts[bundle.columns[k]] = _measured(score, task, belief[:, 0], truth)
@@ -216,3 +231,47 @@ def _measured(score: Score, task: Task, values: Floats, truth: Array) -> Score:
     if not isinstance(task, RegressionTask):
         return score
     return replace(score, measures=regression_measures(values, truth) | score.measures)
+
+
+def gap_notes(bundle: Bundle, rows: Priced) -> list[str]:
+    """A call that was never made is a gap. One that failed is a fact about its expert."""
+    asked, seen = rows.examples.asked, rows.examples.evidence.seen
+    missing = [] if rows.missing is None else rows.missing.sum(0).tolist()
+    notes = []
+    if gaps := _listed(bundle.columns, missing):
+        notes.append(
+            f"Never asked, of {len(rows)} rows: {gaps}. Such an expert's own figures cover only "
+            "its other rows. The rest cover all rows."
+        )
+    if failures := _listed(bundle.columns, (asked & ~seen & ~rows.stand_ins).sum(0).tolist()):
+        notes.append(f"Asked, and gave nothing usable: {failures}. Those calls are charged.")
+    return notes
+
+
+def training_notes(bundle: Bundle, rows: Priced) -> list[str]:
+    training, notes = bundle.training, gap_notes(bundle, rows)
+    if uneven := _listed(bundle.columns, rows.stand_ins.sum(0).tolist()):
+        notes.append(
+            f"The rows with these gaps are unlike the others: {uneven}. Training assumes that the "
+            "expert knows nothing there, so quality may be understated; `foe collect` fills "
+            "the gaps."
+        )
+    if rows.gaps.any():
+        notes.append(
+            "Costs allow for the calls that were never made. Quality cannot, so it may be "
+            "understated; `foe collect` fills the gaps."
+        )
+    if others := training["rows"] - training["measured_rows"]:
+        notes.append(
+            f"Quality is measured on {len(rows)} labelled rows. Training also learnt from {others} "
+            "with no label, or not picked at random."
+        )
+    if unanswered := training["unanswered_rows"]:
+        notes.append(f"No figure covers the {unanswered} rows on which no expert gave an answer.")
+    return notes
+
+
+def _listed(names: list[str], counts: list[int]) -> str:
+    pairs = sorted((p for p in zip(counts, names, strict=False) if p[0]), key=lambda p: -p[0])
+    listed = ", ".join(f"{name} on {count}" for count, name in pairs[:MAX_LISTED])
+    return listed + (f", and {len(pairs) - MAX_LISTED} more" if len(pairs) > MAX_LISTED else "")

@@ -1,21 +1,28 @@
-"""Audits: running them after the reply and under their cap, and storing what they find."""
+"""Audits: asking the other experts after the reply, under a cap, and storing what they say."""
 
 import asyncio
 import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextvars import Context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from experts.core.expert import Ticket
+from experts.core.meter import size_of
+from experts.core.types import Input, Options, Output
+from foe_service.config.abilities import able_experts
 from foe_service.core.errors import LimitError
+from foe_service.data.judging import cases_in, judged, judges_agreement
+from foe_service.data.records import Record
 from foe_service.engine.request import Caller, Result
-from foe_service.engine.runtime import Runtime
-from foe_service.monitoring.calls import AuditCalls
-from foe_service.monitoring.entries import record_of
+from foe_service.engine.route import Route
+from foe_service.monitoring.entries import outputs_of, record_of
 from foe_service.monitoring.readings import Audit, Expectations
+from foe_service.pool.payment import Account, Limit, PricedInput, paid_attempts
+from foe_service.pool.pool import ReplicaSet
 from foe_service.store.accounts import AUDITS, Amounts, Measure, Total, day_of
 from foe_service.store.events import add_readings
 from foe_service.store.limits import Reservation
@@ -23,6 +30,8 @@ from foe_service.store.requests import set_audited
 from foe_service.store.writer import Writer
 
 log = logging.getLogger(__name__)
+
+LOOK_EVERY_S = 0.01
 
 AT_ONCE, MAX_WAITING = 32, 2000
 FINISH_WITHIN_S, REMIND_S = 10, 600
@@ -32,6 +41,64 @@ SKIPPED = {
     "unjudged": "An audit is of no use, since the judge has failed",
     "busy": "Audits are skipped, since the experts have no time to spare for them",
 }
+
+
+@dataclass
+class AuditCalls:
+    """The calls of one audit: to the experts that its request left out, and then to the judge."""
+
+    limit: Limit | None
+    queues: Mapping[str, asyncio.Lock]  # by expert: audits wait their turn for a spare slot
+    _accounts: list[tuple[str, Account]] = field(default_factory=list)
+
+    async def complete(self, route: Route, result: Result) -> dict[str, Output] | None:
+        """Return every output that can be had, or None if the limit or the judge prevents it."""
+        state, config, pool = result.state, route.config, route.started
+        item, outputs = state.request.input or "", outputs_of(state)
+        options = state.terms.options and replace(state.terms.options, on_text=None)
+        able, options = able_experts(config, pool, options)
+        wanted = {name: config.calls[name] for name in able if name not in outputs}
+        if self.limit:  # all or none, so that no money goes on half a row
+            specs = (config.experts[sample.expert] for sample in wanted.values())
+            worst = sum(spec.meter.under(options).worst(size_of(item, options)) for spec in specs)
+            if not await self.limit.reserve(worst):
+                return None
+            self.limit.settle(worst, 0)
+        said = await asyncio.gather(
+            *(self._ask(pool[c.expert], item, c.options(options)) for c in wanted.values())
+        )
+        outputs |= {name: output for name, output in zip(wanted, said, strict=True) if output}
+        if route.judge:
+            row = Record(input=item, outputs=dict(outputs), options=options)
+            agreement, judge = judges_agreement(config), route.judge
+            cases = dict(cases_in(row, config, agreement))
+            distinct = list(dict.fromkeys(cases.values()))
+            said = await asyncio.gather(*(self._ask(judge, case, None) for case in distinct))
+            for name, case in cases.items():
+                if verdict := said[distinct.index(case)]:
+                    outputs[name] = judged(outputs[name], verdict.value, judge.spec, agreement)
+                else:
+                    return None  # unjudged, the text would pass for a disagreement
+        return outputs
+
+    def spend(self) -> dict[str, float]:
+        spend: dict[str, float] = defaultdict(float)
+        for name, account in self._accounts:
+            spend[name] += account.spent
+        return spend
+
+    async def _ask(self, expert: ReplicaSet, item: Input, options: Options | None) -> Output | None:
+        async with self.queues[expert.name]:
+            while expert.admits and not expert.has_spare_slot:
+                await asyncio.sleep(LOOK_EVERY_S)
+        account = Account(math.inf, self.limit)
+        self._accounts.append((expert.name, account))
+        call = PricedInput(item, size_of(item, options), expert.spec.meter.under(options))
+        ticket, output = Ticket(uses_breakers=True), None
+        async for (receipt,) in paid_attempts(expert, [call], account, ticket, options):
+            if isinstance(receipt.outcome, Output):
+                output = receipt.outcome.timed(receipt.took_s)
+        return output
 
 
 @dataclass
@@ -50,11 +117,11 @@ class Auditor:
     _expectations: Expectations | None = None
     _reminded: dict[str, float] = field(default_factory=dict)
 
-    def submit(self, runtime: Runtime, result: Result, caller: Caller) -> None:
+    def submit(self, route: Route, result: Result, caller: Caller) -> None:
         if len(self._tasks) >= MAX_WAITING:
             self._skip("busy")
             return
-        task = asyncio.create_task(self._run(runtime, result, caller), context=Context())
+        task = asyncio.create_task(self._run(route, result, caller), context=Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -71,20 +138,21 @@ class Auditor:
             self._reminded[why] = time.monotonic()
             log.warning(SKIPPED[why])
 
-    async def _run(self, runtime: Runtime, result: Result, caller: Caller) -> None:
+    async def _run(self, route: Route, result: Result, caller: Caller) -> None:
         async with self._turns:
             day, limit = day_of(time.time()), None
             if self.max_spend is not None:
                 limit = Reservation(self.writer, AUDITS, day, self.max_spend, "day")
             calls = AuditCalls(limit, self._queues)
             try:
-                if (outputs := await calls.complete(runtime, result)) is None:
-                    if not (refusal := limit and limit.refusal):
+                outputs = await calls.complete(route, result)
+                if outputs is None:
+                    refusal = limit and limit.refusal
+                    if not refusal:
                         return self._skip("unjudged")
                     return self._skip("capped" if isinstance(refusal, LimitError) else "unchecked")
-                config = runtime.config
-                audit = Audit(result, outputs, config.reference, self.degraded, config.plain_parser)
-                self._write(runtime, audit, caller)
+                audit = Audit(route, result, outputs, self.degraded)
+                self._write(route, audit, caller)
                 self.on_audit("done")
             except Exception:
                 log.exception("An audit has failed")
@@ -95,18 +163,20 @@ class Auditor:
                     self.on_spend(name, cost)
                 self.writer.add(amounts)
 
-    def _write(self, runtime: Runtime, audit: Audit, caller: Caller) -> None:
+    def _write(self, route: Route, audit: Audit, caller: Caller) -> None:
         record = None
         if self.keeps_inputs:
             more = {"degraded": sorted(self.degraded)} if self.degraded else {}
             answer = audit.result.answer["output"]
-            record = record_of(audit.request, answer, audit.outputs, runtime.fingerprints, **more)
+            record = record_of(
+                audit.result.state, answer, audit.outputs, route.fingerprints, **more
+            )
         self.writer.change(partial(set_audited, caller.request_id, record), len(record or ""))
         if audit.agreement is not None:
             total = partial(Total, caller.key, day_of(caller.time))
             self.writer.add({total(Measure.AUDITED): 1, total(Measure.AGREEMENT): audit.agreement})
-        if runtime.bundle.is_trained:
-            if not self._expectations or self._expectations.bundle is not runtime.bundle:
-                self._expectations = Expectations(runtime.bundle)
+        if route.bundle:
+            if not self._expectations or self._expectations.bundle is not route.bundle:
+                self._expectations = Expectations(route.bundle)
             readings = self._expectations.readings(audit)
             self.writer.change(lambda transaction: add_readings(transaction.connection, readings))

@@ -9,12 +9,11 @@ import numpy as np
 
 from experts.core.meter import lengths_of
 from experts.core.parsing.answers import canonical
-from experts.core.parsing.parser import OutputParser
 from experts.core.types import Output
 from foe_service.bundle.bundle import Bundle
-from foe_service.engine.request import Request, Result
+from foe_service.engine.request import Result, State
+from foe_service.engine.route import Route
 from foe_service.store.events import Alarm
-from foe_service.training.targets import MODEL_LABELLED
 from frugal.alarms import Reading
 from fuser.arrays import Bools, Floats
 from fuser.evidence import Evidence
@@ -32,35 +31,29 @@ STRETCH, UNUSUAL_SLACK = 1.5, 0.1
 class Audit:
     """A request that was answered, with every expert's output."""
 
+    route: Route
     result: Result
     outputs: Mapping[str, Output]
-    reference: str | None
     degraded: Collection[str]
-    parser: OutputParser
 
     @property
-    def request(self) -> Request:
-        return self.result.request
+    def reference(self) -> str | None:
+        return self.route.config.reference
 
-    @property
-    def bundle(self) -> Bundle:
-        return self.request.resolver.bundle
-
-    @cached_property
-    def evidence(self) -> Evidence:
-        said = ((k, self.outputs.get(name)) for k, name in enumerate(self.bundle.columns))
+    def evidence(self, bundle: Bundle) -> Evidence:
+        said = ((k, self.outputs.get(name)) for k, name in enumerate(bundle.columns))
         usable = {k: output for k, output in said if output and output.usable}
-        request, bundle = self.request, self.bundle
-        evidence = bundle.task.encode([usable], request.input_features[None], [request.input])
-        return replace(evidence, roster=bundle.roster)
+        state = self.result.state
+        features, item = state.terms.input_features, state.request.input
+        return replace(bundle.task.encode([usable], features[None], [item]), roster=bundle.roster)
 
     @cached_property
     def agreement(self) -> float | None:
-        """Of the answer with the reference's, or else with that of all the sound experts fused."""
+        """How far the answer agrees with the reference's, or else with all sound experts fused."""
         served, standard = self.result.answer, self._standard()
         if standard is None or self.result.abstained:
             return None
-        if parts := self.parser.parts:
+        if parts := self.route.config.plain_parser.parts:
             return parts.likeness(served["output"], standard)
         if chosen := self.outputs.get(served.get("chosen") or ""):
             return float(
@@ -72,10 +65,13 @@ class Audit:
     def _standard(self) -> Any:
         if self.reference and self.reference not in self.degraded:
             output = self.outputs.get(self.reference)
-            return self.parser.answer_of(output) if output else None
-        bundle = self.bundle
-        sound = np.array([[sample.expert not in self.degraded for sample in bundle.samples]])
-        if not (evidence := self.evidence.take(slice(None), sound)).answerable.all():
+            return self.route.config.plain_parser.answer_of(output) if output else None
+        bundle = self.route.bundle
+        if bundle is None:
+            return None
+        sound = np.array([[sample.expert not in self.degraded for sample in bundle.calls]])
+        evidence = self.evidence(bundle).take(slice(None), sound)
+        if not evidence.answerable.all():
             return None
         known = {k: self.outputs[n] for k, n in enumerate(bundle.columns) if evidence.seen[0, k]}
         fused = bundle.task.answer(bundle.folds.pooled.fuser(evidence)[0], known, bundle.columns)
@@ -87,7 +83,7 @@ class Expectations:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self._firsts = [k for k, sample in enumerate(bundle.samples) if sample.number == 1]
+        self._firsts = [k for k, sample in enumerate(bundle.calls) if sample.sample == 1]
         rows = bundle.trained.take(slice(MAX_ROWS))
         asked = rows.examples.asked[:, self._firsts].astype(float)
         self._counts = asked.T @ asked
@@ -99,7 +95,7 @@ class Expectations:
         }
 
     def readings(self, audit: Audit) -> dict[Alarm, Reading]:
-        names, likeness = self.bundle.names, self._likeness(audit.evidence)[0]
+        names, likeness = self.bundle.names, self._likeness(audit.evidence(self.bundle))[0]
         asked = np.array([name in audit.outputs for name in names])
         sound = asked & [name not in audit.degraded for name in names]
         pairs = (self._counts >= MIN_ROWS) & ~np.eye(len(names), dtype=bool)
@@ -121,7 +117,7 @@ class Expectations:
         if scores is not None:
             overall = self._scored(scores, sound)
         readings[Alarm("quality")] = self._served(audit) if self._knows_truth(audit) else overall
-        readings |= self._inputs(audit.request)
+        readings |= self._inputs(audit.result.state)
         return {alarm: reading for alarm, reading in readings.items() if reading}
 
     def _likeness(self, evidence: Evidence) -> Floats:
@@ -151,9 +147,7 @@ class Expectations:
     def _scores(self, audit: Audit) -> Floats | None:
         """[2, experts], from 0 to 1: the judge's now and in training, if it scored both."""
         task, outputs = self.bundle.task, map(audit.outputs.get, self.bundle.names)
-        if self.bundle.training["quality"] != MODEL_LABELLED or not isinstance(
-            task, GenerationTask
-        ):
+        if not self.bundle.truth.is_model_labelled or not isinstance(task, GenerationTask):
             return None
         now = [o and (o.score if o.usable else task.worst) for o in outputs]
         if all(output.score is None for output in audit.outputs.values()):
@@ -176,18 +170,22 @@ class Expectations:
         is_sound = (
             audit.reference == training["reference"] and audit.reference not in audit.degraded
         )
-        return training["quality"] == "agreement" and is_sound
+        return self.bundle.truth.name == "agreement" and is_sound
 
     def _served(self, audit: Audit) -> Reading | None:
-        """The answer beside its operating point's promise, unless a limit or a fault interfered."""
-        point, request = audit.request.point, audit.request
+        """Read the answer against its point's promise, unless a limit or a fault interfered."""
+        state = audit.result.state
+        point = state.terms.point
         is_free = audit.result.decision.stop in ("confident", "all", "exhausted")
-        if audit.agreement is None or not is_free or request.money_left < np.inf:
+        if audit.agreement is None or not is_free or state.money_left < np.inf:
             return None
         return Reading(audit.agreement, point.quality, 2 * point.error + QUALITY_SLACK)
 
-    def _inputs(self, request: Request) -> dict[Alarm, Reading]:
-        now = lengths_of(request.input or "")[0], float(np.linalg.norm(request.input_features))
+    def _inputs(self, state: State) -> dict[Alarm, Reading]:
+        now = (
+            lengths_of(state.request.input or "")[0],
+            float(np.linalg.norm(state.terms.input_features)),
+        )
         readings = {}
         for ((low, high), usual), value in zip(self._usual.items(), now, strict=True):
             if len(usual) >= MIN_ROWS:

@@ -12,10 +12,10 @@ from typing import TypeVar
 import anyio
 from sqlalchemy import Connection
 
-from foe_service.config.keys import Key
+from foe_service.config.settings import Key
 from foe_service.core.errors import StoreError
-from foe_service.engine.request import Request, Result
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.request import Result, State
+from foe_service.engine.route import Route
 from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.entries import amounts_of, outputs_of, record_of
 from foe_service.store.accounts import DAY_S, PROBES, Measure, Total, day_of
@@ -35,7 +35,7 @@ in_background = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)  # the
 
 @dataclass
 class Recorder:
-    """No method that a request calls waits for the store."""
+    """Hands requests to the writer. No method that a request calls waits for the store."""
 
     writer: Writer
     auditor: Auditor
@@ -45,7 +45,7 @@ class Recorder:
     alarms: dict[Alarm, float] = field(default_factory=dict)  # each with its time
 
     def __post_init__(self) -> None:
-        self.heed(self.read_now(raised_alarms))
+        self.take_alarms(self.read_now(raised_alarms))
 
     @property
     def store_name(self) -> str:
@@ -56,31 +56,34 @@ class Recorder:
             return None
         return Reservation(self.writer, name, day_of(now), key.limit, key.period)
 
-    def finished(self, runtime: Runtime, request: Request, result: Result | None) -> None:
-        """`result` is None if the caller hung up."""
-        if (caller := request.caller) is None:
+    def finished(self, route: Route, state: State, result: Result | None) -> None:
+        """Store a request, and perhaps audit it. `result` is None if the caller hung up."""
+        caller = state.request.caller
+        if caller is None:
             return
         limit = caller.limit if isinstance(caller.limit, Reservation) else None
         released = limit.release() if limit else {}
-        if limit and limit.refusal and not any(attempt.ran for attempt in request.attempts):
+        if limit and limit.refusal and not any(attempt.ran for attempt in state.attempts):
             self.writer.add(released)
             return
         record = None
         if self.keeps_inputs:
             answer = result.answer["output"] if result else None
-            record = record_of(request, answer, outputs_of(request), runtime.fingerprints)
+            record = record_of(state, answer, outputs_of(state), route.fingerprints)
         row = {
             "id": caller.request_id,
             "time": caller.time,
             "key": caller.key,
-            "bundle": runtime.bundle.checksum,
-            "cost": request.spent,
+            "bundle": route.checksum,
+            "cost": state.spent,
             "audited": False,
             "record": record,
         }
-        self.writer.add(amounts_of(request, caller.key, day_of(caller.time)) | released, row)
-        if result and request.outputs and random.random() < self.audit_share:
-            self.auditor.submit(runtime, result, caller)
+        self.writer.add(
+            amounts_of(state, route.baseline, caller.key, day_of(caller.time)) | released, row
+        )
+        if result and state.outputs and random.random() < self.audit_share:
+            self.auditor.submit(route, result, caller)
 
     def probed(self, name: str, cost: float) -> None:
         self.writer.add({Total(PROBES, day_of(time.time()), Measure.SPEND, name): cost})
@@ -95,7 +98,7 @@ class Recorder:
     async def read(self, question: Callable[[Connection], T]) -> T:
         return await in_background(self.read_now, question)
 
-    def heed(self, alarms: dict[Alarm, float]) -> None:
+    def take_alarms(self, alarms: dict[Alarm, float]) -> None:
         """Take those that now stand in the store, whichever process raised them."""
         for alarm in alarms.keys() - self.alarms.keys():
             log.warning("Alarm: %s", alarm.message())

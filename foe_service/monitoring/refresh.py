@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from foe_service.bundle.bundle import Bundle
+from foe_service.bundle.bundle import Bundle, Truth
 from foe_service.bundle.dataset import read_collected
-from foe_service.bundle.store import is_empty, load_bundle, save_bundle
+from foe_service.bundle.folder import is_empty, load_bundle, save_bundle
 from foe_service.config.loader import Config
 from foe_service.core.aio import run_alone
 from foe_service.core.errors import InputError
@@ -17,8 +17,7 @@ from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.data.sources import Source
 from foe_service.data.traffic import served_at
-from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import EvaluationRun, cross_validate, evaluate
 from foe_service.evaluation.report.page import add_report
 from foe_service.evaluation.scores import Evaluation
@@ -26,7 +25,7 @@ from foe_service.store.database import Store
 from foe_service.store.events import raised_alarms
 from foe_service.store.requests import moment
 from foe_service.training import pipeline
-from foe_service.training.reference import is_labelled, with_truth
+from foe_service.training.truth import choose_truth, is_labelled, with_truth
 from frugal.curve import DEFAULT_SLACK
 from fuser.arrays import Floats, standard_errors
 
@@ -66,31 +65,38 @@ def refresh(
     folder: Path, config: Config, store: Source, records: Source | None, policy: Policy, seed: int
 ) -> Refreshed:
     old = None if is_empty(folder) else load_bundle(folder)
-    config = Runtime(old, config).config if old else config
+    config = TrainedRoute(old, config, start=None).config if old else config
     degraded = _degraded(store, config)
     traffic = read_collected(store, config)
     ids = {record.id for record in traffic}
     given = [r for r in read_collected(records, config) if r.id not in ids] if records else []
-    rows = list(with_truth(config, traffic))
-    if not any(is_labelled(row, config) for row in rows) and config.settings.metric is None:
+
+    by_reference = old.truth.by_reference and config.reference is not None if old else None
+    has_labels = any(is_labelled(row, config) for row in traffic)
+    may_agree = config.reference is not None if by_reference is None else by_reference
+    if not (has_labels or may_agree or config.settings.metric):
         raise InputError(
             f"{store.path}: no audited request has a `target` or a `score` to learn from; send "
-            "them as feedback, or name a `reference` to agree with"
+            "them as feedback, or name a `reference` and run `foe train` to agree with it"
         )
+    truth = choose_truth(config, traffic, by_reference)
+    judged = {row.id for row in with_truth(truth, config, traffic)}
+    rows = [row for row in traffic if row.id in judged]
     newest = _newest(rows, old) if old else []
-    if given:
-        rows += [replace(r, by_reference=rows[0].by_reference) for r in with_truth(config, given)]
+    rows += given
     if old and len(newest) < MIN_TEST:
         why = f"only {len(newest)} audited requests are new to it, and a test needs {MIN_TEST}"
         return Refreshed(False, why)
     held = {record.id for record in newest}
     known = [record for record in rows if record.id not in held]
     planner = old.training["planner"] if old else None
-    trained = pipeline.train(*_without_stale(config, known, degraded), None, planner, seed)
+    trained = pipeline.train(
+        *_without_stale(config, truth, known, degraded), None, planner, seed, truth
+    )
     outcome = Refreshed(True, "there was none yet")
     if old:
-        before, after = (_tested(b, config, newest, policy) for b in (old, trained.bundle))
-        outcome = _compare(before, after, _as_served(old, config, newest, policy, degraded))
+        before, after = (_tested(b, config, truth, newest, policy) for b in (old, trained.bundle))
+        outcome = _compare(before, after, _as_served(old, config, truth, newest, policy, degraded))
     if outcome.replaced:
         save_bundle(trained.bundle, folder)
         add_report(trained, cross_validate(trained.bundle, trained.domains), folder)
@@ -114,16 +120,16 @@ def _newest(rows: Sequence[Record], old: Bundle) -> list[Record]:
 
 
 def _without_stale(
-    config: Config, rows: list[Record], degraded: Mapping[str, str]
+    config: Config, truth: Truth, rows: list[Record], degraded: Mapping[str, str]
 ) -> tuple[Config, list[Record]]:
     """What a degraded expert said before its alarm would teach a trust that it has lost."""
     for name, since in degraded.items():
-        if name == config.reference and rows and rows[0].by_reference:
+        if name == config.reference and truth.by_reference:
             raise InputError(
                 f"the reference {name} is degraded, so its answers cannot stand in for labels; "
                 "wait for audits to clear it, or name another with --reference"
             )
-        own = {sample for sample, of in config.samples.items() if of.expert == name}
+        own = {sample for sample, of in config.calls.items() if of.expert == name}
         stale = {id(row) for row in rows if (served_at(row) or "") < since}
         if (recent := len(rows) - len(stale)) < MIN_SINCE_ALARM:
             message = (
@@ -144,18 +150,25 @@ def _without(row: Record, names: set[str]) -> Record:
     return replace(row, outputs={n: o for n, o in (row.outputs or {}).items() if n not in names})
 
 
-def _tested(bundle: Bundle, config: Config, rows: list[Record], policy: Policy) -> EvaluationRun:
-    runtime = Runtime(bundle, config.only(bundle.names))
-    return run_alone(evaluate(Engine(runtime), rows, policy))
+def _tested(
+    bundle: Bundle, config: Config, truth: Truth, rows: list[Record], policy: Policy
+) -> EvaluationRun:
+    route = TrainedRoute(bundle, config.only(bundle.names), start=None)
+    return run_alone(evaluate(route, rows, policy, truth))
 
 
 def _as_served(
-    old: Bundle, config: Config, rows: list[Record], policy: Policy, degraded: Collection[str]
+    old: Bundle,
+    config: Config,
+    truth: Truth,
+    rows: list[Record],
+    policy: Policy,
+    degraded: Collection[str],
 ) -> EvaluationRun | None:
     """Without its degraded experts. A gateway keeps them where the policy cannot do without."""
     if any(name in degraded for name in old.names):
         with suppress(InputError):
-            return _tested(old, config.only(config.experts.keys() - degraded), rows, policy)
+            return _tested(old, config.only(config.experts.keys() - degraded), truth, rows, policy)
     return None
 
 

@@ -39,14 +39,15 @@ class Account:
     refused: bool = False  # a reservation did not fit
 
     def reserve(self, amount: float) -> bool:
-        fits = self.spent + amount <= self.cap
-        self.spent += amount * fits
-        self.refused |= not fits
-        return fits
+        if self.spent + amount > self.cap:
+            self.refused = True
+            return False
+        self.spent += amount
+        return True
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class PricedInput:
     """One input for one expert, and what it may cost."""
 
     input: Input
@@ -62,7 +63,7 @@ class Call:
 class Receipt(NamedTuple):
     """One settled attempt at a call."""
 
-    call: Call
+    call: PricedInput
     outcome: Outcome
     cost: float
     started: float
@@ -73,14 +74,14 @@ class Receipt(NamedTuple):
 
 async def paid_attempts(
     expert: ReplicaSet,
-    calls: Sequence[Call],
+    calls: Sequence[PricedInput],
     account: Account,
     ticket: Ticket,
     options: Options | None = None,
 ) -> AsyncIterator[list[Receipt]]:
     """The receipts of each attempt. The calls that the account affords go as one batch."""
 
-    def reserve(call: Call) -> bool:
+    def reserve(call: PricedInput) -> bool:
         call.reserved = max(call.reserved, call.worst + expert.overrun)
         return account.reserve(call.reserved)
 

@@ -15,8 +15,7 @@ from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Options, Output
 from experts.specs.base import Spec
 from foe_service.config.loader import Config
-from foe_service.pool.health import Health
-from foe_service.pool.replica import Replica
+from foe_service.pool.replica import Health, Replica
 
 log = logging.getLogger(__name__)
 

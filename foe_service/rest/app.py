@@ -24,6 +24,7 @@ from foe_service.rest.asgi.server import run_app
 from foe_service.rest.chat.routes import add_chat_routes
 from foe_service.rest.examples import example_bodies
 from foe_service.rest.gateway import Gateway
+from foe_service.rest.history import add_store_routes
 from foe_service.rest.page import add_page_routes
 from foe_service.rest.schemas import (
     BatchBody,
@@ -34,7 +35,6 @@ from foe_service.rest.schemas import (
     Problem,
 )
 from foe_service.rest.status import add_status_routes
-from foe_service.rest.stored import add_store_routes
 
 
 def _problems(**descriptions: str) -> dict[int | str, dict[str, Any]]:
@@ -100,7 +100,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     async def predict_batch(body: Annotated[BatchBody, for_batch]) -> Response:
         """Answer many inputs, each under the same policy. A bad one fails alone."""
         engine, policy = gateway.engine, body.policy()
-        engine.runtime.live_resolver.check_input(policy, "")
+        engine.route.check(policy)
         ids = [None] * len(body.inputs) if body.ids is None else body.ids
         if len(ids) != len(body.inputs):
             raise InputError(f"there are {len(ids)} `ids` for {len(body.inputs)} `inputs`")
@@ -128,7 +128,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     async def plan(body: Annotated[PlanBody, for_plan]) -> Response:
         """For callers who run the experts themselves: the answer so far, and whom to ask next."""
         engine = gateway.engine
-        known = [name for name in engine.bundle.columns if name in engine.config.samples]
+        known = [name for name in engine.route.calls.names if name in engine.config.calls]
         for key, names in ("outputs", body.outputs), ("token_caps", body.token_caps or {}):
             for name in sorted(names.keys() - known):
                 raise InputError(f"{key}: no expert is called {name!r}{suggestion(name, known)}")
@@ -137,16 +137,13 @@ def create_app(gateway: Gateway) -> FastAPI:
         result = await engine.plan(
             outputs, item, body.policy(), body.id, body.token_caps, body.replaced_cost
         )
-        ask = {
-            engine.bundle.columns[expert]: result.request.estimate.token_cap(expert, level)
-            for expert, level in result.decision.ask.items()
-        }
+        ask = {call.name: call.token_cap for call in result.decision.ask}
         reply = result.to_json() | {"next": list(ask)}
         if body.token_caps is not None:
             caps = {name: cap for name, cap in {**body.token_caps, **ask}.items() if cap}
             reply["token_caps"] = caps
         # A second try takes the first one's place in `outputs`, and `max_cost` must count both.
-        again = (a.cost for a in result.request.attempts if a.expert in result.decision.ask)
+        again = (a.cost for a in result.state.attempts if a.call.name in ask)
         if replaced_cost := body.replaced_cost + sum(again):
             reply["replaced_cost"] = replaced_cost
         return _reply(reply)

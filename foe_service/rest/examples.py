@@ -5,14 +5,13 @@ from typing import Any
 
 from fastapi import Body
 
-from experts.core.tasks import TASKS
 from experts.core.types import Input
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
-from foe_service.core.input_kind import made_up
-from foe_service.core.inputs import check_input
+from foe_service.core.inputs import check_input, made_up
 from foe_service.data.records import read_records
 from foe_service.data.sources import Source
+from foe_service.engine.route import Route
 from foe_service.rest.gateway import Gateway
 
 MAX_EXAMPLES = 24
@@ -33,24 +32,27 @@ def read_examples(source: Source, config: Config) -> list[Input]:
 
 
 def offered_inputs(gateway: Gateway) -> list[Input]:
-    engine = gateway.engine
-    kind, text = engine.bundle.training["input_kind"], engine.config.settings.kind.sample
-    return list(gateway.examples) or [made_up(kind, text)]
+    return list(gateway.examples) or [_made_up(gateway.route)]
+
+
+def _made_up(route: Route) -> Input:
+    return made_up(route.training["input_kind"], route.config.settings.kind.sample)
 
 
 def example_bodies(gateway: Gateway) -> tuple[Any, Any, Any]:
     """For /v1/predict, /v1/predict/batch and /v1/plan. They are public, and so made up."""
-    bundle, resolver = gateway.engine.bundle, gateway.engine.runtime.served_resolver
-    item = made_up(bundle.training["input_kind"], gateway.engine.config.settings.kind.sample)
-    budget = float(f"{1.5 * resolver.curve.default.cost:.2g}")
-    label = next(iter(bundle.settings["labels"]), None)
+    route = gateway.route
+    item, settings = _made_up(route), route.config.settings
+    budget = float(f"{1.5 * route.curve().default.cost:.2g}")
+    label = next(iter(settings.labels), None)
     said = {
         "number": {"value": 0.6},
         "label": {"label": label, "confidence": 0.6},
         "labels": {"labels": [label]},
-    }.get(TASKS[bundle.settings["task"]].answer, {"text": "…"})
-    expert = bundle.columns[resolver.cost_model.available.argmax()]
-    caps: dict[str, Any] = {"token_caps": {}} if bundle.roster.token_caps else {}
+    }.get(settings.kind.answer, {"text": "…"})
+    expert = next(name for name in route.profiles if name in route.config.experts)
+    has_caps = any(profile.token_caps for profile in route.profiles.values())
+    caps: dict[str, Any] = {"token_caps": {}} if has_caps else {}
     return (
         _body(
             budget={"input": item, "budget": budget},

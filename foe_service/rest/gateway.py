@@ -8,27 +8,28 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 from typing import Self
 
 from experts.core.types import Input
 from foe_service.bundle.bundle import Bundle
-from foe_service.bundle.store import is_empty, load_bundle
-from foe_service.bundle.untrained import untrained_bundle
+from foe_service.bundle.folder import is_empty, load_bundle
 from foe_service.config.loader import Config, load_config
 from foe_service.core.aio import run_alone
 from foe_service.core.errors import InputError, StoreError
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
-from foe_service.engine.request import Caller, Request, Result
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.request import Caller, Result, State
+from foe_service.engine.route import PassThroughRoute, Route
+from foe_service.engine.trained import TrainedRoute
 from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.recorder import Recorder
 from foe_service.pool.monitor import Monitor
 from foe_service.pool.pool import Start, start_replicas
 from foe_service.rest.asgi.callers import KEY_NAME, named_keys, next_request_id
-from foe_service.rest.changes import Changes
 from foe_service.rest.metrics import Metrics
 from foe_service.rest.options import GatewayOptions
 from foe_service.store.address import Address
@@ -38,36 +39,39 @@ from foe_service.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
+
 LOOK_EVERY_S, CHECK_EVERY_S = 1, 0.25
+Stamps = set[tuple[str, int, int]]
 
 
 class Gateway:
     """Holds the engine that serves, and swaps it when what it rests on changes."""
 
-    def __init__(self, runtime: Runtime, options: GatewayOptions) -> None:
+    def __init__(
+        self, route: Route, options: GatewayOptions, start: Start = start_replicas
+    ) -> None:
         self.options, self.metrics = options, Metrics()
         self.examples: Sequence[Input] = ()  # for the page to offer
         self.shares_port = False  # with other processes
-        self.keys = named_keys(runtime.config, options.store is not None)
+        self.keys = named_keys(route.config, options.store is not None)
+        self._start = start
         self._changes = Changes(options.bundle, options.config)
         self._refused, self._swapping = False, asyncio.Lock()
         self.monitor = Monitor(self._probed)
         self.recorder = _recorder(options, self.metrics)
-        self.engine = self._engine_for(runtime)
+        self.engine = self._engine_for(route)
         self._took_up()
+
+    @property
+    def route(self) -> Route:
+        return self.engine.route
 
     @classmethod
     def open(cls, options: GatewayOptions, start: Start = start_replicas) -> Self:
         config, folder = _config(options), options.bundle
-        if folder and not (config and config.reference and is_empty(folder)):
-            bundle = load_bundle(folder)
-        elif config:
-            bundle = untrained_bundle(config)
-        else:
-            raise InputError("name a bundle, or with -c a config that has a `reference` to serve")
-        if options.reference and not config:
-            config = bundle.own_config().with_reference(options.reference)
-        return cls(Runtime(bundle, config, start), options)
+        is_day_zero = not folder or (config and config.reference and is_empty(folder))
+        bundle = load_bundle(folder) if folder and not is_day_zero else None
+        return cls(_route(bundle, config, options, start), options, start)
 
     def caller(self) -> Caller:
         """For one prediction of the HTTP request that is being served."""
@@ -88,8 +92,7 @@ class Gateway:
 
     async def _watch_experts(self) -> None:
         while True:
-            runtime = self.engine.runtime
-            self.monitor.look_over(runtime.audit_pool if self.options.audit else runtime.pool)
+            self.monitor.look_over(self.route.started)
             await asyncio.sleep(CHECK_EVERY_S)
 
     async def _watch_bundle(self) -> None:
@@ -101,10 +104,10 @@ class Gateway:
         while True:
             await asyncio.sleep(CHECK_EVERY_S)
             with suppress(StoreError):  # the last that were read stand
-                recorder.heed(await recorder.read(raised_alarms))
-            if self._degraded(self.engine.runtime) != self.engine.degraded:
+                recorder.take_alarms(await recorder.read(raised_alarms))
+            if recorder.auditor.degraded != self._degraded:
                 async with self._swapping:
-                    self.engine = await asyncio.to_thread(self._engine_for, self.engine.runtime)
+                    self.engine = await asyncio.to_thread(self._engine_for, self.route)
 
     async def refresh(self) -> None:
         """Take up what has changed. The old bundle and config serve on if the new are broken."""
@@ -114,9 +117,9 @@ class Gateway:
             self._refused = not await self._take_up("bundle", lambda: load_bundle(folder))
             edited &= self._refused
         if edited:
-            await self._take_up("config", lambda: self.engine.bundle)
+            await self._take_up("config", lambda: self.route.bundle)
 
-    async def _take_up(self, what: str, bundle: Callable[[], Bundle]) -> bool:
+    async def _take_up(self, what: str, bundle: Callable[[], Bundle | None]) -> bool:
         try:
             async with self._swapping:
                 self.engine, self.keys = await asyncio.to_thread(lambda: self._load(bundle()))
@@ -130,49 +133,56 @@ class Gateway:
         self._took_up()
         return True
 
-    def _load(self, bundle: Bundle) -> tuple[Engine, dict[bytes, str]]:
+    def _load(self, bundle: Bundle | None) -> tuple[Engine, dict[bytes, str]]:
         gc.collect()  # a server seldom does, and the bundle before this one may still be held
-        if (config := _config(self.options)) and not bundle.is_trained:
-            bundle = untrained_bundle(config)
-        runtime = self.engine.runtime.successor(bundle, config)
-        keys = named_keys(runtime.config, self.recorder is not None)
+        route = _route(bundle, _config(self.options), self.options, self._start, self.route)
+        keys = named_keys(route.config, self.recorder is not None)
         if self.keys and not keys:
             raise InputError("it has no `keys`, which may let anyone call; restart to take it up")
-        if self.engine.runtime.pool and not runtime.pool:
+        if self.route.pool and not route.pool:
             raise InputError("none of the bundle's experts has a `kind` any more")
-        return self._engine_for(runtime), keys
+        return self._engine_for(route), keys
 
-    def _engine_for(self, runtime: Runtime) -> Engine:
-        """Experts load and curves are measured now, so that no request waits for them."""
+    def _engine_for(self, route: Route) -> Engine:
+        """Measure the curves and run the planner once, so that no request waits for either."""
         steer, ceiling = not self.options.no_steer, self.options.max_cost
-        resolver, degraded = runtime.served_resolver, self._degraded(runtime)
-        if runtime.pool and ceiling is not None:
-            resolver.check_input(Policy.of(max_cost=ceiling), "")
-        if self.options.audit:
-            _ = runtime.audit_pool, runtime.judge
-        engine = Engine(runtime, steer, ceiling, self.monitor, self._finished, degraded)
+        if route.pool and ceiling is not None:
+            route.check(Policy.of(max_cost=ceiling))
+        self._degraded = self.recorder.auditor.degraded if self.recorder else ()
+        engine = Engine(route.without(self._degraded), steer, ceiling, self.monitor, self._finished)
         run_alone(engine.plan({}, None, Policy.of(), None))
         return engine
 
     def _took_up(self) -> None:
         if self.recorder:
-            self.recorder.took_up(self.engine.bundle.checksum)
+            self.recorder.took_up(self.route.checksum)
 
-    def _degraded(self, runtime: Runtime) -> tuple[str, ...]:
-        if not (self.recorder and runtime.bundle.is_trained):
-            return ()
-        return tuple(name for name in runtime.pool if name in self.recorder.auditor.degraded)
-
-    def _finished(self, engine: Engine, request: Request, result: Result | None) -> None:
+    def _finished(self, route: Route, state: State, result: Result | None) -> None:
         stop = (result and result.decision.stop) or "abandoned"
-        self.metrics.predicted(request, "limit" if request.refusal else stop)
+        self.metrics.predicted(state, "limit" if state.refusal else stop, route.baseline)
         if self.recorder:
-            self.recorder.finished(engine.runtime, request, result)
+            self.recorder.finished(route, state, result)
 
     def _probed(self, name: str, cost: float) -> None:
         self.metrics.probed(name, cost)
         if self.recorder:
             self.recorder.probed(name, cost)
+
+
+def _route(
+    bundle: Bundle | None,
+    config: Config | None,
+    options: GatewayOptions,
+    start: Start,
+    before: Route | None = None,
+) -> Route:
+    audits = options.audit > 0
+    if bundle:
+        config = config or bundle.own_config().with_reference(options.reference)
+        return TrainedRoute(bundle, config, start, audits, before)
+    if config:
+        return PassThroughRoute(config, start, audits, before)
+    raise InputError("name a bundle, or with -c a config that has a `reference` to serve")
 
 
 def _config(options: GatewayOptions) -> Config | None:
@@ -187,3 +197,29 @@ def _recorder(options: GatewayOptions, metrics: Metrics) -> Recorder | None:
     keeps_inputs, reports = not options.no_store_inputs, (metrics.audited, metrics.spent_on_audit)
     auditor = Auditor(writer, options.audit_max_spend, keeps_inputs, *reports)
     return Recorder(writer, auditor, options.audit, keeps_inputs, options.keep_days)
+
+
+class Changes:
+    """By looking, since file events do not cross Docker Desktop's mounts or network disks."""
+
+    def __init__(self, folder: Path | None, config: Path | None) -> None:
+        self._folder, self._config = folder, config
+        self._seen = self._stamps()
+
+    def look(self) -> tuple[bool, bool]:
+        """Whether the bundle has changed since the last look, and whether the config has."""
+        before, self._seen = self._seen, self._stamps()
+        return self._seen[0] != before[0], self._seen[1] != before[1]
+
+    def _stamps(self) -> tuple[Stamps, Stamps]:
+        """The arrays count too: a bundle that is being copied is whole only once they are in."""
+        folder = self._folder
+        files = chain(folder.glob("*.json"), folder.glob("arrays-*.npz")) if folder else ()
+        return _stamps(files), _stamps(filter(None, [self._config]))
+
+
+def _stamps(paths: Iterable[Path]) -> Stamps:
+    try:
+        return {(path.name, path.stat().st_mtime_ns, path.stat().st_size) for path in paths}
+    except OSError:
+        return set()

@@ -18,7 +18,7 @@ from prometheus_client import (
 )
 
 if TYPE_CHECKING:  # a worker needs none of these
-    from foe_service.engine.request import Request
+    from foe_service.engine.request import State
     from foe_service.pool.pool import Pool
     from foe_service.store.writer import Writer
 
@@ -100,27 +100,25 @@ class Metrics:
         self._requests(route, status).inc()
         self._request_s(route).observe(took_s)
 
-    def predicted(self, request: "Request", stop: str) -> None:
+    def predicted(self, state: "State", stop: str, baseline: str) -> None:
         self._predictions(stop).inc()
-        samples = request.resolver.bundle.samples
-        for attempt in request.attempts:
-            name, sample = samples[attempt.expert]
+        for attempt in state.attempts:
+            name, sample, token_cap = attempt.call
             if not attempt.ran:
                 self._not_run(name).inc()
                 continue
             outcome = "cut_off" if attempt.cut else "failed" if attempt.failed else "ok"
             self._calls(name, outcome).inc()
-            if attempt.token_cap:
-                self._capped(name, attempt.token_cap).inc()
+            if token_cap:
+                self._capped(name, token_cap).inc()
             if sample > 1:
                 self._repeats(name).inc()
             self._call_s(name).observe(attempt.took_s)
             self._spend(name).inc(attempt.cost)
-        self._baseline().inc(request.baseline_cost)
-        if request.outputs:
-            available = request.resolver.cost_model.available.tolist()
-            prices = compress(request.estimate.expected.tolist(), available)
-            self._savings().inc(max(sum(prices) - request.spent, 0))
+        self._baseline().inc(state.baseline_cost(baseline))
+        if state.outputs:
+            prices = compress(state.terms.estimate.expected.tolist(), state.terms.able.tolist())
+            self._savings().inc(max(sum(prices) - state.spent, 0))
 
     def reloaded(self, what: str, outcome: str) -> None:
         self._reloads[what](outcome).inc()

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import BaseModel, Field, model_validator
 
 from experts.core.types import STRICT, Amount
-from foe_service.core.defaults import DEFAULT_STORE, GATEWAY_BODY_MB, MAX_REQUESTS
+from foe_service.core.constants import DEFAULT_STORE, GATEWAY_BODY_MB, MAX_REQUESTS
 
 
 class GatewayOptions(BaseModel):

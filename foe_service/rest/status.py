@@ -7,8 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from foe_service.engine.policy_resolver import PolicyResolver
-from foe_service.evaluation.ceiling import promised
+from foe_service.engine.route import Route
 from foe_service.evaluation.scores import Score
 from foe_service.pool.pool import ReplicaSet
 from foe_service.rest.asgi.problems import problem_reply
@@ -21,8 +20,8 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/v1/bundle")
     async def bundle() -> dict[str, Any]:
         """What was trained, and the cost-quality curve at today's prices."""
-        resolver, ceiling = gateway.engine.runtime.served_resolver, gateway.engine.ceiling
-        return await asyncio.to_thread(describe_bundle, resolver, ceiling) | {
+        ceiling = gateway.engine.ceiling
+        return await asyncio.to_thread(describe_bundle, gateway.route, ceiling) | {
             "max_cost": ceiling,
             "store": gateway.recorder is not None,
         }
@@ -30,7 +29,7 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/v1/experts")
     async def experts() -> dict[str, Any]:
         """Each expert's price and health, and what has been spent since the server started."""
-        baseline = gateway.engine.runtime.served_resolver.baseline_name
+        baseline = gateway.route.baseline
         totals = gateway.metrics.totals() | {"saved_against": baseline}
         return {"experts": describe_experts(gateway), **totals}
 
@@ -42,7 +41,7 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """For Prometheus."""
-        gateway.metrics.look_at(gateway.engine.runtime.pool)
+        gateway.metrics.look_at(gateway.route.pool)
         if gateway.recorder:
             gateway.metrics.look_at_store(gateway.recorder.writer, gateway.recorder.alarms)
         # Processes that share a port are scraped by turns, so each has series of its own.
@@ -58,20 +57,21 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/readyz", response_model=None)
     async def readyz() -> dict[str, str] | Response:
         """The bundle is loaded, and the models in this process work. Workers have their own."""
-        if not all(replica_set.alive for replica_set in gateway.engine.runtime.pool.values()):
+        if not all(replica_set.alive for replica_set in gateway.route.pool.values()):
             return problem_reply(503, "a model in this process has died; restart it")
         return {"status": "ready"}
 
 
-def describe_bundle(resolver: PolicyResolver, ceiling: float | None) -> dict[str, Any]:
-    bundle, (default, everyone, frontier) = resolver.bundle, promised(resolver, ceiling)
+def describe_bundle(route: Route, ceiling: float | None) -> dict[str, Any]:
+    default, everyone, frontier = route.curve(ceiling)
+    settings = route.bundle.settings if route.bundle else route.config.settings.model_dump()
     return {
-        "checksum": bundle.checksum,
-        "task": bundle.settings["task"],
-        "labels": bundle.settings["labels"],
-        "schema": bundle.settings.get("json_schema"),
-        "experts": bundle.names,
-        "training": bundle.training,
+        "checksum": route.checksum,
+        "task": settings["task"],
+        "labels": settings["labels"],
+        "schema": settings.get("json_schema"),
+        "experts": list(route.profiles),
+        "training": route.training,
         "default": Score.of_point(default).to_json(),
         "everyone": Score.of_point(everyone).to_json(),
         "curve": [Score.of_point(point).to_json() for point in frontier],
@@ -79,14 +79,12 @@ def describe_bundle(resolver: PolicyResolver, ceiling: float | None) -> dict[str
 
 
 def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
-    engine, spend, experts = gateway.engine, gateway.metrics.spend_by_expert(), []
-    for profile in engine.bundle.experts:
-        spec, replica_set = (
-            engine.config.experts.get(profile.name),
-            engine.runtime.pool.get(profile.name),
-        )
+    route, spend, experts = gateway.route, gateway.metrics.spend_by_expert(), []
+    for profile in route.profiles.values():
+        spec = route.config.experts.get(profile.name)
+        replica_set = route.pool.get(profile.name)
         status = _status(replica_set) if replica_set else "recorded" if spec else "removed"
-        if profile.name in engine.degraded and status != "down":
+        if profile.name in route.degraded and status != "down":
             status = "degraded"
         fingerprint = spec.fingerprint if spec else None
         highest = spec.max_output_tokens if spec and spec.may_be_cut_off else 0

@@ -21,7 +21,7 @@ from experts.core.errors import Failure, Fault, SetupError
 from experts.core.expert import Outcome
 from experts.core.types import Input
 from experts.host import RETRY_AFTER_S, Host
-from experts.remote.wire import PATIENCE_HEADER, CallBody, write_reply
+from experts.remote.worker import PATIENCE_HEADER, CallBody, write_reply
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.errors import ExpertDiedError, InputError, describe, shorten, suggestion
 from foe_service.core.inputs import check_input

@@ -10,13 +10,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-from foe_service.config.keys import Period
+from foe_service.config.settings import Period
+from foe_service.core.constants import ROUNDING
 from foe_service.core.errors import LimitError, StoreError
 from foe_service.store.accounts import Amounts, Measure, Total, Transaction
 from foe_service.store.writer import Writer
 
 CHECK_WITHIN_S = 5
-ROUNDING = 1 + 1e-12  # ten times 0.1 fits within 1
 _PER = {"day": "a day", "month": "a month", "total": "in all"}
 
 

@@ -12,9 +12,9 @@ from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
 from foe_service.data.labels import AT_RANDOM, IN_DOUBT, key_of
 from foe_service.data.records import Record
-from foe_service.training.reference import is_labelled
 from foe_service.training.rows import MIN_ROWS
-from foe_service.training.targets import fit_task, labelled, with_metric
+from foe_service.training.targets import fit_task, labelled
+from foe_service.training.truth import choose_truth, is_labelled
 from fuser.arrays import Floats, chunks
 from fuser.network import one_thread_each
 from fuser.selection import choose_fuser
@@ -29,7 +29,7 @@ def pick(
     config: Config, records: Sequence[Record], count: int, seed: int
 ) -> list[tuple[Record, str]]:
     """In random order, so that a sheet that is filled only from the top is still a fair one."""
-    names = list(config.samples)
+    names = list(config.calls)
     answered = [record for record in records if usable(record, names)]
     known = [record for record in answered if is_labelled(record, config)]
     open_rows = {key_of(r): r for r in answered if not is_labelled(r, config)}
@@ -56,9 +56,10 @@ def pick(
 
 def _doubt(config: Config, known: list[Record], rows: list[Record], seed: int) -> Floats:
     """The loss that a fuser of the labelled rows expects, having heard everyone."""
-    config, names = with_metric(config, known), list(config.samples)
+    truth = choose_truth(config, known, by_reference=False)
+    config, names = truth.applied_to(config), list(config.calls)
     order = np.random.default_rng(seed).permutation(len(known))[:MAX_LABELLED]
-    known = labelled([known[place] for place in order], config, names)
+    known = labelled([known[place] for place in order], config, names, truth)
     try:
         task = fit_task(config, known, [usable(record, names) for record in known])
     except InputError:  # the labels so far are all alike

@@ -8,29 +8,27 @@ from typing import Any
 import numpy as np
 
 from experts.core.inputs import is_chat
-from foe_service.bundle.bundle import Bundle, Profile, TrainingSummary, labels_of
+from foe_service.bundle.bundle import Bundle, Profile, TrainingSummary, Truth, labels_of
+from foe_service.bundle.compatibility import load_encoder, name_to_keep
 from foe_service.bundle.dataset import Dataset, commonest_fingerprint, queries_in, usable
-from foe_service.bundle.encoder import load_encoder, name_to_keep
 from foe_service.bundle.pricing import CostModel
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
-from foe_service.core.input_kind import common_kind
+from foe_service.core.inputs import common_kind
 from foe_service.data.records import Record
 from foe_service.data.traffic import served_at
-from foe_service.training.reference import by_truth
 from foe_service.training.roster import able_for, check_samples, roster_of
-from foe_service.training.rows import Split, split
-from foe_service.training.stand_ins import uneven_gaps, with_stand_ins
+from foe_service.training.rows import Split, split, uneven_gaps, with_stand_ins
 from foe_service.training.targets import (
     check_fuser_suits,
     fit_task,
     labelled,
-    quality_name,
-    with_metric,
 )
+from foe_service.training.truth import choose_truth, split_by_truth
 from frugal.calibration import Folds, OperatingPoints
-from frugal.forecasters.registry import DEFAULT_FORECASTER, FORECASTERS
-from frugal.planner import Planner
+from frugal.forecasters.knn import Knn
+from frugal.forecasters.lookahead import Lookahead
+from frugal.planner import Forecaster, Planner
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit
 from fuser.input_encoder import InputEncoder
@@ -45,6 +43,8 @@ log = logging.getLogger(__name__)
 
 # The rows that a bundle keeps for measuring curves are bounded by the work of replaying them.
 REPLAY_WORK, MIN_KEPT, MAX_KEPT = 6e10, 300, 30_000
+# The planners that `--planner` names. They differ only in how they forecast loss.
+FORECASTERS: dict[str, type[Forecaster]] = {kind.name: kind for kind in (Lookahead, Knn)}
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,22 @@ class Encoded:
 
 
 def train(
-    config: Config, records: Sequence[Record], fuser: str | None, planner: str | None, seed: int
+    config: Config,
+    records: Sequence[Record],
+    fuser: str | None,
+    planner: str | None,
+    seed: int,
+    truth: Truth | None = None,
 ) -> Training:
     _check_choice("fuser", fuser, SCORERS)
     _check_choice("planner", planner, FORECASTERS)
     check_fuser_suits(config, fuser)
-    records, unlabelled = by_truth(config, records)
-    encoded = encode(with_metric(config, records), records, unlabelled, seed)
+    truth = truth or choose_truth(config, records)
+    records, unlabelled = split_by_truth(truth, config, records)
+    encoded = encode(truth.applied_to(config), truth, records, unlabelled, seed)
     with one_thread_each():
         crossfit, losses = fit_fuser(encoded, fuser, seed)
-        folds = fit_planner(encoded, crossfit, planner or DEFAULT_FORECASTER, seed)
+        folds = fit_planner(encoded, crossfit, planner or Lookahead.name, seed)
     summary = TrainingSummary(
         seed=seed,
         rows=len(encoded.rows.fitting),
@@ -85,7 +91,7 @@ def train(
         measured_rows=encoded.rows.measured,
         held_out_rows=len(encoded.rows.held_out),
         unanswered_rows=encoded.rows.unanswered,
-        quality=quality_name(encoded.config, records),
+        quality=truth.name,
         fuser=crossfit.fusers[0].scorer.name,
         planner=folds.pooled.forecaster.name,
         reads_input=bool(crossfit.examples.evidence.input_features.size),
@@ -93,18 +99,18 @@ def train(
         input_kind=common_kind(record.input for record in [*records, *unlabelled]),
         candidates=losses,
         reference=config.reference,
-        by_reference=records[0].by_reference,
+        by_reference=truth.by_reference,
         trained_until=max(filter(None, map(served_at, [*records, *unlabelled])), default=None),
     )
     return assemble(encoded, crossfit, folds, summary)
 
 
 def encode(
-    config: Config, records: Sequence[Record], unlabelled: Sequence[Record], seed: int
+    config: Config, truth: Truth, records: Sequence[Record], unlabelled: Sequence[Record], seed: int
 ) -> Encoded:
     check_samples(config, records)
-    names = list(config.samples)
-    parts = split(config, labelled(records, config, names), unlabelled, seed)
+    names = list(config.calls)
+    parts = split(config, labelled(records, config, names, truth), unlabelled, seed)
     known, rows = parts.labelled, [*parts.fitting, *parts.held_out]
     task = fit_task(config, known, [usable(record, names) for record in known])
     dataset = Dataset.encode(rows, names, task).where_able(able_for(config, rows))
@@ -135,7 +141,7 @@ def fit_fuser(encoded: Encoded, name: str | None, seed: int) -> tuple[CrossFit, 
 def fit_planner(encoded: Encoded, crossfit: CrossFit, name: str, seed: int) -> Folds:
     log.info("Training the planner for the fuser %r", crossfit.fusers[0].scorer.name)
     config, dataset = encoded.config, encoded.dataset
-    prices = CostModel.of(config.experts, list(config.samples.values()), dataset, dataset).means
+    prices = CostModel.of(config.experts, list(config.calls.values()), dataset, dataset).means
     forecasters = FORECASTERS[name].fit_folds(crossfit, prices, seed)
     return Folds(tuple(map(Planner, crossfit.fusers, forecasters)))
 
@@ -156,7 +162,7 @@ def assemble(
     )
     held_out = dataset.take(np.arange(len(fitting), len(dataset))[:most])
     crossfit = replace(crossfit, examples=crossfit.examples.take(slice(measured)))
-    priced = CostModel.of(config.experts, list(config.samples.values()), trained, costliest).apply
+    priced = CostModel.of(config.experts, list(config.calls.values()), trained, costliest).apply
     labels = labels_of(summary, folds.task)
     points = OperatingPoints.measure(folds, priced(trained), priced(held_out), labels)
     profiles = _profiles(config, fitting, crossfit)
@@ -183,7 +189,7 @@ def _rows_to_keep(dataset: Dataset, folds: Folds) -> int:
 
 def _profiles(config: Config, records: Sequence[Record], crossfit: CrossFit) -> tuple[Profile, ...]:
     qualities = solo_qualities(crossfit.task, crossfit.examples).tolist()
-    solo_quality = dict(zip(config.samples, qualities, strict=True))
+    solo_quality = dict(zip(config.calls, qualities, strict=True))
     caps = crossfit.examples.evidence.roster.token_caps or [()] * len(config.experts)
     each = zip(config.experts, caps, strict=True)
     return tuple(_profile(config, records, name, solo_quality[name], own) for name, own in each)

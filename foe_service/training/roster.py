@@ -5,35 +5,39 @@ from contextlib import suppress
 
 import numpy as np
 
-from foe_service.bundle.charges import worthwhile_caps
+from experts.core.meter import Meter
 from foe_service.bundle.dataset import Dataset
 from foe_service.config.abilities import able_experts
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record
-from fuser.arrays import Bools
+from fuser.arrays import Bools, Floats
 from fuser.roster import Roster
+
+# A cap is tried if it lets most calls finish, and saves this share of what the next looser costs.
+MIN_FINISHING, MIN_SAVING, MAX_CAPS, MIN_CUT = 0.5, 0.12, 4, 5
+LADDER = (*(1000 * 2**step for step in range(8, -1, -1)), 500, 250, 120, 60, 30, 15)
 
 
 def check_samples(config: Config, records: Sequence[Record]) -> None:
     """Refuse `samples` that were never collected, rather than plan as if they had been."""
     recorded = {name for record in records for name in record.outputs or ()}
-    for name, sample in config.samples.items():
-        if sample.number > 1 and name not in recorded:
+    for name, sample in config.calls.items():
+        if sample.sample > 1 and name not in recorded:
             raise config.error(
                 ("experts", sample.expert, "samples"),
                 f"{records[0].path} holds no output of {name!r}: run `foe collect`, or set "
-                f"`samples: {sample.number - 1}`",
+                f"`samples: {sample.sample - 1}`",
             )
 
 
 def able_for(config: Config, records: Sequence[Record]) -> Bools:
-    able = np.ones((len(records), len(config.samples)), bool)
+    able = np.ones((len(records), len(config.calls)), bool)
     for row, record in enumerate(records):
         with suppress(InputError):  # recorded experts need not say what they support
             if record.options:
                 samples = able_experts(config, config.experts, record.options).samples
-                able[row] = [name in samples for name in config.samples]
+                able[row] = [name in samples for name in config.calls]
     return able
 
 
@@ -44,7 +48,7 @@ def samples_in(config: Config) -> tuple[int, ...]:
 
 def roster_of(config: Config, dataset: Dataset) -> Roster:
     caps = []
-    owners = np.array([sample.expert for sample in config.samples.values()])
+    owners = np.array([sample.expert for sample in config.calls.values()])
     size = np.broadcast_to(dataset.size[:, None], dataset.examples.asked.shape)
     for name, spec in config.experts.items():
         own = dataset.examples.asked & (owners == name)
@@ -53,3 +57,26 @@ def roster_of(config: Config, dataset: Dataset) -> Roster:
             worthwhile_caps(spec.meter, dataset.reported[own], size[own]) if is_tried else ()
         )
     return Roster(samples_in(config), tuple(caps) if any(caps) else ())
+
+
+def worthwhile_caps(meter: Meter, reported: Floats, size: Floats) -> tuple[int, ...]:
+    """Return the token caps that would save money on these [calls, usage], the loosest first.
+
+    Whether they are worth the answers that they lose is for the planner to learn.
+    """
+    written = reported[:, 2][np.isfinite(reported[:, 2])]
+    ladder = [
+        cap
+        for cap in LADDER
+        if cap < meter.max_output_tokens
+        and MIN_CUT <= (written > cap).sum() <= (1 - MIN_FINISHING) * len(written)
+    ]
+    paid, *capped = meter.costs(
+        reported.T[:, :, None], size[:, None], np.array([np.inf, *ladder])
+    ).mean(0)
+    caps = []
+    for cap, cost in zip(ladder, capped, strict=True):
+        if cost < (1 - MIN_SAVING) * paid:
+            caps.append(cap)
+            paid = cost
+    return tuple(caps[-MAX_CAPS:])

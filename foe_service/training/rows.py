@@ -1,4 +1,9 @@
-"""Which records training fits on, measures on, and holds out."""
+"""Which records training fits on, measures on and holds out, and what fills their uneven gaps.
+
+An expert who was asked only about the easy rows looks nearly flawless, and a fuser would trust it
+on the hard ones too. Nothing is known of it there, so training assumes the worst that is plausible:
+that it knows nothing. Its outputs for other rows stand in, which are right only by chance.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -8,15 +13,21 @@ from itertools import compress
 import numpy as np
 
 from foe_service.bundle.bundle import HELD_OUT_SHARE, MIN_HELD_OUT
-from foe_service.bundle.dataset import usable
+from foe_service.bundle.dataset import Dataset, usable
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError, suggestion
 from foe_service.data.labels import fair_sample
 from foe_service.data.records import Record
+from fuser.arrays import Bools
+from fuser.scorers.simple import qualities_alone
+from fuser.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
+
 MIN_ROWS, MAX_HELD_OUT, MAX_UNLABELLED = 20, 4000, 10_000
+MIN_COMPARED = 10  # on each side of a comparison
+CLEAR_DIFFERENCE = 3.3  # standard errors, and so many since every pair of experts is compared
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class Split:
 def split(
     config: Config, labelled: Sequence[Record], unlabelled: Sequence[Record], seed: int
 ) -> Split:
-    names, rng = list(config.samples), np.random.default_rng(seed)
+    names, rng = list(config.calls), np.random.default_rng(seed)
     answered = [record for record in labelled if usable(record, names)]
     _check_enough(config, labelled, answered, bool(unlabelled))
     if unanswered := len(labelled) - len(answered):
@@ -72,8 +83,7 @@ def _check_enough(
             raise config.error(
                 ("experts", name),
                 f"{path} holds no usable output of {name!r}{' with a label' * has_unlabelled}: "
-                "run `foe collect`, or remove it"
-                + suggestion(name, recorded - set(config.samples)),
+                "run `foe collect`, or remove it" + suggestion(name, recorded - set(config.calls)),
             )
     if len(answered) < MIN_ROWS:
         hint = "; `foe label` picks more" * has_unlabelled
@@ -81,3 +91,31 @@ def _check_enough(
             f"{path}: too few {rows}: {len(answered)} have outputs, "
             f"and training needs {MIN_ROWS}{hint}"
         )
+
+
+def uneven_gaps(task: Task, labelled: Dataset) -> Bools:
+    """[experts]: some other expert does clearly better or worse on the rows that lack this one."""
+    examples, uneven = labelled.examples, np.zeros(labelled.missing.shape[1], bool)
+    for expert in np.flatnonzero(labelled.missing.sum(0) >= MIN_COMPARED):
+        gap, there = labelled.missing[:, expert], examples.asked[:, expert]
+        for quality, asked in zip(qualities_alone(task, examples).T, examples.asked.T, strict=True):
+            sides = quality[gap & asked], quality[there & asked]
+            if min(map(len, sides)) >= MIN_COMPARED:
+                error = quality[asked].std() * np.sqrt(sum(1 / len(side) for side in sides))
+                difference = abs(sides[0].mean() - sides[1].mean())
+                uneven[expert] |= difference > CLEAR_DIFFERENCE * error + 1e-9
+    return uneven
+
+
+def with_stand_ins(
+    records: Sequence[Record], names: Sequence[str], gaps: Bools, seed: int
+) -> list[Record]:
+    rng, outputs = np.random.default_rng(seed), [dict(row.outputs or {}) for row in records]
+    for expert in np.flatnonzero(gaps.any(0)).tolist():
+        name = names[expert]
+        given = [own[name] for own in outputs if name in own]
+        worst = min((o.score for o in given if o and o.score is not None), default=None)
+        for row in np.flatnonzero(gaps[:, expert]):
+            output = given[rng.integers(len(given))]
+            outputs[row][name] = output and replace(output, score=worst)
+    return [replace(row, outputs=own) for row, own in zip(records, outputs, strict=True)]

@@ -9,12 +9,13 @@ from typing import Any, cast
 import numpy as np
 
 from experts.core.tasks import TASKS
+from foe_service.bundle.bundle import Truth
 from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record
 from foe_service.training.roster import samples_in
-from foe_service.training.text_metrics import FROM_0_TO_1, GRADED, load_metric, metric_for
+from foe_service.training.text_metrics import FROM_0_TO_1, load_metric
 from fuser.roster import Roster
 from fuser.tasks.base import Outputs, Task
 from fuser.tasks.classification import ClassificationTask
@@ -28,8 +29,6 @@ from fuser.tasks.regression import RegressionTask
 
 log = logging.getLogger(__name__)
 
-MODEL_LABELLED = "model-labelled score"
-
 
 def check_fuser_suits(config: Config, fuser: str | None) -> None:
     tasks = [f"`{name}`" for name, kind in TASKS.items() if fuser and kind.own_fuser == fuser]
@@ -37,28 +36,11 @@ def check_fuser_suits(config: Config, fuser: str | None) -> None:
         raise InputError(f"the fuser {fuser!r} is only for the task {' or '.join(tasks)}")
 
 
-def with_metric(config: Config, records: Sequence[Record]) -> Config:
-    if config.settings.kind.quality:
-        return config
-    settings = config.settings.model_copy(update={"metric": metric_for(config, records)})
-    return replace(config, settings=settings)
-
-
-def quality_name(config: Config, records: Sequence[Record]) -> str:
-    settings = config.settings
-    if records[0].by_reference:
-        if settings.kind.answer == "number":
-            return f"{settings.kind.quality} from the reference"
-        return f"agreement by {settings.metric}" if settings.metric in GRADED else "agreement"
-    if settings.metric == "recorded":
-        judged = any(key.startswith("judge:") for record in records for key in record.fingerprints)
-        return MODEL_LABELLED if judged else "score"
-    return settings.metric or settings.kind.quality or "score"
-
-
-def labelled(records: Sequence[Record], config: Config, names: Sequence[str]) -> list[Record]:
-    """The records, each with its truth as `target`: for `generate`, every expert's quality."""
-    if config.settings.metric is None:
+def labelled(
+    records: Sequence[Record], config: Config, names: Sequence[str], truth: Truth
+) -> list[Record]:
+    """Return the records with their truth as `target`: for `generate`, each text's quality."""
+    if truth.metric is None:
         for record in records:
             if record.target is None:
                 hint = (
@@ -67,9 +49,9 @@ def labelled(records: Sequence[Record], config: Config, names: Sequence[str]) ->
                 )
                 raise record.error(f"this row has no `target` to learn from or to judge by{hint}")
         return list(records)
-    metric, rows, unscored = load_metric(config.settings.metric, config), [], 0
+    metric, rows, unscored = load_metric(truth.metric, config, truth.by_reference), [], 0
     for record in records:
-        said = {n: o for n, o in (record.outputs or {}).items() if n in config.samples}
+        said = {n: o for n, o in (record.outputs or {}).items() if n in config.calls}
         scores = {n: float(metric(n, o, record)) for n, o in said.items() if o and o.usable}
         kept = {n: o for n, o in said.items() if not math.isnan(scores.get(n, 0))}
         unscored += len(said) - len(kept)
@@ -82,7 +64,7 @@ def labelled(records: Sequence[Record], config: Config, names: Sequence[str]) ->
 
 
 def fit_task(config: Config, records: Sequence[Record], rows: Sequence[Outputs]) -> Task:
-    settings, columns = config.settings, len(config.samples)
+    settings, columns = config.settings, len(config.calls)
     # Each sample's column is shown all the samples of its expert, so that they share its scales.
     orders = Roster(samples_in(config)).rotations(columns)
     rotated = [

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from frugal.limits import CapPrices, Limits
+from frugal.limits import Limits
 from frugal.planner import Forecaster, StateEstimate, decide
 from fuser.arrays import Bools, Floats, Ints, chunks, in_parallel
 from fuser.evidence import random_places, random_subsets
@@ -90,11 +90,7 @@ def visited_states(
             belief = crossfit.belief(rows, asked, cut)
             forecast = draft.forecast(crossfit.fusers[0], evidence, belief)
             shaken = prices * rng.lognormal(0, 0.1 if step else 0, asked.shape)[:, :, None]
-            price, caps = (
-                shaken[:, :, 0],
-                CapPrices(shaken, shaken) if prices.shape[1] > 1 else None,
-            )
-            limits = Limits(cost_weight, examples.asked[rows] & ~asked, price, price, caps=caps)
+            limits = Limits(cost_weight, examples.asked[rows] & ~asked, shaken, shaken)
             state = StateEstimate(belief, evidence.answerable, forecast, evidence.roster)
             steps = decide(state, limits)
             if not (going := ~steps.last & (steps.ask.sum(1) > 0)).any():

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from math import log1p
 from typing import Any, Self
 
-from experts.core.inputs import text_of
-from experts.core.prompts import media_in, messages_for
+from experts.core.inputs import media_in, messages_for, text_of
 from experts.core.types import Input, Options
 
 SYSTEM_ROLES = ("system", "developer")

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 from benchmarks.quality.contest.baselines import cascades, router, simple
 from benchmarks.quality.contest.intervals import Bootstrap
 from benchmarks.quality.contest.split import Split, in_every_order
-from experts.core.samples import Sample, samples_of
+from experts.core.calls import Call, samples_of
 from foe_service.data.records import Record
 
 ROWS = 400
@@ -22,7 +22,7 @@ def pool(seed: int) -> Split:
     easy, always = rng.permutation(ROWS) >= ROWS / 4, np.ones(ROWS, bool)
     quality = np.stack([easy, always], axis=1)
     return Split(
-        [Sample("cheap", 1), Sample("dear", 1)],
+        [Call("cheap", 1), Call("dear", 1)],
         quality.astype(float),
         np.tile([1.0, 10.0], (ROWS, 1)),
         np.ones((ROWS, 2), bool),
@@ -97,6 +97,6 @@ def test_the_agreement_cascade_asks_a_third_only_where_two_differ():
 
 
 def test_each_sample_comes_first_in_turn():
-    samples = [*samples_of("a", 3), Sample("b", 1)]
+    samples = [*samples_of("a", 3), Call("b", 1)]
     turned = in_every_order([Record("q", outputs={"a": 1, "a#2": 2, "a#3": 3, "b": 4})], samples)
     assert [list(r.outputs.values()) for r in turned] == [[1, 2, 3, 4], [2, 3, 1, 4], [3, 1, 2, 4]]

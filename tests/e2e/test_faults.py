@@ -15,7 +15,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from foe_service.bundle.store import save_bundle
+from foe_service.bundle.folder import save_bundle
 from tests.support import crowd
 from tests.support.servers import FOE, PATIENCE_S, Server, eventually, serving
 

@@ -17,7 +17,7 @@ from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.data.sources import Source
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
@@ -48,7 +48,7 @@ deadline = st.none() | st.floats(1, 200)
 
 @pytest.fixture(scope="module")
 def engine(bundle, config):
-    return Engine(Runtime(bundle, config))
+    return Engine(TrainedRoute(bundle, config))
 
 
 def predict(engine, record, **policy):
@@ -68,10 +68,10 @@ def test_no_replay_passes_max_cost(engine, outputs, aim, cap, deadline):
 @given(st.integers(0, 999), st.sets(st.sampled_from(NAMES)), aim, cap)
 def test_no_live_request_passes_max_cost_whoever_fails(engine, number, broken, aim, cap):
     item = " ".join([f"ticket {number}", *(f"break {name}" for name in sorted(broken))])
-    before = {name: replica_set.calls for name, replica_set in engine.runtime.pool.items()}
+    before = {name: replica_set.calls for name, replica_set in engine.route.pool.items()}
     prediction = predict(engine, Record(input=item), max_cost=cap, **aim)
     called = {
-        name: replica_set.calls - before[name] for name, replica_set in engine.runtime.pool.items()
+        name: replica_set.calls - before[name] for name, replica_set in engine.route.pool.items()
     }
     assert called == {name: prediction["queried"].count(name) for name in NAMES}
     assert sum(crowd.PRICES[name] * calls for name, calls in called.items()) <= cap + 1e-12
@@ -100,7 +100,7 @@ def test_a_rows_own_target_and_domain_change_nothing(engine, outputs, target, do
 async def over_rest(engine, rows, policy):
     """Each row's prediction from /v1/predict, /v1/predict/batch and a walk along /v1/plan."""
     transport = httpx.ASGITransport(
-        create_app(Gateway(engine.runtime, GatewayOptions(bundle=Path(), no_steer=True)))
+        create_app(Gateway(engine.route, GatewayOptions(bundle=Path(), no_steer=True)))
     )
     async with httpx.AsyncClient(transport=transport, base_url="http://foe") as client:
 
@@ -155,8 +155,8 @@ def test_the_curve_is_what_the_request_loop_does_row_for_row(engine, bundle, con
         row["outputs"].pop(NAMES[i % 7] if i % 7 < 4 else "nobody", None)
         row["outputs"] |= {NAMES[i % 4]: None} if i % 5 == 0 else {}
     records = read_collected(Source.of(rows), config)
-    priced = engine.runtime.resolver.cost_model.apply(bundle.encode(records))
-    points = engine.runtime.resolver.curve.frontier
+    priced = engine.route.resolver.cost_model.apply(bundle.encode(records))
+    points = engine.route.resolver.curve.frontier
     outcomes = replay(bundle.folds.pooled, priced, *aims(points))
     for point, costs, qualities in zip(points, outcomes.cost, outcomes.quality, strict=True):
         served = [predict(engine, record, budget=max(point.cost, 0.1)) for record in records]

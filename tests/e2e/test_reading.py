@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import foe_service
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from tests.support import encoders, traffic
 from tests.support.provider import providing
 from tests.support.servers import serving

@@ -5,7 +5,8 @@ import pytest
 from foe_service.config.loader import load_config
 from foe_service.data.records import read_records
 from foe_service.data.sources import Source
-from foe_service.training.text_metrics import load_metric, metric_for
+from foe_service.training.text_metrics import load_metric
+from foe_service.training.truth import choose_truth
 from tests.support import crowd
 from tests.support.provider import completion
 
@@ -29,7 +30,7 @@ def collect(foe, provider, tmp_path, monkeypatch):
 def qualities(folder):
     config = load_config(folder / "foe.yaml")
     records = list(read_records(Source(folder / "records.jsonl"), config))
-    metric = load_metric(metric_for(config, records), config)
+    metric = load_metric(choose_truth(config, records).metric, config)
     return [metric("llm", record.outputs["llm"], record) for record in records]
 
 

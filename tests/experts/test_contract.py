@@ -12,10 +12,10 @@ from fastapi.testclient import TestClient
 
 import foe_service
 from experts.local.classifiers.classifier import Classifier
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import load_config
 from foe_service.core.files import read_json_lines
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.pool import monitor
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
@@ -133,7 +133,9 @@ def lone_bundle(tmp_path_factory):
 def serving(bundle, path):
     return TestClient(
         create_app(
-            Gateway(Runtime(load_bundle(bundle), load_config(path)), GatewayOptions(bundle=bundle))
+            Gateway(
+                TrainedRoute(load_bundle(bundle), load_config(path)), GatewayOptions(bundle=bundle)
+            )
         )
     )
 

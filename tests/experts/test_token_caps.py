@@ -8,11 +8,12 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
+from experts.core.calls import Call
 from experts.core.expert import Ticket
 from experts.core.meter import size_of
 from experts.core.types import Options
 from foe_service.config.loader import config_of
-from foe_service.pool.payment import Account, Call, paid_attempts
+from foe_service.pool.payment import Account, PricedInput, paid_attempts
 from foe_service.pool.pool import start_pool
 from tests.experts.local.test_language_model import Tiny
 from tests.support.provider import chunk, completion, refused, used
@@ -60,7 +61,7 @@ def receipts_of(expert, options, count=1):
 
     async def ask():
         meter = expert.spec.meter.under(options)
-        calls = [Call("bad", size_of("bad"), meter) for _ in range(count)]
+        calls = [PricedInput("bad", size_of("bad"), meter) for _ in range(count)]
         return [r async for r in paid_attempts(expert, calls, Account(math.inf), Ticket(), options)]
 
     (receipts,) = asyncio.run(ask())
@@ -69,13 +70,13 @@ def receipts_of(expert, options, count=1):
 
 
 def test_a_local_model_stops_at_the_cap_and_counts_its_tokens(pool):
-    (receipt,) = receipts_of(pool["local"], Options({"temperature": 0}).for_call(1, CAP))
+    (receipt,) = receipts_of(pool["local"], Call("it", 1, CAP).options(Options({"temperature": 0})))
     output = receipt.outcome
     assert (output.truncated, output.input_tokens, output.output_tokens) == (True, 3, CAP)
     assert (len(output.text.split()), receipt.cost) == (CAP, 3 + 10 * CAP)
 
 
-@pytest.mark.parametrize("options", [None, Options().for_call(2, 4)])
+@pytest.mark.parametrize("options", [None, Call("it", 2, 4).options(Options())])
 def test_a_local_models_samples_differ(pool, options):
     assert len({receipt.outcome.text for receipt in receipts_of(pool["local"], options, 32)}) > 4
 
@@ -83,7 +84,7 @@ def test_a_local_models_samples_differ(pool, options):
 @pytest.mark.parametrize("reply", CUT_OFF)
 def test_a_remote_reply_that_the_cap_cut_is_an_output(pool, provider, reply):
     provider.says(CUT_OFF[reply])
-    (receipt,) = receipts_of(pool["remote"], Options().for_call(2, CAP))
+    (receipt,) = receipts_of(pool["remote"], Call("it", 2, CAP).options(Options()))
     output, (body,) = receipt.outcome, provider.bodies
     assert (body["max_tokens"], body["temperature"]) == (CAP, 2)
     assert (output.truncated, output.input_tokens, output.output_tokens) == (True, 3, CAP)
@@ -93,11 +94,14 @@ def test_a_remote_reply_that_the_cap_cut_is_an_output(pool, provider, reply):
 def test_so_is_a_refusal_that_only_says_that_the_cap_was_reached(pool, provider):
     words = "Could not finish the message because max_tokens or model output limit was reached."
     provider.says(refused(400, message=words, param=None))
-    (receipt,) = receipts_of(pool["remote"], Options().for_call(1, CAP))
+    (receipt,) = receipts_of(pool["remote"], Call("it", 1, CAP).options(Options()))
     assert (receipt.outcome.truncated, receipt.outcome.usable) == (True, False)
     assert receipt.cost == receipt.call.reserved
 
 
 def test_a_reply_that_ends_with_its_last_token_is_whole(pool, provider):
     provider.says(completion("Yes", (3, CAP)))
-    assert receipts_of(pool["remote"], Options().for_call(1, CAP))[0].outcome.truncated is None
+    assert (
+        receipts_of(pool["remote"], Call("it", 1, CAP).options(Options()))[0].outcome.truncated
+        is None
+    )

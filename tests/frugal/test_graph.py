@@ -11,7 +11,8 @@ from frugal.planner import StateEstimate, decide
 
 def limits(price, cost_weight=1.0, **more):
     price = np.array([price], float)
-    return Limits(np.array([cost_weight]), np.ones(price.shape, bool), price, price, **more)
+    prices = price[:, :, None]
+    return Limits(np.array([cost_weight]), np.ones(price.shape, bool), prices, prices, **more)
 
 
 def state_estimate(forecast, answerable=True):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from frugal.limits import CapPrices, Limits
+from frugal.limits import Limits
 
 PRICES = np.array([[[1, 0.5], [4, 2], [8, 4]]])
 NO, YES = np.array([False]), np.array([True])
@@ -11,12 +11,11 @@ NO, YES = np.array([False]), np.array([True])
 
 def limits(unasked=(1, 1, 1), prices=PRICES, **rest):
     rest = {name: np.array([value]) for name, value in rest.items()}
-    price, unasked = prices[:, :, 0], np.array([unasked], bool)
-    return Limits(np.ones(1), unasked, price, price, caps=CapPrices(prices, prices), **rest)
+    return Limits(np.ones(1), np.array([unasked], bool), prices, prices, **rest)
 
 
 def may_be_capped(limits, answerable=NO):
-    return limits.offers(limits.caps, answerable)[0][0, :, 1].tolist()
+    return limits.offers(answerable)[0][0, :, 1].tolist()
 
 
 def test_an_expert_is_affordable_if_unasked_and_its_reserve_fits():
@@ -44,7 +43,7 @@ def test_of_samples_at_one_price_the_last_stands_by():
 
 def test_a_capped_call_ties_up_the_fallbacks_money_too():
     own = limits(money_left=4.5)
-    offered, reserve = own.offers(own.caps, NO)
+    offered, reserve = own.offers(NO)
     assert reserve[0, 1:].tolist() == [[4, 3], [8, 5]]
     assert offered[0].tolist() == [[True, False], [True, True], [False, False]]
     assert may_be_capped(own, YES) == [True, True, True]

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from fastapi.testclient import TestClient
 
-from foe_service.cli.stored import read_spend
-from foe_service.data.stored import stored_rows
+from foe_service.cli.accounts import read_spend
+from foe_service.data.store_rows import stored_rows
 from foe_service.rest.app import guarded_app
 from foe_service.rest.asgi.callers import API_KEY
 from foe_service.rest.asgi.middleware import Access

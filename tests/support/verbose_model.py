@@ -5,7 +5,7 @@ Its short replies are mostly right. The others run to its own cap, and are wrong
 
 import random
 
-from experts.core.samples import samples_of
+from experts.core.calls import samples_of
 
 NAME, SAMPLES, OWN_CAP = "chat", 3, 40
 SETTINGS = {

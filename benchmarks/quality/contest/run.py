@@ -22,7 +22,7 @@ from benchmarks.sets import BUNDLES, bundle_of, records
 from foe_service.bundle.bundle import Bundle
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import evaluate
 
 MIXING = "Random mixing"
@@ -76,7 +76,7 @@ def contests(data: Path, names: Iterable[str]) -> list[Contest]:
 def read_splits(bundle: Bundle, folder: Path) -> tuple[Split, Split]:
     mark = SETS[folder.name].cluster_mark
     known, unseen = (
-        in_every_order(records(folder, "train"), bundle.samples),
+        in_every_order(records(folder, "train"), list(bundle.calls)),
         records(folder, "test"),
     )
     return (
@@ -90,7 +90,7 @@ def hold(folder: Path, bundles: Path = BUNDLES) -> Contest:
     print(f"Measuring on {folder.name}", file=sys.stderr)
     with threadpool_limits(1):
         train, test = read_splits(bundle, folder)
-        engine = Engine(Runtime(bundle))
+        engine = Engine(TrainedRoute(bundle))
         served = {b: _evaluated(engine, folder, test, b) for b in entry.floors | entry.goals}
         return Contest(
             folder.name,
@@ -131,5 +131,5 @@ def _baselines(bundle: Bundle, train: Split, test: Split) -> dict[str, Method]:
 
 def _evaluated(engine: Engine, folder: Path, test: Split, budget: float | None) -> Result:
     policy = Policy.of(all=True) if budget is ALL else Policy.of(budget=budget)
-    answers = asyncio.run(evaluate(engine, records(folder, "test"), policy)).answers
+    answers = asyncio.run(evaluate(engine.route, records(folder, "test"), policy)).answers
     return test.result(answers.quality, answers.belief[:, 0], answers.cost)

@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks.quality.contest.intervals import Bootstrap, Result
 from benchmarks.sets import priced
+from experts.core.calls import Call
 from experts.core.inputs import text_of
 from experts.core.parsing.answers import canonical
-from experts.core.samples import Sample
 from experts.core.types import Output
 from foe_service.bundle.bundle import Bundle
 from foe_service.data.records import Record
@@ -35,7 +35,7 @@ SIGNALS: dict[str, Callable[[Output], float | None]] = {
 class Split:
     """What the baselines read. The tables are [rows, columns]."""
 
-    samples: Sequence[Sample]
+    samples: Sequence[Call]
     quality: Floats  # of taking that output; for numbers, minus the squared error
     cost: Floats  # as recorded, with no cap
     usable: Bools
@@ -70,7 +70,7 @@ class Split:
             codes = {answer: code for code, answer in enumerate(dict.fromkeys(said))}
             answers = np.array([codes[answer] for answer in said]).reshape(len(records), -1)
         return cls(
-            bundle.samples,
+            list(bundle.calls),
             np.stack([task.quality(belief, truth) for belief in beliefs], axis=1),
             rows.charge,
             evidence.seen,
@@ -121,15 +121,15 @@ class Split:
         return self.result(pick(self.quality, columns), values, cost)
 
 
-def in_every_order(records: list[Record], samples: Sequence[Sample]) -> list[Record]:
+def in_every_order(records: list[Record], samples: Sequence[Call]) -> list[Record]:
     """Copies of the records in which each of an expert's samples comes first in turn.
 
     Samples are interchangeable, so this lets a baseline that asks once learn from them all.
     """
-    counts = {sample.expert: sample.number for sample in samples}
+    counts = {sample.expert: sample.sample for sample in samples}
 
     def turned(record: Record, by: int) -> Record:
-        sources = (Sample(expert, (n - 1 + by) % counts[expert] + 1) for expert, n in samples)
+        sources = (Call(expert, (n - 1 + by) % counts[expert] + 1) for expert, n, _ in samples)
         pairs = zip(samples, sources, strict=True)
         return replace(record, outputs={to.name: record.outputs[of.name] for to, of in pairs})
 

@@ -13,7 +13,7 @@ from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers.activations import GELUActivation
 
 
-class Parts(NamedTuple):
+class Submodules(NamedTuple):
     """Of one layer."""
 
     query: Any
@@ -30,7 +30,7 @@ class Parts(NamedTuple):
 class Unpadded(nn.Module):
     """Stands in for all of a model's layers."""
 
-    def __init__(self, layers: list[Parts], heads: int) -> None:
+    def __init__(self, layers: list[Submodules], heads: int) -> None:
         super().__init__()
         *inner, last = layers
         self.layers = nn.ModuleList(_Layer(parts, _Attention(parts, heads)) for parts in inner)
@@ -76,7 +76,7 @@ class _Batch:
 class _Layer(nn.Module):
     """One transformer layer, on tokens without padding."""
 
-    def __init__(self, parts: Parts, attention: nn.Module) -> None:
+    def __init__(self, parts: Submodules, attention: nn.Module) -> None:
         super().__init__()
         self.attention, self.output = attention, parts.output
         self.attention_norm, self.norm = parts.attention_norm, parts.norm
@@ -94,7 +94,7 @@ class _Layer(nn.Module):
 class _Attention(nn.Module):
     """Self-attention within each text, with one projection for queries, keys and values."""
 
-    def __init__(self, parts: Parts, heads: int) -> None:
+    def __init__(self, parts: Submodules, heads: int) -> None:
         super().__init__()
         three = (parts.query, parts.key, parts.value)
         self.project = nn.Linear(parts.key.in_features, 3 * parts.key.out_features, device="meta")
@@ -127,7 +127,7 @@ class _FirstTokenAttention(nn.Module):
     q·(Kx + b) is (Kᵀq)·x plus a constant that softmax ignores, and Σ p(Vx + b) is V(Σ px) + b.
     """
 
-    def __init__(self, parts: Parts, heads: int) -> None:
+    def __init__(self, parts: Submodules, heads: int) -> None:
         super().__init__()
         self.query, self.value_bias = parts.query, parts.value.bias
         self.shape = (heads, parts.query.out_features // heads)
@@ -153,7 +153,7 @@ def _by_head(vectors: Tensor, matrices: Tensor) -> Tensor:
 # What a family calls its list of layers, and the parts of each.
 _BERT = (
     "encoder.layer",
-    Parts(
+    Submodules(
         "attention.self.query",
         "attention.self.key",
         "attention.self.value",
@@ -167,7 +167,7 @@ _BERT = (
 )
 _DISTILBERT = (
     "transformer.layer",
-    Parts(
+    Submodules(
         "attention.q_lin",
         "attention.k_lin",
         "attention.v_lin",
@@ -190,7 +190,9 @@ def take_shortcuts(model: Any, shares_weights: bool = False) -> bool:
     if family is None or getattr(config, "is_decoder", False) or config.chunk_size_feed_forward:
         return False
     path, names = family
-    layers = [Parts(*attrgetter(*names)(layer)) for layer in model.base_model.get_submodule(path)]
+    layers = [
+        Submodules(*attrgetter(*names)(layer)) for layer in model.base_model.get_submodule(path)
+    ]
     # The unpadded layers copy weights, and have been measured on a CPU alone.
     if shares_weights or model.device.type != "cpu" or model.dtype != torch.float32:
         layers[-1].attention_norm.register_forward_hook(lambda _, __, states: states[:, :1])

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from experts.core.prompts import messages_for
+from experts.core.inputs import messages_for
 from experts.core.types import HINTS, Input, Options
-from experts.specs.remote import OpenAISpec
+from experts.specs.kinds import OpenAISpec
 
 
 def body_for(spec: OpenAISpec, item: Input, options: Options, weighs: bool) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from experts.remote.http import Endpoint, chunks, whole
 from experts.remote.openai.body import body_for, may_think
 from experts.remote.openai.logprobs import Lettering
 from experts.remote.openai.reply import Reply
-from experts.specs.remote import OpenAISpec
+from experts.specs.kinds import OpenAISpec
 from experts.specs.urls import below
 
 log = logging.getLogger(__name__)

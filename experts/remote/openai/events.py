@@ -65,7 +65,7 @@ class _Choice(BaseModel):
     error: Any = None
 
 
-class Usage(BaseModel):
+class Counts(BaseModel):
     """The tokens that the provider counted."""
 
     prompt_tokens: int | None = None
@@ -83,5 +83,5 @@ class Event(BaseModel):
     """A whole reply, or one event of a stream."""
 
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: Counts | None = None
     error: Any = None

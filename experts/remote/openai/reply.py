@@ -14,7 +14,7 @@ from experts.core.parsing.answers import spelt_calls
 from experts.core.parsing.thinking import CLOSING, OPENING, AnswerFilter, Thinking
 from experts.core.types import THINKING_KEYS, Output
 from experts.remote.errors import error_sent, unexpected
-from experts.remote.openai.events import Event, Message, Token, Usage
+from experts.remote.openai.events import Counts, Event, Message, Token
 
 # The reasons to finish that leave half a text.
 BROKEN_OFF = {
@@ -38,7 +38,7 @@ class Reply:
     echo: dict[str, Any] = field(default_factory=dict)  # the thinking, as the provider put it
     tokens: list[Token] = field(default_factory=list)
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    usage: Usage = field(default_factory=Usage)
+    usage: Counts = field(default_factory=Counts)
     finish_reason: str | None = None
 
     def read_whole(self, data: bytes) -> None:

@@ -12,9 +12,9 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 from unicodedata import normalize
 
+from experts.core.calls import Call
 from experts.core.parsing.fields import Fields
 from experts.core.parsing.labels import listed
-from experts.core.samples import Sample
 from experts.core.tasks import TaskKind
 from experts.core.types import Output, as_name
 from foe_service.core.errors import InputError, shorten, suggestion
@@ -177,9 +177,9 @@ class Layout:
         found = self._known(name)
         if found is not None:
             return found
-        sample = Sample.named(name.strip())
-        expert = self._known(sample.expert) if sample.number > 1 else None
-        return expert and Sample(expert, sample.number).name
+        sample = Call.named(name.strip())
+        expert = self._known(sample.expert) if sample.sample > 1 else None
+        return expert and Call(expert, sample.sample).name
 
     def _known(self, name: str) -> str | None:
         return name if name in self.experts else self._folded.get(fold(name))

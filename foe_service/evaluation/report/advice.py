@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from foe_service.evaluation.estimate import Estimate, Z
 from foe_service.evaluation.evaluate import EvaluationRun
 from foe_service.evaluation.report.units import budget
+from foe_service.evaluation.scores import Estimate, Z
 from frugal.curve import DEFAULT_SLACK, aims
 from fuser.arrays import Floats
 

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from foe_service.evaluation.estimate import MIN_TO_ADVISE, MIN_TO_COMPARE, Estimate
 from foe_service.evaluation.evaluate import EvaluationRun
 from foe_service.evaluation.report.units import number
-from frugal.abstention import is_right_or_wrong
+from foe_service.evaluation.scores import MIN_TO_ADVISE, MIN_TO_COMPARE, Estimate
 from frugal.curve import DEFAULT_SLACK
+from frugal.min_accuracy import is_right_or_wrong
 from fuser.arrays import Floats, chunks, in_parallel
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
@@ -62,7 +62,7 @@ class Skills:
 def skills(run: EvaluationRun, alone: Floats, ranked: Sequence[str]) -> Skills | None:
     """Measure each expert's quality on each group of rows."""
     by, names, order = _grouping(run)
-    firsts = [sample.number == 1 for sample in run.bundle.samples]
+    firsts = [sample.sample == 1 for sample in run.bundle.calls]
     counts = Counter(np.array(names, object)[run.rows.examples.asked[:, firsts].any(1)])
     shown = [name for name, rows in counts.most_common(MAX_GROUPS) if rows >= MIN_ROWS]
     if len(shown) < 2:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from foe_service.bundle.bundle import Bundle
-from foe_service.evaluation.estimate import MIN_TO_COMPARE
-from foe_service.evaluation.evaluate import EvaluationRun, Route
+from foe_service.evaluation.evaluate import Asked, EvaluationRun
+from foe_service.evaluation.scores import MIN_TO_COMPARE
 from fuser.arrays import Bools, Floats, Ints
 
 MAX_PATHS, MAX_PATH_LENGTH, PATHS_COVER = 8, 6, 0.6
@@ -50,7 +50,7 @@ class Capping:
 def calls_made(run: EvaluationRun) -> Bools:
     """Mark the calls that the policy made, as [rows, columns]."""
     made = run.rows.examples.asked.copy()
-    for row, route in enumerate(run.answers.routes):
+    for row, route in enumerate(run.answers.paths):
         if route is not None:
             made[row] = False
             made[row, list(route)] = True
@@ -58,7 +58,7 @@ def calls_made(run: EvaluationRun) -> Bools:
 
 
 def columns_of(run: EvaluationRun, *experts: str) -> Bools:
-    return np.array([sample.expert in experts for sample in run.bundle.samples])
+    return np.array([sample.expert in experts for sample in run.bundle.calls])
 
 
 def sample_uses(run: EvaluationRun, made: Bools, ranked: list[str]) -> list[SampleUse]:
@@ -126,7 +126,7 @@ class QueryPath:
 
 def commonest_paths(run: EvaluationRun) -> list[QueryPath]:
     answers = run.answers
-    routes = [_legs(run.bundle, *row) for row in zip(answers.routes, answers.levels, strict=True)]
+    routes = [_legs(run.bundle, *row) for row in zip(answers.paths, answers.levels, strict=True)]
     taken: dict[tuple[Legs, bool], list[int]] = defaultdict(list)
     for row, opening in enumerate(_openings(routes)):
         taken[opening].append(row)
@@ -143,12 +143,12 @@ def commonest_paths(run: EvaluationRun) -> list[QueryPath]:
     ]
 
 
-def _legs(bundle: Bundle, route: Route, levels: Ints) -> Legs:
+def _legs(bundle: Bundle, route: Asked, levels: Ints) -> Legs:
     if route is None:
         return None
     calls = []
     for place, column in enumerate(route):
-        expert = bundle.profiles[column]
+        expert = bundle.experts[bundle.names.index(bundle.calls.at(column).expert)]
         # A call that was cut off is made again only without the cap.
         level = 0 if column in route[:place] else levels[column]
         calls.append((expert.name, expert.token_caps[level - 1] if level else None))

@@ -13,9 +13,9 @@ from typing import Literal
 import numpy as np
 
 from foe_service.engine.policy_resolver import PolicyResolver
-from foe_service.evaluation.estimate import MIN_TO_ADVISE, Estimate
 from foe_service.evaluation.evaluate import EvaluationRun
 from foe_service.evaluation.report.calls import columns_of
+from foe_service.evaluation.scores import MIN_TO_ADVISE, Estimate
 from frugal.curve import DEFAULT_SLACK, Point, aims
 from frugal.replay import Outcomes, Priced
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from experts.core.tasks import TASKS, TaskKind
 from foe_service.bundle.bundle import TrainingSummary
-from foe_service.evaluation.estimate import MIN_TO_COMPARE, Estimate
 from foe_service.evaluation.evaluate import DEFAULT_POLICY, EvaluationRun
 from foe_service.evaluation.report.advice import (
     NEARLY,
@@ -38,7 +37,7 @@ from foe_service.evaluation.report.calls import (
     sample_uses,
 )
 from foe_service.evaluation.report.dropping import Dropping, try_dropping
-from foe_service.evaluation.scores import Evaluation
+from foe_service.evaluation.scores import MIN_TO_COMPARE, Estimate, Evaluation
 from fuser.arrays import Bools, Floats
 from fuser.tasks.classification import ClassificationTask
 from fuser.tasks.regression import RegressionTask

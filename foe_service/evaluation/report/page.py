@@ -8,16 +8,16 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from foe_service.bundle.store import REPORT
+from foe_service.bundle.bundle import MODEL_LABELLED
+from foe_service.bundle.folder import REPORT
 from foe_service.core.errors import InputError
 from foe_service.core.files import replacing
-from foe_service.evaluation.estimate import MIN_TO_ADVISE, Z
 from foe_service.evaluation.evaluate import DEFAULT_POLICY, EvaluationRun
 from foe_service.evaluation.report.breakdowns import Learning, learning_curve
 from foe_service.evaluation.report.findings import Findings
 from foe_service.evaluation.report.units import Unit, budget, number, percent, signed
+from foe_service.evaluation.scores import MIN_TO_ADVISE, Z
 from foe_service.training.pipeline import Training
-from foe_service.training.targets import MODEL_LABELLED
 
 log = logging.getLogger(__name__)
 

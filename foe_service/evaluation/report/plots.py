@@ -15,11 +15,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from foe_service.evaluation.estimate import Estimate, Z
 from foe_service.evaluation.report.breakdowns import Coverage, Learning, Reliability
 from foe_service.evaluation.report.findings import Findings
 from foe_service.evaluation.report.units import Unit, number
-from foe_service.evaluation.scores import Score
+from foe_service.evaluation.scores import Estimate, Score, Z
 
 # Stand-ins, each replaced by the page's CSS variable of that name.
 COLOURS = {

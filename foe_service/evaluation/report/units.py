@@ -5,8 +5,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 
 import numpy as np
 
-from foe_service.evaluation.estimate import Estimate
-from foe_service.evaluation.scores import PERCENTAGES
+from foe_service.evaluation.scores import PERCENTAGES, Estimate
 
 
 def number(value: float, digits: int = 3) -> str:

@@ -3,9 +3,9 @@
 import secrets
 from contextvars import ContextVar
 
-from experts.remote.keys import keys_in
-from foe_service.config.keys import UNNAMED
+from experts.specs.urls import keys_in
 from foe_service.config.loader import Config
+from foe_service.config.settings import UNNAMED
 from foe_service.core.errors import InputError
 
 API_KEY = "FOE_API_KEY"

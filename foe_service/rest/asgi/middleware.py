@@ -18,8 +18,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from experts.core.types import REQUEST_ID
-from experts.remote.keys import keys_in
-from foe_service.config.keys import UNNAMED
+from experts.specs.urls import keys_in
+from foe_service.config.settings import UNNAMED
 from foe_service.core.errors import InputError
 from foe_service.core.logs import log_request
 from foe_service.rest import page
@@ -169,7 +169,7 @@ class Middleware:
         if self.observe:
             self.observe(route, status, took_s)
         if route not in WATCHED:
-            log_request(route, status, took_s)
+            log_request(REQUEST_ID.get(), route, status, took_s)
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from typing import Any
 import uvicorn
 
 from experts.specs.urls import is_loopback
-from foe_service.core.defaults import GATEWAY_BODY_MB, MAX_REQUESTS
+from foe_service.core.constants import GATEWAY_BODY_MB, MAX_REQUESTS
 from foe_service.core.errors import InputError
 from foe_service.rest.asgi.middleware import Access, Middleware
 

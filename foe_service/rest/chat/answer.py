@@ -33,9 +33,9 @@ class Answer:
 
     @cached_property
     def _chosen(self) -> Output:
-        request = self.result.request
+        state = self.result.state
         if (name := self._fields.get("chosen")) is not None:
-            return request.outputs[request.resolver.bundle.columns.index(name)]
+            return state.outputs[state.terms.calls.names.index(name)]
         if self.result.abstained:
             return Output(text="", refusal=ABSTAINED)
         if self.result.answered:
@@ -44,7 +44,7 @@ class Answer:
                 text=said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)
             )
         # Of a stream, only the last attempt has reached the caller.
-        attempts = request.attempts[-1:] if request.streamed else request.attempts
+        attempts = state.attempts[-1:] if state.streamed else state.attempts
         declined = (a.output for a in attempts if a.output and a.output.declined)
         return next(declined, Output(text=""))
 
@@ -78,7 +78,7 @@ class Answer:
     @property
     def tokens(self) -> tuple[int, int, int]:
         """Of all the calls: those read, those written, and those read from a cache."""
-        outputs = [attempt.output for attempt in self.result.request.attempts if attempt.output]
+        outputs = [attempt.output for attempt in self.result.state.attempts if attempt.output]
         return (
             sum(output.input_tokens or 0 for output in outputs),
             sum(output.output_tokens or 0 for output in outputs),

@@ -11,9 +11,8 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from experts.core.errors import FLAGGED
-from experts.core.inputs import text_of
+from experts.core.inputs import media_in, text_of
 from experts.core.parsing.thinking import Thinking
-from experts.core.prompts import media_in
 from experts.core.types import Input, Options
 from foe_service.core.inputs import digest
 from foe_service.engine.engine import Engine
@@ -54,7 +53,7 @@ class Exchange:
         item: Input = self.body.messages
         first, *others = self.body.messages
         is_plain = not others and first["role"] == "user" and not media_in(first)
-        if is_plain and not self.engine.bundle.training["on_chats"]:
+        if is_plain and not self.engine.route.training["on_chats"]:
             item = text_of(item) or ""  # as the experts got it in training
         foe = self.body.foe
         return Answer(await self.engine.predict(item, foe.policy(), foe.id, options, self.caller))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from experts.core.prompts import has_media
+from experts.core.inputs import has_media
 from experts.core.types import Name, Options
 from foe_service.core.chat import ChatSettings
 from foe_service.core.errors import InputError, Unquoted, describe

@@ -8,6 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from experts.core.calls import Call
 from experts.core.types import Options
 from experts.local.language_model import load_language_model
 from foe_service.config.loader import load_config
@@ -207,7 +208,11 @@ def test_a_callers_settings_win_over_its_own_temperature(chat):
     assert texts(Options({"temperature": 0})) == {" ".join(chat.greedy("bad")[0])}
     assert len(texts(Options(max_output_tokens=4))) > 1
     seeded = Options({"seed": 5})
-    assert texts(seeded) == texts(seeded.for_call(1), 1) != texts(seeded.for_call(2), 1)
+    assert (
+        texts(seeded)
+        == texts(Call("it", 1).options(seeded), 1)
+        != texts(Call("it", 2).options(seeded), 1)
+    )
 
 
 def test_a_model_that_only_scores_labels_takes_no_temperature(chat):

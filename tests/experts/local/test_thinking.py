@@ -84,7 +84,7 @@ def test_a_stop_waits_for_the_answer_and_a_cap_does_not(ask):
     assert ask(options=Options({"stop": "hm"})).text == "B"
     output = ask(options=Options(max_output_tokens=2))
     assert (output.usable, output.reasoning) == (False, "hm")
-    assert "cap on thinking" in output.lapse
+    assert "cap on thinking" in output.why_no_answer
 
 
 @pytest.mark.parametrize("template", TEMPLATES)

@@ -9,8 +9,7 @@ import pytest
 from experts.core.errors import Failure, SetupError
 from experts.core.expert import Ticket, ask_within
 from experts.core.types import Output
-from experts.python.function import FunctionExpert
-from experts.python.loading import load_function
+from experts.python import FunctionExpert, load_function
 
 
 def ask(function, inputs=("a",)):

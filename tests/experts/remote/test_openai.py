@@ -7,9 +7,9 @@ from email.utils import formatdate
 import pytest
 
 from experts.core.errors import Failure
-from experts.core.prompts import messages_for
+from experts.core.inputs import messages_for
 from experts.core.types import Options
-from experts.specs.remote import OpenAISpec
+from experts.specs.kinds import OpenAISpec
 from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError

@@ -16,8 +16,7 @@ from experts.core.errors import Failure, SetupError
 from experts.core.types import Output
 from experts.factory import start_here, start_replicas
 from experts.remote.http import Endpoint
-from experts.specs.registry import KINDS
-from experts.specs.remote import OipSpec, TeiSpec
+from experts.specs.kinds import KINDS, OipSpec, TeiSpec
 from foe_service.config.loader import load_config
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError

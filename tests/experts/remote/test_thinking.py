@@ -106,7 +106,7 @@ def test_under_an_opened_tag_only_a_finished_text_is_an_answer(start):
 def test_a_cap_spent_on_thinking_is_named(start, reply, settings):
     output = start(settings, "choose")(reply)
     assert (output.usable, output.output_tokens) == (False, 2)
-    assert "cap on thinking" in output.lapse
+    assert "cap on thinking" in output.why_no_answer
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from foe_service.bundle import store
+from foe_service.bundle import folder as bundle_folder
+from foe_service.bundle.folder import load_bundle, save_bundle
 from foe_service.bundle.format import STORED, VERSION
 from foe_service.bundle.migrations import MIGRATIONS
-from foe_service.bundle.store import load_bundle, save_bundle
 from foe_service.core import files
 from foe_service.core.errors import InputError
-from frugal.forecasters.registry import FORECASTERS
+from foe_service.training.pipeline import FORECASTERS
 from fuser.selection import SCORERS
 from tests.support import crowd
 from tests.support.manual import ROOT
@@ -109,8 +109,10 @@ def test_migrations_run_in_order_from_the_stored_version(tmp_path, monkeypatch):
         tree["experts"][0]["merit"] += 1
 
     folder = edited(tmp_path, lambda manifest: manifest["bundle"]["experts"][0].update(merit=0.5))
-    monkeypatch.setattr(store, "VERSION", VERSION + 2)
-    monkeypatch.setattr(store, "MIGRATIONS", MIGRATIONS | {VERSION: scale, VERSION + 1: shift})
+    monkeypatch.setattr(bundle_folder, "VERSION", VERSION + 2)
+    monkeypatch.setattr(
+        bundle_folder, "MIGRATIONS", MIGRATIONS | {VERSION: scale, VERSION + 1: shift}
+    )
     assert load_bundle(folder).experts[0].solo_quality == 6
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from experts.core.meter import Meter
-from experts.core.types import Output, Price
-from foe_service.bundle.store import load_bundle
+from experts.core.meter import Meter, Price
+from experts.core.types import Output
+from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import load_config
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from tests.support import crowd
 
 FULL = {"per_million_input_tokens": 4e6, "per_million_output_tokens": 1e7}
@@ -46,7 +46,7 @@ def test_a_price_for_the_cache_needs_no_retraining(foe, tmp_path):
     records, bundle = crowd.write_lines(tmp_path / "records.jsonl", rows), tmp_path / "bundle"
     quick = "--fuser", "vote", "--planner", "knn"
     assert foe("train", records, "-c", config(FULL), "-o", bundle, *quick).status == 0
-    model = Runtime(load_bundle(bundle), load_config(config(CACHED))).resolver.cost_model
+    model = TrainedRoute(load_bundle(bundle), load_config(config(CACHED))).resolver.cost_model
     assert 40 < model.expected[0] < 56  # about half of its calls cost 36, and the others 60
     assert model.expected[1] == pytest.approx(60)
     assert model.estimate("question 99").expected == pytest.approx(model.expected)

@@ -6,9 +6,8 @@ from threading import Event, Lock
 
 import pytest
 
-from experts.core.meter import size_of
-from experts.core.types import Price
-from foe_service.bundle.store import load_bundle
+from experts.core.meter import Price, size_of
+from foe_service.bundle.folder import load_bundle
 from foe_service.collection.collector import collect
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
@@ -16,7 +15,7 @@ from foe_service.core.policy import Policy
 from foe_service.data.records import read_records
 from foe_service.data.sources import Source
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from tests.support import crowd, llms
 from tests.support.provider import completion, refused
 
@@ -25,7 +24,7 @@ AT_ONCE = {"retry-after-ms": "0"}
 
 @pytest.fixture
 def engine(llm_project):
-    return Engine(Runtime(load_bundle(llm_project.bundle), load_config(llm_project.config)))
+    return Engine(TrainedRoute(load_bundle(llm_project.bundle), load_config(llm_project.config)))
 
 
 def predict(engine, item="hi", **policy):
@@ -43,7 +42,7 @@ def test_token_prices_replace_the_price_of_a_call():
 
 def test_the_expected_cost_follows_the_input(engine):
     for length in (20, 400):
-        expected = engine.runtime.resolver.cost_model.estimate("x" * length).expected
+        expected = engine.route.resolver.cost_model.estimate("x" * length).expected
         typical = [llms.bill(name, 10 + length / 4, 24.5) for name in llms.PRICES]
         assert expected == pytest.approx(typical, rel=0.15)
 
@@ -154,14 +153,14 @@ def test_collect_keeps_within_max_spend_and_records_usage(engine, provider, tmp_
 def test_new_prices_need_no_retraining_and_replay_charges_as_the_curve_does(llm_project, tmp_path):
     bundle = load_bundle(llm_project.bundle)
     engine = Engine(
-        Runtime(bundle, load_config(llms.write_config(tmp_path, "http://127.0.0.1", factor=3)))
+        TrainedRoute(bundle, load_config(llms.write_config(tmp_path, "http://127.0.0.1", factor=3)))
     )
     before = bundle.operating_points.curve.everyone.cost
-    assert engine.runtime.resolver.curve.everyone.cost == pytest.approx(3 * before)
+    assert engine.route.resolver.curve.everyone.cost == pytest.approx(3 * before)
     record = next(read_records(Source(llm_project.records), engine.config))
     cost = asyncio.run(engine.predict_record(record, Policy(all=True))).cost
     bills = [llms.bill(n, o.input_tokens, o.output_tokens) for n, o in record.outputs.items()]
     record.target = [1.0] * len(bills)
-    priced = engine.runtime.resolver.cost_model.apply(bundle.encode([record]))
+    priced = engine.route.resolver.cost_model.apply(bundle.encode([record]))
     assert cost == pytest.approx(3 * sum(bills)) == priced.charge.sum()
     assert "Answer:" not in (llm_project.bundle / "manifest.json").read_text()

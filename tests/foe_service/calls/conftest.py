@@ -5,9 +5,9 @@ import pytest
 from fastapi.testclient import TestClient
 
 import foe_service
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import config_of
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
@@ -26,12 +26,10 @@ def folder(tmp_path_factory):
 def gateway_with(folder, provider):
     @contextmanager
     def start(steer=False, ceiling=None, **large):
-        runtime = Runtime(load_bundle(folder), config_of(thinkers.config(provider.url, **large)))
+        route = TrainedRoute(load_bundle(folder), config_of(thinkers.config(provider.url, **large)))
         with TestClient(
             create_app(
-                Gateway(
-                    runtime, GatewayOptions(bundle=folder, no_steer=not steer, max_cost=ceiling)
-                )
+                Gateway(route, GatewayOptions(bundle=folder, no_steer=not steer, max_cost=ceiling))
             )
         ) as client:
             yield client

@@ -12,12 +12,12 @@ import pytest
 import foe_service
 from experts.core.types import Options
 from foe_service.bundle.dataset import read_collected
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from foe_service.core.aio import in_order
 from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.training.targets import labelled
 from frugal.curve import aims
 from frugal.replay import replay
@@ -38,7 +38,7 @@ ODDITIES = {
 
 @pytest.fixture(scope="module")
 def engine(folder):
-    return Engine(Runtime(load_bundle(folder)))
+    return Engine(TrainedRoute(load_bundle(folder)))
 
 
 def rows_with(oddity, count=60):
@@ -50,9 +50,9 @@ def rows_with(oddity, count=60):
 
 @pytest.mark.parametrize("oddity", ODDITIES)
 def test_the_engine_and_the_curves_replay_make_the_same_calls(engine, monkeypatch, oddity):
-    bundle, resolver = engine.bundle, engine.runtime.resolver
+    bundle, resolver = engine.route.bundle, engine.route.resolver
     records = read_collected(Source.of(rows_with(oddity)), engine.config)
-    records = labelled(records, engine.config, bundle.columns)
+    records = labelled(records, engine.config, bundle.columns, bundle.truth)
     curve = resolver.curve
     points = [*curve.points[::6], curve.default, *curve.singles]
     priced = resolver.cost_model.apply(bundle.encode(records))
@@ -66,13 +66,13 @@ def test_the_engine_and_the_curves_replay_make_the_same_calls(engine, monkeypatc
         monkeypatch.setattr(resolver, "point", lambda *_, point=point: (point, None))
         results = asyncio.run(run())
         for row, result in enumerate(results):
-            last = {attempt.expert: attempt.token_cap for attempt in result.request.attempts}
+            last = {bundle.calls.column(a.call): a.call.token_cap for a in result.state.attempts}
             turns, levels = outcomes.turns[place, row], outcomes.levels[place, row]
             assert last == {
                 k: bundle.roster.caps[k, levels[k]] if levels[k] else None
                 for k in turns.nonzero()[0]
             }
-            assert len(result.request.attempts) == outcomes.calls[place, row]
+            assert len(result.state.attempts) == outcomes.calls[place, row]
         assert [result.cost for result in results] == pytest.approx(outcomes.cost[place])
 
 
@@ -163,7 +163,7 @@ def test_predicting_from_a_table_gives_the_same_token_caps(foe, folder, tmp_path
 
 
 def test_a_budget_that_buys_no_clear_gain_is_left_unspent_with_a_note(folder, engine):
-    curve, rows = engine.runtime.resolver.curve, thinkers.records(100, seed=1)
+    curve, rows = engine.route.resolver.curve, thinkers.records(100, seed=1)
     model, most = foe_service.load(folder), curve.frontier[-1].cost
     ample = list(model.predict_records(rows, budget=4))
     assert {p.note for p in ample} == {
@@ -174,7 +174,7 @@ def test_a_budget_that_buys_no_clear_gain_is_left_unspent_with_a_note(folder, en
 
 
 def test_the_default_says_when_it_holds_back(engine, monkeypatch):
-    resolver = engine.runtime.resolver
+    resolver = engine.route.resolver
     single = replace(resolver.curve.default, cost=1, quality=0.8, justified=True)
     for justified, cost, note in (True, 4, None), (False, 1, "more than 1 showed no clear gain"):
         everyone = replace(resolver.curve.everyone, cost=4, quality=0.82, justified=justified)
@@ -191,7 +191,7 @@ def test_the_default_says_when_it_holds_back(engine, monkeypatch):
     ids=["json", "tools"],
 )
 def test_tools_and_json_mode_pad_the_reserve_and_not_the_expected_price(engine, features):
-    estimate = engine.runtime.resolver.cost_model.estimate
+    estimate = engine.route.resolver.cost_model.estimate
     plain, featured = estimate("Why?"), estimate("Why?", Options(features=features))
     read = np.array([thinkers.bill(call.partition("#")[0], 1, 0) for call in thinkers.CALLS])
     assert ((featured.reserve - plain.reserve) / read > 500).all()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from foe_service import collect
 from foe_service.collection.journal import open_journal
-from foe_service.collection.store import RecordStore
+from foe_service.collection.table import RecordTable
 from foe_service.config.loader import config_of
 from foe_service.core.files import read_json_lines
 from foe_service.data.sources import Source
@@ -82,7 +82,7 @@ class World:
         config = config_of(
             {"task": "classify", "labels": ["yes", "no"], "experts": {"a": {}, "b": {}}}
         )
-        store = RecordStore(config, Source.of(self.rows), self.folder / name)
+        store = RecordTable(config, Source.of(self.rows), self.folder / name)
         with open_journal(self.folder / name) as journal:
             store.resume(journal)
         return {(name, row.input) for row in store.rows for name in row.outputs}

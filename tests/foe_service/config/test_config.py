@@ -1,5 +1,6 @@
 import pytest
 
+from experts.core.calls import Call
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 
@@ -135,8 +136,8 @@ def test_the_judge_takes_no_samples(load):
 @pytest.mark.parametrize("how", ["temperature: 0.7", "sampling: false"])
 def test_samples_are_named_in_order(load, how):
     config = load(f"{GOOD}  a: {{{CHAT}, {how}, samples: 3}}\n  'a#4':\n")
-    assert list(config.samples) == ["rules", "recorded", "a", "a#2", "a#3", "a#4"]
-    assert [config.samples[name] for name in ("a#3", "a#4")] == [("a", 3), ("a#4", 1)]
+    assert list(config.calls) == ["rules", "recorded", "a", "a#2", "a#3", "a#4"]
+    assert [config.calls[name] for name in ("a#3", "a#4")] == [Call("a", 3), Call("a#4")]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import foe_service
 from foe_service.data.records import read_records
 from foe_service.data.sources import Source
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from frugal.curve import aims
 from frugal.replay import replay
 from tests.support import crowd
@@ -38,7 +38,7 @@ def test_requests_abstain_where_the_replay_that_certifies_them_does(
     bundle, config, model, max_cost
 ):
     resolver, records = (
-        Runtime(bundle, config).resolver,
+        TrainedRoute(bundle, config).resolver,
         list(read_records(Source.of(FRESH), config)),
     )
     point = resolver.curve.everyone if max_cost else resolver.curve.default

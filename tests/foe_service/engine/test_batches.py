@@ -8,12 +8,12 @@ import pytest
 from numba.core.dispatcher import Dispatcher
 
 from foe_service.bundle.dataset import read_collected
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
-from foe_service.engine import batcher
+from foe_service.engine.batcher import PlanBatcher
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from tests.support.manual import ROOT
 
 FIXTURES = sorted(ROOT.glob("tests/fixtures/v*/*"))
@@ -44,9 +44,9 @@ def compiled_calls():
 def test_a_batch_answers_as_lone_requests_do_and_nothing_is_compiled_for_either(
     folder, monkeypatch
 ):
-    engine, sizes = Engine(Runtime(load_bundle(folder / "bundle"))), set()
+    engine, sizes = Engine(TrainedRoute(load_bundle(folder / "bundle"))), set()
     rows = read_collected(Source(folder / "records.jsonl"), engine.config)
-    curve = engine.runtime.resolver.curve
+    curve = engine.route.resolver.curve
     budgets = [point.cost * 1.01 for point in curve.frontier]
     policies = [
         *(Policy(budget=budget, explain=True) for budget in budgets[:: len(budgets) // 3 + 1]),
@@ -63,16 +63,16 @@ def test_a_batch_answers_as_lone_requests_do_and_nothing_is_compiled_for_either(
         for one, other in zip(alone, together, strict=True):
             assert one.prediction().to_json() == other.prediction().to_json()
 
-    def plan(planner, requests, plan=batcher.plan):
-        sizes.add(len(requests))
-        return plan(planner, requests)
+    def plan(batcher, states, plan=PlanBatcher.plan):
+        sizes.add(len(states))
+        return plan(batcher, states)
 
-    monkeypatch.setattr(batcher, "plan", plan)
+    monkeypatch.setattr(PlanBatcher, "plan", plan)
     asyncio.run(answers())  # a function could not be compiled while those that it calls are watched
-    if engine.bundle.training["planner"] == "knn":
+    if engine.route.bundle.training["planner"] == "knn":
         return  # it fuses stored rows too, in single precision, and only once it has an output
     with compiled_calls() as at_the_start:
-        warm = Engine(Runtime(load_bundle(folder / "bundle")))
+        warm = Engine(TrainedRoute(load_bundle(folder / "bundle")))
         asyncio.run(warm.plan({}, None, Policy(), None, token_caps={}))
     sizes.clear()
     with compiled_calls() as later:

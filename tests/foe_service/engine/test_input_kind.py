@@ -3,8 +3,7 @@
 import pytest
 
 from foe_service.core.errors import InputError
-from foe_service.core.input_kind import check_kind, common_kind, made_up
-from foe_service.core.inputs import check_input
+from foe_service.core.inputs import check_input, check_kind, common_kind, made_up
 
 CHAT, IMAGE, PAIR = [{"role": "user", "content": "Hi"}], {"image": "a.png"}, {"a": "x", "b": "y"}
 

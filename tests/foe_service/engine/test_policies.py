@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 from experts.core.expert import Expert
-from experts.core.types import Options, Output, Price
-from experts.python.function import FunctionExpert
+from experts.core.meter import Price
+from experts.core.types import Options, Output
+from experts.python import FunctionExpert
 from foe_service.core.aio import in_order
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from frugal.curve import Curve
 from tests.support import crowd
 
@@ -60,13 +61,13 @@ def repriced(config, **prices):
 
 @pytest.fixture(scope="module")
 def engine(bundle, config):
-    return Engine(Runtime(bundle, config))
+    return Engine(TrainedRoute(bundle, config))
 
 
 @pytest.mark.parametrize("budget", [0.1, 0.17, 0.5, 1.3, 3, 5.5, EVERYONE])
 def test_a_budget_is_spent_as_far_as_more_money_buys_quality(engine, budget):
     most, predictions = (
-        engine.runtime.resolver.curve.frontier[-1].cost,
+        engine.route.resolver.curve.frontier[-1].cost,
         run(engine, RECORDS, budget=budget),
     )
     assert most > 1.3
@@ -106,8 +107,8 @@ def test_a_running_server_holds_its_budget_when_the_hard_rows_come_last(bundle, 
     async def costs(engine):
         return [(await engine.predict(item, Policy(budget=1))).cost for item in items]
 
-    steered = asyncio.run(costs(Engine(Runtime(bundle, config), steer=True)))
-    unsteered = asyncio.run(costs(Engine(Runtime(bundle, config))))
+    steered = asyncio.run(costs(Engine(TrainedRoute(bundle, config), steer=True)))
+    unsteered = asyncio.run(costs(Engine(TrainedRoute(bundle, config))))
     assert np.mean(steered) == pytest.approx(1, rel=0.05)
     assert np.mean(steered[-250:]) < 1.2 < 1.5 < np.mean(unsteered[-250:])
 
@@ -129,22 +130,24 @@ def test_with_too_few_rows_tolerance_asks_everyone_and_says_why(engine):
 
 def test_changed_prices_need_no_retraining(bundle, config):
     predictions = run(
-        Engine(Runtime(bundle, repriced(config, dear=0.05, cheap=4))), RECORDS, budget=0.4
+        Engine(TrainedRoute(bundle, repriced(config, dear=0.05, cheap=4))), RECORDS, budget=0.4
     )
     assert mean_cost(predictions) == pytest.approx(0.4, rel=0.35)
     assert {prediction["queried"][0] for prediction in predictions} == {"dear"}
 
 
 def test_a_removed_expert_is_planned_around_without_retraining(bundle, config):
-    engine = Engine(Runtime(bundle, repriced(config, twin=None)))
+    engine = Engine(TrainedRoute(bundle, repriced(config, twin=None)))
     predictions = run(engine, RECORDS, budget=2)
     assert mean_cost(predictions) == pytest.approx(2, rel=0.25)
     assert not any("twin" in prediction["queried"] for prediction in predictions)
-    assert engine.runtime.resolver.curve.everyone.cost == pytest.approx(EVERYONE - 0.2)
+    assert engine.route.resolver.curve.everyone.cost == pytest.approx(EVERYONE - 0.2)
 
 
 def test_a_free_expert_makes_a_budget_of_zero_possible(bundle, config):
-    predictions = run(Engine(Runtime(bundle, repriced(config, twin=0))), RECORDS[:50], budget=0)
+    predictions = run(
+        Engine(TrainedRoute(bundle, repriced(config, twin=0))), RECORDS[:50], budget=0
+    )
     assert {tuple(prediction["queried"]) for prediction in predictions} == {("twin",)}
 
 
@@ -157,7 +160,7 @@ def test_an_output_that_reports_its_cost_is_charged_that(engine):
 def timed(bundle, config):
     """As if every expert had taken 40 ms in training, but `dear` 500."""
     experts = [replace(e, latency_ms=500.0 if e.name == "dear" else 40.0) for e in bundle.experts]
-    return Engine(Runtime(replace(bundle, experts=tuple(experts)), config))
+    return Engine(TrainedRoute(replace(bundle, experts=tuple(experts)), config))
 
 
 def test_a_short_deadline_asks_side_by_side_and_a_long_one_in_turn(timed):
@@ -182,8 +185,8 @@ def test_a_late_output_is_charged_and_not_used(timed):
 
 def test_a_live_request_is_answered_while_a_stalled_expert_is_still_at_work(bundle, config):
     release = threading.Event()
-    engine = Engine(Runtime(bundle, config))
-    engine.runtime.pool["dear"].replicas[0].expert = FunctionExpert(
+    engine = Engine(TrainedRoute(bundle, config))
+    engine.route.pool["dear"].replicas[0].expert = FunctionExpert(
         lambda inputs: release.wait(60) and ["red"], 1
     )
     try:
@@ -251,8 +254,8 @@ def test_the_costliest_report_in_any_record_is_reserved(project, foe, tmp_path):
 
 
 def test_an_expert_that_reports_more_than_was_reserved_passes_the_cap_only_once(bundle, config):
-    engine = Engine(Runtime(bundle, config))
-    engine.runtime.pool["cheap"].replicas[0].expert = FunctionExpert(
+    engine = Engine(TrainedRoute(bundle, config))
+    engine.route.pool["cheap"].replicas[0].expert = FunctionExpert(
         lambda _: [{"label": "red", "cost": 0.5}], 1
     )
     costs = [run(engine, [Record(input="a")], max_cost=0.3)[0]["cost"] for _ in range(3)]
@@ -269,7 +272,7 @@ def test_a_single_expert_is_an_operating_point_with_a_fallback(bundle, config):
     (dear,) = (point for point in curve.singles if bundle.names[point.first_expert] == "dear")
     assert (dear.cost, dear.calls) == (5, 1)
     only = replace(bundle.operating_points, curve=Curve((curve.everyone,), singles=(dear,)))
-    engine = Engine(Runtime(replace(bundle, operating_points=only), config))
+    engine = Engine(TrainedRoute(replace(bundle, operating_points=only), config))
     fine, broken = run(engine, [Record(input="a"), Record(input="break dear")], budget=5)
     assert (fine["queried"], broken["queried"]) == (["dear"], ["dear", "cheap"])
 
@@ -289,8 +292,8 @@ class Slow(Expert):
 
 def served(bundle, config, jobs, in_flight, steer=True, mute=""):
     specs = {n: s.model_copy(update={"concurrency": 1024}) for n, s in config.experts.items()}
-    runtime = Runtime(bundle, replace(config, experts=specs), lambda _, n: [Slow(n, n == mute)])
-    engine, done, left = Engine(runtime, steer), {}, iter(jobs)
+    route = TrainedRoute(bundle, replace(config, experts=specs), lambda _, n: [Slow(n, n == mute)])
+    engine, done, left = Engine(route, steer), {}, iter(jobs)
 
     async def caller():
         for item, budget in left:
@@ -337,5 +340,5 @@ def test_a_budget_that_no_plan_can_meet_says_so(bundle, config):
 
 @pytest.mark.parametrize("price", [5, 5.0001])
 def test_the_curve_starts_at_the_cheapest_expert(bundle, config, price):
-    curve = Runtime(bundle, repriced(config, dear=price)).resolver.curve
+    curve = TrainedRoute(bundle, repriced(config, dear=price)).resolver.curve
     assert min(point.cost for point in curve.points) == pytest.approx(0.1)

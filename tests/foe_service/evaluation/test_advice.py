@@ -9,12 +9,11 @@ import pytest
 
 import foe_service as api
 from foe_service.bundle.dataset import read_collected
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import config_of
 from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
-from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import evaluate
 from foe_service.evaluation.report import page
 from foe_service.evaluation.report.advice import advised
@@ -37,7 +36,7 @@ def rows(task, count, seed):
 
 def run_of(bundle, config, fresh):
     records = read_collected(Source.of(fresh), config)
-    return asyncio.run(evaluate(Engine(Runtime(bundle, config)), records, Policy()))
+    return asyncio.run(evaluate(TrainedRoute(bundle, config), records, Policy()))
 
 
 @pytest.mark.parametrize("settings", CONFIGS, ids=lambda settings: settings["task"])

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from foe_service.evaluation.estimate import Estimate
 from foe_service.evaluation.report.units import Unit, number
+from foe_service.evaluation.scores import Estimate
 
 RUNS = 1000
 

@@ -17,8 +17,7 @@ from foe_service.bundle.dataset import read_collected
 from foe_service.config.loader import config_of
 from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
-from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import cross_validate, evaluate
 from foe_service.evaluation.report import page
 from foe_service.evaluation.report.breakdowns import learning_curve, reliability
@@ -164,13 +163,13 @@ def test_a_gain_within_noise_is_no_help(bundle, rows_won, kind):
 
 def test_replayed_paths_are_those_of_the_request_loop(bundle, config):
     records = read_collected(Source.of(crowd.records(150, start=5000)), config)
-    run = asyncio.run(evaluate(Engine(Runtime(bundle, config)), records, Policy()))
+    run = asyncio.run(evaluate(TrainedRoute(bundle, config), records, Policy()))
     point = run.default
     turns = run.folds.replay(
         run.rows, np.array([point.cost_weight]), np.array([point.first_expert])
     ).turns
-    assert len(set(run.answers.routes)) > 2
-    for route, row in zip(run.answers.routes, turns[0], strict=True):
+    assert len(set(run.answers.paths)) > 2
+    for route, row in zip(run.answers.paths, turns[0], strict=True):
         assert row.tolist() == [route.index(k) + 1 if k in route else 0 for k in range(4)]
     for path in Findings.of(run).paths:
         price = sum(crowd.PRICES[leg.expert] for leg in path.legs)

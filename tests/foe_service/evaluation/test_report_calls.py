@@ -10,7 +10,7 @@ from foe_service.config.loader import config_of
 from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import cross_validate, evaluate
 from foe_service.evaluation.report import page
 from foe_service.evaluation.report.calls import Leg
@@ -32,7 +32,9 @@ def engine():
     given["experts"] = {"guesser": {"samples": 2, "cost": {"per_call": 9}}} | given["experts"]
     config = config_of(given)
     records = read_collected(Source.of(with_a_guesser(verbose_model.records(300))), config)
-    return Engine(Runtime(pipeline.train(config, records, "agreement", None, 0).bundle, config))
+    return Engine(
+        TrainedRoute(pipeline.train(config, records, "agreement", None, 0).bundle, config)
+    )
 
 
 def judged(engine, **policy):
@@ -41,13 +43,13 @@ def judged(engine, **policy):
 
     async def both(policy):
         said = [(row, (await engine.predict_record(row, policy)).prediction()) for row in rows]
-        return await evaluate(engine, rows, policy), said
+        return await evaluate(engine.route, rows, policy), said
 
     return asyncio.run(both(Policy.of(**policy)))
 
 
 def test_an_expert_appears_once_and_goes_with_all_its_samples(engine):
-    findings = Findings.of(cross_validate(engine.bundle))
+    findings = Findings.of(cross_validate(engine.route.bundle))
     assert list(findings.asked) == findings.skills.experts == ["chat", "guesser"]
     chat, guesser = findings.dropping.each
     assert (guesser.experts, guesser.price) == (["guesser"], 18)

@@ -10,7 +10,7 @@ from experts.core.types import Output
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.monitoring.readings import Audit, Expectations
 from foe_service.store.events import Alarm
 from frugal.alarms import Detector, Reading
@@ -30,13 +30,16 @@ def outputs_for(item, spoiled=()):
 def read(bundle, config):
     expected = Expectations(bundle)
     record = Record(input="ticket 1000", outputs=outputs_for("ticket 1000"))
-    result = asyncio.run(Engine(Runtime(bundle, config)).predict_record(record, Policy()))
+    route = TrainedRoute(bundle, config, start=None)
+    result = asyncio.run(Engine(route).predict_record(record, Policy()))
+
+    def about(item):
+        request = result.state.request._replace(input=item)
+        return replace(result, state=replace(result.state, request=request))
 
     def readings(items, spoiled=(), degraded=()):
         """For a labelled bundle they rest on the outputs and the input, and not on the answer."""
-        results = (replace(result, request=replace(result.request, input=item)) for item in items)
-        terms = None, degraded, config.plain_parser
-        audits = (Audit(r, outputs_for(r.request.input, spoiled), *terms) for r in results)
+        audits = (Audit(route, about(i), outputs_for(i, spoiled), degraded) for i in items)
         return list(map(expected.readings, audits))
 
     return readings

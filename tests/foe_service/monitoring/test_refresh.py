@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from tests.support import crowd
 from tests.support.gateways import gateway, rows_in
 from tests.support.manual import ROOT

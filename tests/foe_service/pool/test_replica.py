@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from foe_service.pool.health import Health
-from foe_service.pool.replica import Replica
+from foe_service.pool.replica import Health, Replica
 
 
 @pytest.mark.parametrize("seed", range(20))

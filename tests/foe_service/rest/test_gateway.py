@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from experts.core.errors import Failure, Fault
 from experts.core.expert import Expert
 from experts.core.types import Output
-from foe_service.bundle.store import save_bundle
+from foe_service.bundle.folder import save_bundle
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.pool import monitor, pool
-from foe_service.pool.health import Health
+from foe_service.pool.replica import Health
 from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
 from tests.support import crowd
@@ -52,8 +52,9 @@ def build(project, bundle, config):
         specs = {n: spec.model_copy(update=settings) for n, spec in config.experts.items()}
         experts = {name: [Scripted(name) for _ in range(replicas)] for name in specs}
         start = lambda _, name: experts[name]  # noqa: E731
-        runtime = Runtime(bundle, replace(config, experts=specs), start)
-        return Gateway(runtime, GatewayOptions(bundle=folder, max_cost=ceiling)), experts
+        route = TrainedRoute(bundle, replace(config, experts=specs), start)
+        options = GatewayOptions(bundle=folder, config=project.config, max_cost=ceiling)
+        return Gateway(route, options, start), experts
 
     return build
 
@@ -76,17 +77,17 @@ def _no_gap_between_probes(monkeypatch):
 
 
 async def look_over(gateway):
-    gateway.monitor.look_over(gateway.engine.runtime.pool)
+    gateway.monitor.look_over(gateway.route.pool)
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
 
 
 def metric(gateway, name, **labels):
-    gateway.metrics.look_at(gateway.engine.runtime.pool)
+    gateway.metrics.look_at(gateway.route.pool)
     return gateway.metrics.registry.get_sample_value(f"foe_{name}", labels)
 
 
 def end_waits(gateway):
-    for replica_set in gateway.engine.runtime.pool.values():
+    for replica_set in gateway.route.pool.values():
         for replica in replica_set.replicas:
             replica.health.next_trial = 0
 
@@ -147,7 +148,7 @@ def test_inputs_that_nobody_can_answer_open_no_breaker(build):
 
 
 def test_some_bad_inputs_in_a_batch_open_no_breaker(project, bundle, config):
-    gateway = Gateway(Runtime(bundle, config), GatewayOptions(bundle=project.bundle))
+    gateway = Gateway(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle))
 
     async def batch():
         items = (f"ticket {i}" if i % 8 else "break dear" for i in range(64))
@@ -203,21 +204,21 @@ def test_a_replica_keeps_its_limit_when_the_other_is_down(build):
 
 
 def test_a_plain_function_gets_as_many_slots_as_threads(bundle, config):
-    assert [replica.slots for replica in Runtime(bundle, config).pool["dear"].replicas] == [4]
+    assert [replica.slots for replica in TrainedRoute(bundle, config).pool["dear"].replicas] == [4]
 
 
 def test_an_overcharge_is_remembered_across_bundles(build, bundle):
     gateway, experts = build()
     experts["dear"][0].extra = {"cost": 50}
     assert ask(gateway)["cost"] == 51.3
-    successor = Engine(gateway.engine.runtime.successor(bundle, None))
+    successor = Engine(TrainedRoute(bundle, gateway.route.config, before=gateway.route))
     assert asyncio.run(successor.predict("x", Policy(max_cost=7))).cost == 1.3
 
 
 def test_mending_the_config_takes_up_the_bundle_that_it_held_back(project, bundle, tmp_path):
     folder, path = shutil.copytree(project.bundle, tmp_path / "b"), crowd.write_config(tmp_path)
     gateway = Gateway(
-        Runtime(bundle, load_config(path)), GatewayOptions(bundle=folder, config=path)
+        TrainedRoute(bundle, load_config(path)), GatewayOptions(bundle=folder, config=path)
     )
     seeds = []
     for change in (
@@ -227,7 +228,7 @@ def test_mending_the_config_takes_up_the_bundle_that_it_held_back(project, bundl
     ):
         change()
         asyncio.run(gateway.refresh())
-        seeds.append(gateway.engine.bundle.training["seed"])
+        seeds.append(gateway.route.bundle.training["seed"])
     assert (seeds, metric(gateway, "bundle_reloads_total", outcome="refused")) == ([0, 0, 7], 1)
 
 
@@ -240,7 +241,7 @@ def test_with_everyone_down_nothing_is_spent(build):
 
 
 def test_a_files_rows_are_all_put_to_a_failing_expert(bundle, config):
-    engine = Engine(Runtime(bundle, config))
+    engine = Engine(TrainedRoute(bundle, config))
     answers = [
         asyncio.run(engine.predict("break dear", ALL)).prediction().to_json() for _ in range(8)
     ]
@@ -267,7 +268,7 @@ def test_concurrency_is_limited_and_a_call_that_never_starts_is_free(build):
 
     assert (asyncio.run(crowded(ALL)), dear.most_at_once) == ([6.3] * 6, 2)
     dear.gate = asyncio.Event()
-    gateway.engine.runtime.pool["dear"].timings.clear()
+    gateway.route.pool["dear"].timings.clear()
     assert asyncio.run(crowded(Policy(all=True, deadline_ms=500))) == [1.3] * 4 + [6.3] * 2
 
 
@@ -333,14 +334,14 @@ def test_a_broken_bundle_is_refused_and_a_new_one_taken_up(build, project, bundl
     save_bundle(replace(bundle, training=bundle.training | {"seed": 7}), folder)
     for _ in range(2):
         asyncio.run(gateway.refresh())
-    assert gateway.engine.bundle.training["seed"] == 7
-    assert gateway.engine.runtime.pool["dear"] is old.runtime.pool["dear"]
+    assert gateway.route.bundle.training["seed"] == 7
+    assert gateway.route.pool["dear"] is old.route.pool["dear"]
     reloads = [metric(gateway, "bundle_reloads_total", outcome=o) for o in ("refused", "loaded")]
     assert reloads == [4, 1]
 
 
 def test_inputs_that_only_one_expert_fails_on_leave_it_in_service(project, bundle, config):
-    gateway = Gateway(Runtime(bundle, config), GatewayOptions(bundle=project.bundle))
+    gateway = Gateway(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle))
     assert all(ask(gateway, item=f"break dear {n}")["failed"] == ["dear"] for n in range(12))
     assert (ask(gateway)["cost"], metric(gateway, "expert_probes_total", expert="dear")) == (6.3, 2)
     spent = [metric(gateway, f"{name}_total", expert="dear") for name in ("spend", "probe_spend")]

@@ -2,9 +2,9 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 import foe_service
-from foe_service.bundle.store import load_bundle
+from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import config_of
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
@@ -17,9 +17,9 @@ def test_samples_count_under_their_expert_and_a_cut_is_no_failure(provider, tmp_
     config = verbose_model.config(**live, breaker_failures=1)
     foe_service.train(verbose_model.records(300), tmp_path, config, fuser="agreement")
     provider.says(completion("", (35, 15), "length"), completion("Yes.", (35, 7)))
-    runtime = Runtime(load_bundle(tmp_path), config_of(config))
-    gateway = Gateway(runtime, GatewayOptions(bundle=tmp_path))
-    least = runtime.resolver.curve.frontier[0].cost
+    route = TrainedRoute(load_bundle(tmp_path), config_of(config))
+    gateway = Gateway(route, GatewayOptions(bundle=tmp_path))
+    least = route.resolver.curve.frontier[0].cost
     with TestClient(create_app(gateway)) as client:
         said = client.post("/v1/predict", json={"input": "Well?", "budget": least}).json()
         (expert,) = client.get("/v1/experts").json()["experts"]

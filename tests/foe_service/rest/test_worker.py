@@ -20,12 +20,12 @@ from experts.core.threads import Threads
 from experts.core.types import REQUEST_ID, Options, Output
 from experts.factory import start_replicas
 from experts.host import Host
-from experts.remote.wire import read_reply, write_reply
-from experts.specs.registry import PythonSpec
+from experts.remote.worker import read_reply, write_reply
+from experts.specs.kinds import PythonSpec
 from foe_service.config.loader import config_of, load_config
 from foe_service.core.errors import InputError
 from foe_service.data.judging import judge_config
-from foe_service.pool.payment import Account, Call, paid_attempts
+from foe_service.pool.payment import Account, PricedInput, paid_attempts
 from foe_service.pool.pool import start_pool
 from foe_service.rest.worker import hosts_for
 from tests.support.failures import BAD_INPUT, BAD_SETUP, BUSY, DOWN, sort_of
@@ -418,7 +418,9 @@ def lone_worker(folder, code="", **settings):
 
 def test_of_a_burst_only_the_calls_that_ran_are_charged(tmp_path):
     async def pay(expert, account, text):
-        async for _ in paid_attempts(expert, [Call(text, 0, expert.spec.meter)], account, Ticket()):
+        async for _ in paid_attempts(
+            expert, [PricedInput(text, 0, expert.spec.meter)], account, Ticket()
+        ):
             pass
 
     async def burst(expert, account):

@@ -34,7 +34,7 @@ def fixed_subset(bundle: Bundle, train: Split, test: Split) -> Method:
     experts = list(train.experts)
 
     def mask(counts: tuple[int, ...]) -> Bools:
-        return np.array([n <= counts[experts.index(expert)] for expert, n in train.samples])
+        return np.array([n <= counts[experts.index(expert)] for expert, n, _ in train.samples])
 
     @cache
     def on_train(counts: tuple[int, ...]) -> Result:

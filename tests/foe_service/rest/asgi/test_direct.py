@@ -6,7 +6,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from foe_service.core.errors import LimitError, StoreError
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
 from foe_service.rest.asgi.direct import DirectRoute
 from foe_service.rest.asgi.middleware import Access, Middleware
@@ -18,7 +18,9 @@ JSON = {"Content-Type": "application/json"}
 
 @pytest.fixture(scope="module")
 def gateway(project, bundle, config):
-    return Gateway(Runtime(bundle, config), GatewayOptions(bundle=project.bundle, no_steer=True))
+    return Gateway(
+        TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle, no_steer=True)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import openai
 import pytest
 from fastapi.testclient import TestClient
 
-from foe_service.engine.runtime import Runtime
+from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
 from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
@@ -161,7 +161,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, provider, settings, 
 
 def test_for_a_class_task_the_content_is_the_label(project, bundle, config):
     with TestClient(
-        create_app(Gateway(Runtime(bundle, config), GatewayOptions(bundle=project.bundle)))
+        create_app(Gateway(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle)))
     ) as http:
         body = {"model": "foe", "messages": CHAT}
         reply = http.post("/v1/chat/completions", json=body).json()

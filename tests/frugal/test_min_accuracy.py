@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from frugal.abstention import certify
+from frugal.min_accuracy import certify
 from frugal.tolerance import RISK
 
 

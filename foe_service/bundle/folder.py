@@ -16,8 +16,7 @@ from typing import Any
 import numpy as np
 
 from foe_service.bundle.bundle import Bundle
-from foe_service.bundle.codec import UnknownNameError, pack, unpack
-from foe_service.bundle.format import STORED, VERSION
+from foe_service.bundle.format import STORED, VERSION, UnknownNameError, pack, unpack
 from foe_service.bundle.migrations import MIGRATIONS
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError

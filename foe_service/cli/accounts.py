@@ -9,7 +9,7 @@ from typing import Any
 from foe_service.core.errors import InputError
 from foe_service.core.files import suffix_of, write_json_lines
 from foe_service.core.text_table import aligned
-from foe_service.data.stored import stored_rows
+from foe_service.data.store_rows import stored_rows
 from foe_service.store.accounts import Spend, read_totals
 from foe_service.store.address import Address
 from foe_service.store.database import Store

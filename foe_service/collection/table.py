@@ -1,22 +1,24 @@
-"""The records that `collect` fills: the examples, joined with all that earlier runs learnt."""
+"""The records that `collect` fills: the examples, all that earlier runs learnt, and their file."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from experts.core.samples import samples_of
-from foe_service.collection.destination import check_chats_survive, check_destination, write_records
-from foe_service.collection.joining import as_asked, bare_key_of, join, judge_mark, questions_in
+from experts.core.calls import Call, samples_of
+from foe_service.collection.joining import as_asked, bare_key_of, join, questions_in
 from foe_service.collection.journal import Entry, Journal
 from foe_service.config.abilities import able_experts
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
+from foe_service.core.files import check_format, suffix_of, write_json_array, write_json_lines
 from foe_service.data.chat_answers import SHOWN
+from foe_service.data.judging import judge_mark
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Source
+from foe_service.data.tables.conversion import TABLES, open_table, write_table
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ class Cell(NamedTuple):
     name: str  # the expert's, or that of one of its samples
 
 
-class RecordStore:
+class RecordTable:
     """The rows being collected, and who has yet to answer each."""
 
     def __init__(self, config: Config, examples: Source, destination: Path) -> None:
@@ -104,7 +106,7 @@ class RecordStore:
             row.fingerprints.pop(judge_mark(entry.expert), None)
             if entry.expert == self.config.reference:
                 _forget_verdicts(row)
-            sample = self.config.samples.get(entry.expert)
+            sample = self.config.calls.get(entry.expert)
             spec = sample and self.config.experts[sample.expert]
             if entry.refreshed and spec and spec.fingerprint == entry.fingerprint:
                 self.refreshed.add(Cell(entry.example, entry.expert))
@@ -153,3 +155,44 @@ def _forget_verdicts(row: Record) -> None:
         if row.outputs and output and output.agrees is not None:
             row.outputs[name] = replace(output, agrees=None)
             row.fingerprints.pop(judge_mark(name), None)
+
+
+def check_destination(path: Path, examples: Source, config: Config) -> None:
+    check_format(path)
+    if suffix_of(path) == ".xlsx":
+        raise InputError(f"{path}: xlsx is read, not written; name a .csv, which Excel opens")
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise InputError(f"{path}: is not a file; name one, such as records.jsonl")
+    if (examples.columns or examples.header) and examples.path.resolve() == path.resolve():
+        raise InputError(f"{path}: writing to it would rename its columns; name a new file")
+    if suffix_of(path) in TABLES and path.stat().st_size:
+        table = open_table(path, Source(path).layout(config))
+        if table.titled or not table.collected:
+            raise InputError(
+                f"{path}: this table is not as `collect` writes one, and writing to it would lose "
+                "its layout; name a new file, which can start from this one as its examples"
+            )
+
+
+def check_chats_survive(path: Path, rows: Sequence[Record]) -> None:
+    """A target holds less than the message that it came from, so the original must stay."""
+    if any(row.uncut for row in rows) and rows[0].path.resolve() == path.resolve():
+        raise InputError(
+            f"{path}: writing to it would take the answers out of its chats; name a new file"
+        )
+
+
+def write_records(path: Path, rows: Sequence[Record], config: Config) -> None:
+    records = (_ordered(row).to_json(path.parent) for row in rows)
+    if suffix_of(path) in TABLES:
+        write_table(path, list(records), Source(path).layout(config))
+    else:
+        (write_json_array if suffix_of(path) == ".json" else write_json_lines)(path, records)
+
+
+def _ordered(row: Record) -> Record:
+    """Answers arrive in any order; the file should not show it."""
+    outputs = dict(sorted((row.outputs or {}).items(), key=lambda pair: Call.named(pair[0])))
+    return replace(row, outputs=outputs, fingerprints=dict(sorted(row.fingerprints.items())))

@@ -9,10 +9,11 @@ import numpy as np
 
 from foe_service.bundle.bundle import HELD_OUT_SHARE, MIN_HELD_OUT, Bundle
 from foe_service.bundle.pricing import CostModel
+from foe_service.core.constants import ROUNDING
 from foe_service.core.errors import InputError
-from foe_service.core.policy import ROUNDING, Policy
-from frugal.abstention import Certificate, certify, is_right_or_wrong
+from foe_service.core.policy import Policy
 from frugal.curve import Point, aims
+from frugal.min_accuracy import Certificate, certify, is_right_or_wrong
 from frugal.replay import Outcomes, replay
 from frugal.tolerance import RISK
 from fuser.arrays import Bools, Floats
@@ -23,7 +24,7 @@ Judged = tuple[Floats, Bools]  # each row's confidence, and whether it was right
 
 
 class Thresholds:
-    """Each is certified when first asked for, by replaying its operating point under its cap."""
+    """Certifies each threshold when first asked, by replaying its point under its cap."""
 
     def __init__(self, bundle: Bundle, cost_model: CostModel) -> None:
         self._bundle, self._cost_model = bundle, cost_model
@@ -31,12 +32,14 @@ class Thresholds:
         self._known: dict[tuple[object, ...], Certificate] = {}
         self._lock = Lock()
 
-    async def under(self, policy: Policy, point: Point) -> tuple[float, str | None]:
-        """With a note if it is infinite. Replaying takes a moment, so it is done off the loop."""
+    async def under(
+        self, policy: Policy, max_cost: float | None, point: Point
+    ) -> tuple[float, str | None]:
+        """Return the threshold, with a note if it is infinite. Replaying is done off the loop."""
         if policy.min_accuracy is None:
             return -math.inf, None
         risk = RISK if policy.budget is None else RISK / 2  # a budget mixes two points
-        terms = point, policy.max_cost, policy.min_accuracy, risk
+        terms = point, max_cost, policy.min_accuracy, risk
         found = self._known.get(terms) or await asyncio.to_thread(self._certify, *terms)
         if found.threshold < math.inf:
             return found.threshold, None
@@ -54,8 +57,6 @@ class Thresholds:
 
     def _replay(self, point: Point, max_cost: float | None) -> tuple[Judged, Judged]:
         bundle, cap = self._bundle, None if max_cost is None else max_cost * ROUNDING
-        if not bundle.is_trained:
-            raise InputError("`min_accuracy` needs a trained bundle", param="min_accuracy")
         measured = bundle.measured.take(slice(MAX_TRAINED))
         trained = self._judged(
             bundle.folds.replay(self._cost_model.apply(measured), *aims([point]), cap)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, JsonValue, model_validator
 from sqlalchemy import Connection
 
 from experts.core.types import STRICT, Name
-from foe_service.config.keys import UNNAMED
+from foe_service.config.settings import UNNAMED
 from foe_service.core.errors import StoreError
 from foe_service.monitoring.feedback import give_feedback
 from foe_service.monitoring.recorder import Recorder

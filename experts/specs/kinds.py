@@ -1,11 +1,13 @@
-"""The settings of the kinds that are called at a `url`."""
+"""The kinds of expert that `foe.yaml` may name, each with the class of its settings."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_serializer, field_validator
 
+from experts.core.errors import Failure
 from experts.core.meter import FEATURE_TOKENS, Meter
 from experts.core.types import Name, Options
 from experts.specs.base import Spec
@@ -13,6 +15,7 @@ from experts.specs.urls import Urls
 
 NOT_EXTRA = {"model", "messages", "n", "stream", "stream_options", "tools", "logprobs"}
 NOT_EXTRA |= {"max_tokens", "max_completion_tokens", "top_logprobs", "temperature", "best_of"}
+Variables = dict[str, JsonValue]
 
 
 class RemoteSpec(Spec):
@@ -121,3 +124,72 @@ class OpenAISpec(RemoteSpec):
     def varies(self, options: Options | None = None) -> bool:
         """A model that refuses a temperature samples at one of its own."""
         return not self.sampling or (options or Options()).temperature(self.temperature) > 0
+
+
+class TransformersSpec(Spec):
+    """A model that `transformers` loads in this process."""
+
+    # The settings that only a language model has.
+    prompting: ClassVar[set[str]] = {"prompt", "max_output_tokens", "temperature", "embedding"}
+    prompting |= {"reasoning_effort", "extra_body"}
+    identity = Spec.identity | {"model", "max_input_tokens", "precision"} | prompting
+    identity |= {"hypothesis_template"}
+
+    takes_options = True
+
+    kind: Literal["transformers"]
+    model: str
+    device: str = "auto"
+    # Not half precision on a GPU by default: an expert would answer differently where it is moved.
+    precision: Literal["float32", "bfloat16", "float16", "int8"] = "float32"
+    max_batch_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_input_tokens: Annotated[int, Field(ge=1)] | None = None
+    hypothesis_template: str | None = None  # makes an NLI model a zero-shot classifier
+    prompt: str | None = None
+    max_output_tokens: Annotated[int, Field(ge=1)] = 256
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    embedding: bool = False
+    reasoning_effort: str | None = None
+    # As vLLM takes them, so that an expert moves between the two kinds unchanged.
+    extra_body: dict[Literal["chat_template_kwargs"], Variables] = Field(default_factory=dict)
+
+    @field_validator("hypothesis_template")
+    @classmethod
+    def _has_a_gap(cls, template: str | None) -> str | None:
+        if template is not None and "{}" not in template:
+            raise ValueError('should have {} where the label goes, as in "This example is {}."')
+        return template
+
+    def honours(self, need: str) -> bool:
+        return False  # its sampling has no penalties
+
+    def varies(self, options: Options | None = None) -> bool:
+        return (options or Options()).temperature(self.temperature) > 0
+
+
+class PythonSpec(Spec):
+    """A function of the user's."""
+
+    identity = Spec.identity | {"call"}
+
+    kind: Literal["python"]
+    call: str | Callable[..., Any]  # a config made in Python may hold the function itself
+
+    @field_serializer("call")
+    def _by_name(self, call: str | Callable[..., Any]) -> str:
+        named = call if hasattr(call, "__qualname__") else type(call)
+        return call if isinstance(call, str) else f"{named.__module__}:{named.__qualname__}"
+
+    def retry_in_s(self, failure: Failure, attempts: int) -> float | None:
+        """Never repeat a call that may have run: the function may spend money on each."""
+        return None if failure.billed else super().retry_in_s(failure, attempts)
+
+
+KINDS: dict[str | None, type[Spec]] = {
+    None: Spec,
+    "oip": OipSpec,
+    "openai": OpenAISpec,
+    "python": PythonSpec,
+    "tei": TeiSpec,
+    "transformers": TransformersSpec,
+}

@@ -1,1 +1,0 @@
-"""The `python` kind: the user's own functions."""

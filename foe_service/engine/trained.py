@@ -1,0 +1,197 @@
+"""The route that plans by a bundle."""
+
+import asyncio
+import copy
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from typing import TYPE_CHECKING, Any, Self
+
+from experts.core.types import Input, Options
+from foe_service.bundle.bundle import Bundle
+from foe_service.bundle.compatibility import check_compatible, encoder_for
+from foe_service.config.loader import Config
+from foe_service.core.errors import InputError
+from foe_service.core.inputs import check_kind, digest
+from foe_service.core.policy import Policy, under_ceiling
+from foe_service.data.records import Record
+from foe_service.engine.batcher import PlanBatcher
+from foe_service.engine.policy_resolver import PolicyResolver, Promise
+from foe_service.engine.request import NOTHING, Decision, Request, State, Terms
+from foe_service.engine.route import Route
+from foe_service.pool.pool import Start, start_replicas
+from frugal.planner import PLANNED
+from fuser.arrays import Floats
+
+if TYPE_CHECKING:
+    from experts.local.sentences import SentenceEncoder
+
+
+class TrainedRoute(Route):
+    """A bundle under a config, with its curve at today's prices."""
+
+    bundle: Bundle
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        config: Config | None = None,
+        start: Start | None = start_replicas,
+        audits: bool = False,
+        before: Route | None = None,
+    ) -> None:
+        """Check the config, start its experts, and measure the curve if prices have changed."""
+        config = config or bundle.own_config()
+        if not config.reference and bundle.training["reference"] in config.experts:
+            config = config.with_reference(bundle.training["reference"])
+        self.bundle, self.checksum, self.training = bundle, bundle.checksum, bundle.training
+        self.encoder: SentenceEncoder | None
+        self.resolver: PolicyResolver  # with every configured expert
+        if isinstance(before, TrainedRoute) and before.bundle is bundle and before.config is config:
+            self.encoder, self.resolver = before.encoder, before.resolver
+        else:
+            check_compatible(bundle, config)
+            self.encoder = encoder_for(bundle.input_encoder, config)
+            self.resolver = PolicyResolver(bundle, config)
+        super().__init__(config, bundle.experts, start, audits, before)
+        self.served = self._resolver_without(()) if self.pool else self.resolver
+        self.baseline = self.resolver.baseline
+        self._detour: PolicyResolver | None = None  # without the degraded experts
+        self._batcher = PlanBatcher(bundle.folds.pooled, bundle.roster)
+
+    def without(self, degraded: Collection[str]) -> Self:
+        names = tuple(name for name in self.pool if name in degraded)
+        if names == self.degraded:
+            return self
+        route = copy.copy(self)
+        route.degraded = names
+        route._detour = self._resolver_without(names) if 0 < len(names) < len(self.pool) else None
+        return route
+
+    async def admit(
+        self, request: Request, ceiling: float | None = None, steer: bool = False
+    ) -> Terms:
+        """Admit the request, leaving out degraded experts if the others can serve it."""
+        self._require_experts()
+        check_kind(request.input or "", self.training["input_kind"])
+        sound = (expert for name, expert in self.pool.items() if name not in self.degraded)
+        if self._detour and any(expert.admits for expert in sound):
+            with suppress(InputError):
+                terms = await self._terms(self._detour, request, True, ceiling, steer)
+                return self._noting(terms, "degraded, and left out")
+        terms = await self._terms(self.served, request, True, ceiling, steer)
+        return self._noting(terms, "degraded, but needed here") if self.degraded else terms
+
+    async def admit_recorded(self, request: Request, lowers_caps: bool = True) -> Terms:
+        return await self._terms(self.resolver if lowers_caps else self.resolver.uncapped, request)
+
+    async def decide(self, state: State, is_alone: bool = True) -> Decision:
+        return await self._batcher.decide(state, is_alone)
+
+    def answer(self, state: State, decision: Decision) -> dict[str, Any]:
+        return self.bundle.task.answer(decision.belief, state.outputs, self.calls.names)
+
+    def check(self, policy: Policy) -> None:
+        self._require_experts()
+        self.served.check_input(policy, "")
+
+    def curve(self, ceiling: float | None = None) -> Promise:
+        return self.served.promise(ceiling)
+
+    def check_records(self, records: Iterable[Record], policy: Policy) -> None:
+        """Find what is wrong with any row before money is spent on the first."""
+        for record in records:
+            is_live = record.outputs is None
+            if is_live:
+                record.require_input()
+                if not self.pool:
+                    raise record.error("this row has no `outputs`, and no expert has a `kind`")
+            resolver = self.served if is_live else self.resolver
+            try:
+                resolver.check_input(policy, record.input, record.options, is_live)
+            except InputError as error:
+                raise record.error(str(error)) from None
+
+    async def _terms(
+        self,
+        resolver: PolicyResolver,
+        request: Request,
+        live: bool = False,
+        ceiling: float | None = None,
+        steer: bool = False,
+    ) -> Terms:
+        """Price the input, check the policy, and pick the point to plan by."""
+        item, policy = request.input, request.policy
+        able, options = resolver.able(request.options, live)
+        estimate = resolver.cost_model.estimate(item, options)
+        if live:
+            estimate = self.allowing_for_overruns(estimate)
+        resolver.check(policy, estimate, able)
+        least = 0.0 if ceiling is None else estimate.reserve[able].min()
+        max_cost, notes = under_ceiling(policy.max_cost, ceiling, least)
+        input_features = await self._read(item, request.options)
+
+        steering = resolver.steering(policy) if steer else None
+        draw = 0.0 if policy.budget is None else draw_of(self.bundle, item, request.id)
+        point, note = resolver.point(policy, draw, steering)
+        threshold, why_none = await resolver.thresholds.under(policy, max_cost, point)
+        if request.options and options and request.options.prefers - options.prefers:
+            notes += ("the tools were left out, since no expert could use them",)
+        terms = Terms(
+            calls=self.calls,
+            able=able,
+            options=options,
+            estimate=estimate,
+            max_cost=max_cost,
+            baseline_price=resolver.baseline_price(estimate, item, options),
+            point=point,
+            notes=tuple(filter(None, [note, *notes, why_none])),
+            input_features=input_features,
+            threshold=threshold,
+            steering=steering,
+        )
+        markup = steering.answer_rates.markup() if steering else None
+        return terms if markup is None else _marked_up(terms, markup)
+
+    async def _read(self, item: Input | None, options: Options | None) -> Floats:
+        """Return a request's input features. A sentence encoder runs off the event loop."""
+        if not self.bundle.input_encoder.centre.size:
+            return NOTHING
+        encode = partial(self.bundle.input_encoder, [(item, options)], self.encoder)
+        if self.encoder is None:
+            return encode()[0]
+        return (await asyncio.wrap_future(self.encoder.thread.submit(encode)))[0]
+
+    def _resolver_without(self, names: Collection[str]) -> PolicyResolver:
+        """Measure the curve of the other live experts, which may take seconds."""
+        known = self.config.experts.keys() & self.bundle.names
+        without = {name for name in known if name not in self.pool or name in names}
+        return PolicyResolver(self.bundle, self.config, without) if without else self.resolver
+
+    def _require_experts(self) -> None:
+        if not self.pool:
+            raise InputError(
+                "no expert has a `kind` in the config, so none can be asked: only recorded "
+                "outputs and /v1/plan can be answered"
+            )
+
+    def _noting(self, terms: Terms, fate: str) -> Terms:
+        return terms._replace(notes=(*terms.notes, f"{fate}: {', '.join(self.degraded)}"))
+
+
+def draw_of(bundle: Bundle, item: Input | None, id: str | None) -> float:
+    """Return a number from [0, 1), which decides which of a budget's two points a request gets."""
+    key = digest(bundle.training["seed"], item if id is None else id)
+    return int.from_bytes(key[:6]) / 2**48
+
+
+def _marked_up(terms: Terms, markup: Floats) -> Terms:
+    """Raise the prices of the experts who now rarely give a usable answer."""
+    point = terms.point
+    if point.first_expert != PLANNED and markup[point.first_expert] > 1:
+        point = replace(point, first_expert=PLANNED)
+    rare = ", ".join(compress(terms.calls.names, markup > 1))
+    note = f"asked less, for giving few usable answers: {rare}"
+    return terms._replace(point=point, markup=markup, notes=(*terms.notes, note))

@@ -1,0 +1,172 @@
+"""Choosing what counts as a right answer, and giving each row its truth by that choice."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from experts.core.errors import SetupError
+from experts.core.parsing.answers import Parts, canonical, is_worked, json_in
+from experts.core.types import Output
+from foe_service.bundle.bundle import MODEL_LABELLED, Truth
+from foe_service.config.loader import Config
+from foe_service.data.judging import judge_mark
+from foe_service.data.labels import fair_sample
+from foe_service.data.records import Record
+from foe_service.training.rows import MIN_ROWS
+from foe_service.training.text_metrics import GRADED
+
+log = logging.getLogger(__name__)
+
+LONG_WORDS = 12  # answers of this length are hardly ever equal
+
+
+def choose_truth(
+    config: Config, records: Sequence[Record], by_reference: bool | None = None
+) -> Truth:
+    """Choose from what the rows hold, unless `by_reference` has been settled already."""
+    if by_reference is None:
+        by_reference = _needs_reference(config, records)
+    settings = config.settings
+    metric = None if settings.kind.quality else _metric_for(config, records, by_reference)
+    name = metric or settings.kind.quality or ""
+    if by_reference and settings.kind.answer == "number":
+        name += " from the reference"
+    elif by_reference:
+        name = f"agreement by {metric}" if metric in GRADED else "agreement"
+    elif metric == "recorded":
+        marks = (key for record in records for key in record.fingerprints)
+        name = MODEL_LABELLED if any(key.startswith(judge_mark("")) for key in marks) else "score"
+    return Truth(by_reference, metric, name)
+
+
+def with_truth(truth: Truth, config: Config, records: Sequence[Record]) -> Sequence[Record]:
+    """Return the rows that can be judged, and warn of the others."""
+    rows, unlabelled = split_by_truth(truth, config, records)
+    if unlabelled:
+        log.warning("%d rows have no `target` or `score`, and are left out", len(unlabelled))
+    return rows
+
+
+def split_by_truth(
+    truth: Truth, config: Config, records: Sequence[Record]
+) -> tuple[Sequence[Record], list[Record]]:
+    """Return the rows that have a truth, and those that could only be learnt from without one."""
+    labelled = [record for record in records if is_labelled(record, config)]
+    if not truth.by_reference:
+        if not labelled or _needs_no_label(config):
+            return records, []
+        return labelled, [record for record in records if not is_labelled(record, config)]
+    rows = list(filter(None, (_by_reference(record, config) for record in records)))
+    if not rows:
+        raise records[0].error(
+            f"no row has a `target`, or an answer of the reference {config.reference!r} to stand in"
+        )
+    log.info("Quality is agreement with the reference, %s", config.reference)
+    if labelled:
+        log.info("On %d rows, a `target` or a `score` overrules it", len(labelled))
+    if len(rows) < len(records):
+        message = "%d rows are left out, for want of a sound answer of the reference"
+        log.warning(message, len(records) - len(rows))
+    if truth.metric == "exact_match":
+        _warn_of_long_answers(rows)
+    return rows, []
+
+
+def _needs_no_label(config: Config) -> bool:
+    """Return whether the metric is `domain`, or a function of the user's."""
+    metric = config.settings.metric or ""
+    return metric == "domain" or ":" in metric
+
+
+def _needs_reference(config: Config, records: Sequence[Record]) -> bool:
+    """Return whether the reference stands in for labels. A little feedback only corrects it."""
+    if config.reference is None or _needs_no_label(config):
+        return False
+    labelled = [record for record in records if is_labelled(record, config)]
+    return 2 * len(labelled) < len(records) and sum(fair_sample(labelled, True)) < MIN_ROWS
+
+
+def _metric_for(config: Config, records: Sequence[Record], by_reference: bool) -> str:
+    """Return the config's metric, or else the one that the records are made for."""
+    metric = config.settings.metric
+    if by_reference and metric not in GRADED:
+        unlabelled = (record for record in records if record.target is None)
+        is_judged = any(output.agrees is not None for output in _outputs_in(unlabelled))
+        return "agreement" if is_judged else "exact_match"
+    if metric not in (None, "agreement"):
+        return str(metric)
+    if any(output.score is not None for output in _outputs_in(records)):
+        return "recorded"
+    if targets := [record.target for record in records if record.target is not None]:
+        is_short = config.settings.answer_pattern or all(map(is_worked, targets))
+        return "exact_match" if is_short else "chrf"
+    if any(record.domain is not None for record in records):
+        return "domain"
+    raise records[0].error(
+        "there is nothing to learn from: give rows a `target` or a `domain`, or outputs a `score`, "
+        "or name a `reference` to agree with, or name a `judge` in the config and collect again"
+        + records[0].hint("target")
+    )
+
+
+def _outputs_in(records: Iterable[Record]) -> Iterator[Output]:
+    return (output for record in records for output in (record.outputs or {}).values() if output)
+
+
+def is_labelled(record: Record, config: Config) -> bool:
+    is_scored = any(o and o.score is not None for o in (record.outputs or {}).values())
+    return record.target is not None or (is_scored and config.settings.kind.answer == "text")
+
+
+def _by_reference(record: Record, config: Config) -> Record | None:
+    """Return the row with the reference's answer as its target, unless feedback overrules it."""
+    outputs = record.outputs or {}
+    if record.target is not None:  # the judge's verdicts were about another answer
+        outputs = {name: o and replace(o, agrees=None) for name, o in outputs.items()}
+        return replace(record, outputs=outputs)
+    degraded = record.extra.get("degraded")
+    if isinstance(degraded, list) and config.reference in degraded:
+        return None
+    parser = config.plain_parser
+    said = outputs.get(config.reference or "")
+    target = said and parser.answer_of(said)
+    score, served = record.extra.get("feedback_score"), record.extra.get("answer")
+    if isinstance(score, int | float):  # a user's word on the answer that was served
+        if config.settings.kind.answer == "text":
+            outputs = {n: _rated(o, str(served), score, config) for n, o in outputs.items()}
+        elif parser.parts:
+            target = _rated_parts(target, served, score, parser.parts)
+        elif served in config.settings.labels:
+            target = served if score >= 0.5 else None if target == served else target
+    if target is None:
+        return None
+    return replace(record, target=target, outputs=outputs)
+
+
+def _rated_parts(target: Any, served: Any, score: float, parts: Parts) -> Any:
+    """Return the target that a score leaves. Only a full score says that every part was right."""
+    try:
+        served = parts.target(served)
+    except SetupError:  # there was no answer, or the config has changed since
+        return target
+    if score == 1:
+        return served
+    return None if score < 0.5 and target == served else target
+
+
+def _rated(output: Output | None, served: str, score: float, config: Config) -> Output | None:
+    answer = config.plain_parser.answer_in_target(served)
+    is_same = output and output.label and canonical(output.label) == canonical(answer)
+    return replace(output, score=score) if output and is_same else output
+
+
+def _warn_of_long_answers(rows: Sequence[Record]) -> None:
+    outputs = _outputs_in(rows)
+    lengths = [len(row.target.split()) for row in rows if json_in(row.target) is None]
+    if lengths and median(lengths) >= LONG_WORDS and all(o.agrees is None for o in outputs):
+        log.warning(
+            "These answers are long, and agree only where they are equal. To count those that say "
+            "the same in other words, name a `judge` in the config and run `foe collect`"
+        )
