@@ -9,7 +9,7 @@ PAGE = Path(__file__).parents[1] / "docs/reference/benchmarks.md"
 PARTS = {
     **dict.fromkeys(["classification", "language", "matching", "targets"], "quality"),
     **dict.fromkeys(["unlabelled", "labels", "abstention"], "quality"),
-    **dict.fromkeys(["published", "pruning", "guarantees", "steering"], "quality"),
+    **dict.fromkeys(["published", "pruning", "ablations", "guarantees", "steering"], "quality"),
     # Merging is last, since it stops without mergekit.
     **dict.fromkeys(["speed", "store", "workers", "scaling"], "performance"),
     **dict.fromkeys(["emr", "upcycling", "merging"], "performance"),

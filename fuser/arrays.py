@@ -18,12 +18,12 @@ R = TypeVar("R")
 
 
 def pick(table: Array, columns: Ints) -> Array:
-    """One entry from each row."""
+    """Return one entry from each row."""
     return table[np.arange(len(table)), columns]
 
 
 def correlation(one: Floats, other: Floats) -> Floats:
-    """Of each pair of columns, over the rows where both are known; 0 where either is constant."""
+    """Correlate each pair of columns, over the rows where both are known; 0 for a constant."""
     known = np.isfinite(one + other)
     tables = (np.where(known, table, 0) for table in (one, other))
     x, y = ((table - table.sum(0) / np.maximum(known.sum(0), 1)) * known for table in tables)
@@ -31,12 +31,12 @@ def correlation(one: Floats, other: Floats) -> Floats:
 
 
 def standard_errors(gaps: Floats) -> Floats:
-    """How far the mean of paired differences, along the last axis, is above zero."""
+    """Return the mean of paired differences, along the last axis, in its standard errors."""
     return gaps.mean(-1) / (gaps.std(-1) / np.sqrt(gaps.shape[-1]) + 1e-12)
 
 
 def minimise(loss: Callable[[Floats], float], size: int) -> Floats:
-    """The few numbers, near zero, at which `loss` is least."""
+    """Find the `size` numbers, near zero, at which `loss` is least."""
     from scipy.optimize import minimize
 
     options = {"initial_simplex": np.eye(size + 1, size) / 2}
@@ -44,7 +44,7 @@ def minimise(loss: Callable[[Floats], float], size: int) -> Floats:
 
 
 def chunks(rows: int, numbers_per_row: int) -> Iterator[slice]:
-    """Slices small enough that memory does not grow with the number of rows."""
+    """Split the rows into slices small enough that memory does not grow with their number."""
     size = max(16, 1_000_000 // max(numbers_per_row, 256))
     return (slice(start, start + size) for start in range(0, rows, size))
 

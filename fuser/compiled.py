@@ -19,17 +19,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(function: Function) -> Function:
-    """Division by zero gives what it does in NumPy, and an index out of range raises."""
+    """Compile a loop. Division by zero gives what it does in NumPy, and a bad index raises."""
     return _compile(function, boundscheck=True)
 
 
 def unchecked(function: Function) -> Function:
-    """For an inner loop, whose caller has made sure of its arrays' shapes."""
+    """Compile an inner loop with no bounds checks. Its caller must check the arrays' shapes."""
     return _compile(function, fastmath={"contract"})
 
 
 def _compile(function: Function, **options: Any) -> Function:
-    """Without the GIL, so that folds train side by side, and a replay holds up no request."""
+    """Compile without the GIL, so that folds train side by side and a replay blocks no request."""
     options |= {"error_model": "numpy", "nogil": True}
     try:
         return cast(Function, njit(cache=True, **options)(function))

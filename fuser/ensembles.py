@@ -12,7 +12,7 @@ EM_STEPS = 200
 
 
 def ensembles(probs: Floats, weights: Floats) -> dict[str, Ints]:
-    """From [rows, experts, labels] to each ensemble's label for each row."""
+    """Return each ensemble's label for each row, from [rows, experts, labels]."""
     return {
         "simple": probs.sum(1).argmax(1),
         "weighted": (weights @ probs).argmax(1),
@@ -21,7 +21,7 @@ def ensembles(probs: Floats, weights: Floats) -> dict[str, Ints]:
 
 
 def mixture_weights(backing: Floats) -> Floats:
-    """Those under which the truth is likeliest. `backing` is its [rows, experts] probability."""
+    """Fit the weights that make the truth likeliest, from its [rows, experts] probability."""
     weights = np.full(backing.shape[1], 1 / backing.shape[1])
     for _ in range(EM_STEPS):
         shares = (backing + 1e-6) * weights

@@ -21,7 +21,7 @@ class Scorer(Protocol):
 
     @classmethod
     def pooled(cls, members: Sequence[Self]) -> Self:
-        """One scorer that knows all that the folds' scorers learnt."""
+        """Combine the folds' scorers into the one that serves."""
         ...
 
     @property
@@ -41,7 +41,7 @@ class Fuser:
     calibration: Floats
 
     def __call__(self, evidence: Evidence) -> Floats:
-        """The belief about each row."""
+        """Return the belief about each row."""
         scores = self.scorer.scores(self.task, evidence)
         return self.task.believe(scores, evidence, self.calibration)
 
@@ -58,13 +58,14 @@ class CrossFit:
         return self.fusers[0].task
 
     def belief(self, rows: Ints, asked: Bools, cut: Bools | None = None) -> Floats:
-        """The out-of-fold beliefs, had only `asked` been asked, and `cut` cut off."""
+        """Return the out-of-fold beliefs, as if only `asked` had been asked, and `cut` cut off."""
         evidence = self.examples.evidence
         parts, beliefs = [], []
         for fold, fuser in enumerate(self.fusers):
             own = np.flatnonzero(rows % len(self.fusers) == fold)
             for chunk in chunks(len(own), evidence.numbers_per_row):
-                parts.append(part := own[chunk])
+                part = own[chunk]
+                parts.append(part)
                 own_cut = None if cut is None else cut[part]
                 beliefs.append(fuser(evidence.take(rows[part], asked[part], own_cut)))
         return np.concatenate(beliefs)[np.concatenate(parts).argsort()]

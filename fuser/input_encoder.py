@@ -1,18 +1,34 @@
-"""A few features of a request, from which fusers and planners can tell who is good at it.
+"""The input encoder: a few features of a request, which tell who is good at it.
 
-They are a linear map of the request's measures. A missing or unreadable input gives zeros, and so
-does one of another form than most that training saw.
+The features are a linear map of the request's measures. A text's are its traits that vary, and a
+forecast of the experts' qualities. Those of an image or of numbers are principal directions. An
+input gives zeros if it is missing, unreadable, or of another form than most that training saw.
+
+Invariant: a training row's forecast comes from the folds that left it out, so it never reads the
+row's own label.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Self
+from dataclasses import dataclass, field, replace
+from itertools import compress, islice
+from typing import Any, Self
 
 import numpy as np
 
-from fuser.arrays import Floats
-from fuser.inputs.measures import SENTENCES, Embed, Query, measure
+from fuser.arrays import Floats, Ints, standard_errors
+from fuser.input_measures import (
+    BUCKETS,
+    SENTENCES,
+    TRAITS,
+    WORDS,
+    Embed,
+    Query,
+    Sparse,
+    form_of,
+    measure,
+)
+from fuser.selection import FOLDS
 
 LIMIT = 3  # on the size of a feature
 AT_ONCE = 256  # queries, whose images are all in memory together
@@ -20,6 +36,14 @@ AT_ONCE = 256  # queries, whose images are all in memory together
 # What a sentence encoder makes of these shows a change in its weights, tokenizer or pooling.
 PROBES = ("Which river is the longest?", "Ünïcode, 42 and CAPITALS. " * 150)
 PROBE_DISTANCE = 2e-3  # processors round differently, by far less
+
+MIN_ROWS, MAX_ROWS = 64, 10_000
+SPREAD = 0.5  # half that of other features: the outputs should count for more than the input
+MIN_TRAIT_SPREAD = 0.25  # or a trait that hardly varied would be huge in the first odd request
+
+STEPS = 16  # of conjugate gradients, at most
+MAX_DIRECTIONS = 16  # of a text's forecast
+DIMENSIONS = 32  # principal directions of an image or of numbers
 
 
 @dataclass(frozen=True)
@@ -40,23 +64,21 @@ class InputEncoder:
     def needs_model(self) -> bool:
         return self.form == SENTENCES
 
-    @property
-    def reads(self) -> list[str]:
-        """Its form, unless only traits count, and those."""
-        return [self.form] * bool(self.projection[len(self.traits) :].any()) + list(self.traits)
-
     def was_fitted_with(self, embed: Embed) -> bool:
         vectors = embed(PROBES)
-        return vectors.shape == self.probes.shape and bool(
-            np.linalg.norm(vectors - self.probes) < PROBE_DISTANCE
-        )
+        if vectors.shape != self.probes.shape:
+            return False
+        return bool(np.linalg.norm(vectors - self.probes) < PROBE_DISTANCE)
 
     def __call__(self, queries: Iterable[Query], embed: Embed | None = None) -> Floats:
-        """[queries, dimensions]"""
+        """Return the features, [queries, dimensions]."""
         if not self.centre.size:
             return np.zeros((sum(1 for _ in queries), 0))
-        parts = [self._encode(batch, embed) for batch in batches(queries)]
-        return np.concatenate(parts) if parts else np.zeros((0, len(self.centre)))
+        remaining = iter(queries)
+        parts: list[Floats] = [np.zeros((0, len(self.centre)))]
+        while batch := list(islice(remaining, AT_ONCE)):
+            parts.append(self._encode(batch, embed))
+        return np.concatenate(parts)
 
     def _encode(self, queries: Sequence[Query], embed: Embed | None) -> Floats:
         features = np.zeros((len(queries), len(self.centre)))
@@ -65,7 +87,157 @@ class InputEncoder:
         return features
 
 
-def batches(queries: Iterable[Query]) -> Iterator[list[Query]]:
+@dataclass(frozen=True)
+class _Fit:
+    """An encoder, with the features of the rows that it was fitted on."""
+
+    encoder: InputEncoder
+    features: Floats
+
+    @classmethod
+    def centred(cls, encoder: InputEncoder, projection: Floats, features: Floats) -> "_Fit":
+        centre = features.mean(0)
+        encoder = replace(encoder, projection=projection.astype(np.float32), centre=centre)
+        return cls(encoder, (features - centre).clip(-LIMIT, LIMIT))
+
+
+def fit_input_encoder(
+    queries: Iterable[Query], quality: Floats, seed: int, embed: Embed | None = None
+) -> tuple[InputEncoder, Floats]:
+    """Fit an encoder, and return it with the features of all the queries.
+
+    `quality` is [rows, experts], for the first queries. The others have no say in the encoder.
+    """
     remaining = iter(queries)
-    while batch := list(islice(remaining, AT_ONCE)):
-        yield batch
+    count = min(len(quality), MAX_ROWS)
+    by_form: dict[str, dict[int, Sparse]] = defaultdict(dict)
+    texts: list[Query] = []  # images are not kept, since they would fill memory
+    for place, query in enumerate(islice(remaining, count)):
+        item, _ = query
+        if not item:
+            continue
+        form = form_of(item)
+        for row in measure(form, [*TRAITS], [query]).values():
+            by_form[form][place] = row
+        if form == WORDS:
+            texts.append(query)
+    form, rows = max(by_form.items(), key=lambda entry: len(entry[1]), default=("none", {}))
+    places = np.array(list(rows), int)
+    fit = None
+    if len(rows) >= MIN_ROWS and form == WORDS:
+        fit = _words_or_sentences(texts, rows.values(), quality[places], places % FOLDS, embed)
+    elif len(rows) >= MIN_ROWS:
+        table = np.stack([values for _, values in rows.values()])
+        projection = SPREAD * _principal_directions(table, seed)
+        fit = _Fit.centred(InputEncoder(form), projection, table @ projection)
+    if fit is None or not fit.features.any():
+        return InputEncoder.blank(), np.zeros((count + sum(1 for _ in remaining), 0))
+    features = np.zeros((count, fit.features.shape[1]))
+    features[places] = fit.features
+    return fit.encoder, np.concatenate([features, fit.encoder(remaining, embed)])
+
+
+def _words_or_sentences(
+    texts: list[Query], words: Iterable[Sparse], quality: Floats, folds: Ints, embed: Embed | None
+) -> _Fit:
+    """Fit on hashed words, and on the sentence encoder if there is one. Return the better fit."""
+    plain, gains = _fit_texts(InputEncoder(WORDS), words, 2 * BUCKETS, quality, folds)
+    if embed is None:
+        return plain
+    encoder = InputEncoder(SENTENCES, probes=embed(PROBES))
+    rows = measure(SENTENCES, [*TRAITS], texts, embed).values()
+    rich, own_gains = _fit_texts(encoder, rows, 2 * encoder.probes.shape[1], quality, folds)
+    # A model slows every request, so it has to be clearly better.
+    return rich if standard_errors(own_gains - gains) > 2 else plain
+
+
+def _fit_texts(
+    encoder: InputEncoder, rows: Iterable[Sparse], width: int, quality: Floats, folds: Ints
+) -> tuple[_Fit, Floats]:
+    """Fit on rows of every trait and then `width` measures. Also return the forecast's gains."""
+    from scipy.sparse import csr_array, diags_array
+
+    columns, values = zip(*rows, strict=True)
+    parts = np.concatenate(values), np.concatenate(columns), np.cumsum([0, *map(len, columns)])
+    table = csr_array(parts, (len(columns), len(TRAITS) + width))
+    traits = table[:, : len(TRAITS)].toarray()
+    varies = np.ptp(traits, axis=0) > 0
+    table = table[:, np.flatnonzero([*varies, *[True] * width])]
+    traits = traits[:, varies]
+    evened = SPREAD / np.maximum(traits.std(0), MIN_TRAIT_SPREAD)
+    scale = np.concatenate([evened, np.ones(width)])
+    regression = Regression.fit(table @ diags_array(scale), quality, folds)
+    # The forecast's directions keep their proportions, since the later ones say less.
+    stress = 1 / max(regression.features.std(0), default=1)
+    projection = np.hstack([np.eye(len(scale), len(evened)), regression.projection * stress])
+    features = np.hstack([traits * evened, regression.features * stress])
+    encoder = replace(encoder, traits=tuple(compress(TRAITS, varies)))
+    return _Fit.centred(encoder, projection * scale[:, None], features), regression.gains
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A linear forecast of the experts' qualities, reduced to the directions where it holds up.
+
+    It is fitted by partial least squares: conjugate gradients, stopped at the step that
+    cross-validation favours. Principal directions would not do. One telling word is lost among
+    them, and from a few hundred rows a planner learns their noise.
+    """
+
+    projection: Floats  # [measures, directions]; no directions where it forecasts nothing
+    features: Floats  # [rows, directions]
+    gains: Floats  # [rows]: the squared error that it saves over each expert's mean
+
+    @classmethod
+    def fit(cls, table: Any, quality: Floats, folds: Ints) -> Self:
+        """Regress `quality`, [rows, experts], on a sparse `table`, [rows, measures]."""
+        mean = table.mean(0)
+        wanted = quality - quality.mean(0)
+        wanted = wanted / (wanted.std() or 1)
+        forecasts = np.zeros((STEPS + 1, *wanted.shape))
+        weights = np.zeros((STEPS + 1, table.shape[1], wanted.shape[1]), np.float32)
+        names = np.unique(folds)
+        for fold in names:
+            own, others = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+            judged = table[own]
+            for step, found in enumerate(_descend(table[others], mean, wanted[others]), 1):
+                forecasts[step, own] = judged @ found - mean @ found
+                weights[step] += found / len(names)
+        best = ((forecasts - wanted) ** 2).mean((1, 2)).argmin()
+        directions = np.linalg.svd(forecasts[best], full_matrices=False)[2][:MAX_DIRECTIONS].T
+        forecast, actual = forecasts[best] @ directions, wanted @ directions
+        gains = actual**2 - (actual - forecast) ** 2
+        kept = np.array([standard_errors(gain) > 2 for gain in gains.T])
+        projection = weights[best] @ directions[:, kept]
+        return cls(projection, forecast[:, kept] + mean @ projection, gains[:, kept].sum(1))
+
+
+def _descend(table: Any, mean: Floats, wanted: Floats) -> Iterator[Floats]:
+    """Yield the weights after each step of conjugate gradients on the centred table."""
+    weights = direction = np.zeros((table.shape[1], wanted.shape[1]))
+    residual, before = wanted, np.ones(wanted.shape[1])
+    for _ in range(STEPS):
+        gradient = table.T @ residual - np.outer(mean, residual.sum(0))
+        size = (gradient**2).sum(0)
+        direction = gradient + direction * size / before
+        before = size + 1e-30
+        change = table @ direction - mean @ direction
+        rate = size / ((change**2).sum(0) + 1e-12)
+        weights = weights + rate * direction
+        residual = residual - rate * change
+        yield weights
+
+
+def _principal_directions(table: Floats, seed: int) -> Floats:
+    """Return the [measures, directions] in which the rows vary most, scaled to a spread of 1."""
+    from sklearn.utils.extmath import randomized_svd
+
+    spread = table.std(0)
+    scale = np.divide(1, spread, out=np.zeros(len(spread)), where=spread > 1e-12)
+    if len(scale) <= DIMENSIONS or not scale.any():
+        return np.eye(len(scale), min(len(scale), DIMENSIONS)) * scale[:, None]
+    _, strengths, directions = randomized_svd(table * scale, DIMENSIONS, random_state=seed)
+    # There may be fewer real directions than we ask for.
+    projection = directions.T * scale[:, None] * (strengths > strengths[0] * 1e-6)
+    spread = (table @ projection).std(0)
+    return projection / np.maximum(spread, spread.max() / 1000)

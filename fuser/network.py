@@ -21,7 +21,7 @@ Batch = tuple[Floats, Callable[["Tensor"], "Tensor"]]
 
 @contextmanager
 def one_thread_each() -> Iterator[None]:
-    """Small networks train faster side by side than each spread over the cores."""
+    """Limit torch to one thread, since small networks train faster side by side."""
     import torch
 
     before = torch.get_num_threads()
@@ -54,7 +54,7 @@ class Network:
     output_bias: Floats
 
     def __call__(self, inputs: Floats) -> Floats:
-        """Training's large batches come in single precision, and requests in double."""
+        """Run the network: by NumPy on training's float32, and by a loop on requests' float64."""
         w1, b1 = self.hidden_weights, self.hidden_bias
         if inputs.itemsize == 4:
             return np.maximum(inputs @ w1 + b1, 0) @ self.output_weights + self.output_bias
@@ -63,7 +63,7 @@ class Network:
 
     @classmethod
     def averaged(cls, networks: Sequence[Self]) -> Self:
-        """One wider network whose output is the mean of theirs."""
+        """Return one wider network whose output is the mean of theirs."""
         return cls(
             np.concatenate([net.hidden_weights for net in networks], axis=1),
             np.concatenate([net.hidden_bias for net in networks]),
@@ -109,7 +109,7 @@ class Network:
 
 @unchecked
 def _sparse_forward(inputs: Floats, w1: Floats, b1: Floats, w2: Floats, b2: Floats) -> Floats:
-    """With few experts seen, most inputs are zero, and so are about half of the hidden units."""
+    """Run the network, skipping zeros: most inputs, and about half of the hidden units."""
     if w1.shape != (inputs.shape[1], len(b1)) or w2.shape != (len(b1), len(b2)):
         raise ValueError("the network's weights do not fit its inputs")
     hidden, outputs = np.empty(len(b1)), np.empty((len(inputs), len(b2)))

@@ -1,4 +1,4 @@
-"""Choosing the fuser by cross-validation.
+"""Choosing the fuser by cross-validation, and teaching it with unlabelled rows.
 
 Every candidate is judged on the same rows twice: with all their outputs, and with a random subset.
 Candidates are listed plainest first, and a later one must win by a standard error to replace an
@@ -11,14 +11,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fuser.arrays import Bools, Floats, chunks, in_parallel, standard_errors
+from fuser.arrays import Array, Bools, Floats, chunks, in_parallel, standard_errors
 from fuser.evidence import Evidence, random_subsets
 from fuser.fuser import CrossFit, Fuser, Scorer
-from fuser.scorers.linear import Linear
 from fuser.scorers.neighbours import Neighbours
-from fuser.scorers.neural import Agreement, Gate, Mlp
-from fuser.scorers.parts import ByPart
-from fuser.scorers.simple import Single, Vote, qualities_alone
+from fuser.scorers.neural import Agreement, ByPart, Gate, Mlp
+from fuser.scorers.simple import Linear, Single, Vote, qualities_alone
 from fuser.tasks.base import Examples, Task
 from fuser.tasks.parts import PartsTask
 from fuser.tasks.regression import RegressionTask
@@ -50,46 +48,45 @@ class Candidate:
     def name(self) -> str:
         return self.kind.name + ("+input" if self.examples.evidence.input_features.size else "")
 
+    def fusers(self, task: Task) -> tuple[Fuser, ...]:
+        return tuple(Fuser(task, scorer, self.calibration) for scorer in self.scorers)
+
     def lead_over(self, other: "Candidate") -> float:
-        """How far ahead it is, in standard errors of the paired difference."""
+        """Return how far ahead it is, in standard errors of the paired difference."""
         return float(standard_errors(other.losses - self.losses))
 
 
 def choose_fuser(
     task: Task, examples: Examples, seed: int, name: str | None = None
 ) -> tuple[CrossFit, dict[str, float]]:
-    """The winner's folds, and the loss of each candidate. `examples` must be in random order."""
+    """Return the winner's folds, and each candidate's loss. `examples` must be in random order."""
     subsets = random_subsets(examples.evidence.seen, np.random.default_rng([seed, 1]))
     candidates = _candidates(task, examples, name)
     # Half of the folds are enough to see who is hopeless.
-    run_folds(task, candidates, range(FOLDS // 2), subsets, seed)
+    _run_folds(task, candidates, range(FOLDS // 2), subsets, seed)
     losses = {candidate.name: float(candidate.losses.mean()) for candidate in candidates}
     leader = min(candidates, key=lambda candidate: losses[candidate.name])
     candidates = [candidate for candidate in candidates if leader.lead_over(candidate) < 2]
-    run_folds(task, candidates, range(FOLDS // 2, FOLDS), subsets, seed)
+    _run_folds(task, candidates, range(FOLDS // 2, FOLDS), subsets, seed)
     winner = candidates[0]
     for candidate in candidates[1:]:
         if candidate.lead_over(winner) > (2 if winner.kind is Single else 1):
             winner = candidate
-    fusers = tuple(Fuser(task, scorer, winner.calibration) for scorer in winner.scorers)
-    return CrossFit(winner.examples, fusers), losses
+    return CrossFit(winner.examples, winner.fusers(task)), losses
 
 
 def _candidates(task: Task, examples: Examples, name: str | None) -> list[Candidate]:
     evidence = examples.evidence
-    kinds: list[type[Scorer]] = [
-        Single,
-        Vote,
-        *[Linear] * isinstance(task, RegressionTask),
-        Agreement,
-    ]
+    kinds: list[type[Scorer]] = [Single, Vote]
+    if isinstance(task, RegressionTask):
+        kinds.append(Linear)
+    kinds.append(Agreement)
     if name is not None:
         kinds = [SCORERS[name]]
     elif isinstance(task, PartsTask):
-        kinds = [Single, Vote, Agreement, ByPart]
-    elif task.answers_recur and evidence.experts * evidence.width <= MAX_WIDTH:
-        # These would learn about each sample apart.
-        kinds += [] if evidence.roster.samples else [Gate, Mlp, Neighbours]
+        kinds.append(ByPart)
+    elif _can_learn_answers(task, evidence):
+        kinds += [Gate, Mlp, Neighbours]
     if evidence.input_features.size and _input_routes(task, examples):
         return [Candidate(kind, examples) for kind in kinds]
     blind = replace(examples, evidence=evidence.without_input_features())
@@ -97,8 +94,14 @@ def _candidates(task: Task, examples: Examples, name: str | None) -> list[Candid
     return [Candidate(k, blind) for k in kinds] + [Candidate(k, examples) for k in sighted]
 
 
+def _can_learn_answers(task: Task, evidence: Evidence) -> bool:
+    """Return whether to try fusers that read each answer. They would learn each sample apart."""
+    is_narrow = evidence.experts * evidence.width <= MAX_WIDTH
+    return task.answers_recur and is_narrow and not evidence.roster.samples
+
+
 def _input_routes(task: Task, examples: Examples) -> bool:
-    """Whether the input alone tells how far one expert is ahead of another.
+    """Return whether the input alone tells how far one expert is ahead of another.
 
     A planner needs that for its first choice, even where outputs tell the fuser all it needs.
     """
@@ -115,7 +118,7 @@ def _input_routes(task: Task, examples: Examples) -> bool:
     return bool(standard_errors(explained - MIN_EXPLAINED * spread) > 2)
 
 
-def run_folds(
+def _run_folds(
     task: Task, candidates: list[Candidate], folds: range, subsets: Bools, seed: int
 ) -> None:
     """Fit and score these folds, then judge each candidate on all of its folds so far."""
@@ -145,7 +148,7 @@ def run_folds(
 
 
 def _judged(examples: Examples, folds: range, subsets: Bools) -> Examples:
-    """The folds' rows, each twice in a row: whole, then with its subset of experts."""
+    """Return the folds' rows, each twice in a row: whole, then with its subset of experts."""
     own = [np.arange(fold, len(examples), FOLDS)[:MAX_JUDGED_PER_FOLD] for fold in folds]
     rows = np.concatenate(own).repeat(2)
     asked = subsets[rows]
@@ -156,3 +159,42 @@ def _judged(examples: Examples, folds: range, subsets: Bools) -> Examples:
 def _scores(task: Task, scorer: Scorer, evidence: Evidence) -> Floats:
     parts = chunks(len(evidence), evidence.numbers_per_row)
     return np.concatenate([scorer.scores(task, evidence.take(part)) for part in parts])
+
+
+def self_train(teachers: CrossFit, rows: Examples, seed: int, name: str | None) -> CrossFit:
+    """Learn from unlabelled rows too. `rows` are the teachers' own, and then the unlabelled ones.
+
+    A fuser that has heard every expert is far more often right than one that has heard a few. So
+    the teachers label the rest, and a student learns from both what to make of a few outputs. Each
+    fold's teacher never saw that fold's labels, so the student can be judged on them. It is kept
+    unless it is worse there.
+    """
+    task, labelled = teachers.task, teachers.examples
+    if not labelled.evidence.input_features.size:
+        rows = replace(rows, evidence=rows.evidence.without_input_features())
+    truths = np.stack([_labelled_by(teacher, rows, len(labelled)) for teacher in teachers.fusers])
+    fold_of = np.arange(len(rows)) % FOLDS
+    taught = [replace(rows, truth=truths[fold]).take(fold_of != fold) for fold in range(FOLDS)]
+
+    kinds: list[type[Scorer]] = [Agreement]
+    if name:
+        kinds = [SCORERS[name]]
+    elif isinstance(task, PartsTask):
+        kinds.append(ByPart)
+    elif _can_learn_answers(task, rows.evidence):
+        kinds.append(Gate)
+    scorers = [fuser.scorer for fuser in teachers.fusers]
+    teacher = Candidate(type(scorers[0]), labelled, scorers=scorers)
+    students = [Candidate(kind, labelled, taught) for kind in kinds]
+    subsets = random_subsets(labelled.evidence.seen, np.random.default_rng([seed, 1]))
+    _run_folds(task, [teacher, *students], range(FOLDS), subsets, seed)
+    best = min(students, key=lambda student: student.losses.mean())
+    winner = teacher if teacher.lead_over(best) > 0.5 else best
+    return CrossFit(replace(rows, truth=truths[fold_of, np.arange(len(rows))]), winner.fusers(task))
+
+
+def _labelled_by(teacher: Fuser, rows: Examples, labelled: int) -> Array:
+    parts = chunks(len(rows), rows.evidence.numbers_per_row)
+    truth = np.concatenate([teacher.task.as_truth(teacher(rows.evidence.take(p))) for p in parts])
+    truth[:labelled] = rows.truth[:labelled]
+    return truth

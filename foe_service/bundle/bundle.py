@@ -16,7 +16,7 @@ from foe_service.core.inputs import InputKind
 from foe_service.data.records import Record
 from frugal.calibration import Folds, LabelledRows, OperatingPoints
 from fuser.input_encoder import InputEncoder
-from fuser.inputs.measures import Embed
+from fuser.input_measures import Embed
 from fuser.roster import Roster
 from fuser.tasks.base import Task
 from fuser.tasks.regression import RegressionTask

@@ -20,7 +20,7 @@ from foe_service.data.traffic import without_partial_requests
 from foe_service.data.unread import report_unread
 from fuser.arrays import Bools, Floats
 from fuser.evidence import Evidence
-from fuser.inputs.measures import Query
+from fuser.input_measures import Query
 from fuser.roster import Roster
 from fuser.tasks.base import Examples, Outputs, Task
 from fuser.tasks.classification import MAX_LABELS_KEPT

@@ -27,23 +27,17 @@ from fuser.fuser import CrossFit, Fuser
 from fuser.input_encoder import InputEncoder
 from fuser.network import Network
 from fuser.roster import Roster
-from fuser.scorers.linear import Linear
 from fuser.scorers.neighbours import Index, Neighbours
-from fuser.scorers.neural import Agreement, Gate, Mlp
-from fuser.scorers.parts import ByPart
-from fuser.scorers.simple import Single, Vote
+from fuser.scorers.neural import Agreement, ByPart, Gate, Mlp
+from fuser.scorers.simple import Linear, Single, Vote
 from fuser.tasks.base import Examples
-from fuser.tasks.classification import ClassificationTask
-from fuser.tasks.extraction import ExtractionTask
-from fuser.tasks.features.cues import Cues
-from fuser.tasks.features.embeddings import Projection
-from fuser.tasks.features.key_terms import KeyTerms
-from fuser.tasks.features.signals import Scales
-from fuser.tasks.field_evidence import FieldEvidence
+from fuser.tasks.classification import ClassificationTask, MultipleChoiceTask
+from fuser.tasks.extraction import ExtractionTask, FieldEvidence
 from fuser.tasks.generation import GenerationTask
 from fuser.tasks.multilabel import MultilabelTask
-from fuser.tasks.multiple_choice import MultipleChoiceTask
 from fuser.tasks.regression import RegressionTask
+from fuser.tasks.signals import Cues, Projection, Scales
+from fuser.tasks.similarity import KeyTerms
 
 Arrays = dict[str, Array]
 

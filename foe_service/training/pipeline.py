@@ -31,12 +31,10 @@ from frugal.forecasters.lookahead import Lookahead
 from frugal.planner import Forecaster, Planner
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit
-from fuser.input_encoder import InputEncoder
-from fuser.input_fitting import fit_input_encoder
+from fuser.input_encoder import InputEncoder, fit_input_encoder
 from fuser.network import one_thread_each
 from fuser.scorers.simple import qualities_alone, solo_qualities
-from fuser.selection import FOLDS, SCORERS, choose_fuser
-from fuser.self_training import self_train
+from fuser.selection import FOLDS, SCORERS, choose_fuser, self_train
 from fuser.tasks.base import Task
 
 log = logging.getLogger(__name__)

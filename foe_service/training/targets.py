@@ -18,14 +18,13 @@ from foe_service.training.roster import samples_in
 from foe_service.training.text_metrics import FROM_0_TO_1, load_metric
 from fuser.roster import Roster
 from fuser.tasks.base import Outputs, Task
-from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.classification import ClassificationTask, MultipleChoiceTask
 from fuser.tasks.extraction import ExtractionTask
-from fuser.tasks.features.cues import Cues
-from fuser.tasks.features.similarity import telling_key_terms
 from fuser.tasks.generation import GenerationTask
 from fuser.tasks.multilabel import MultilabelTask
-from fuser.tasks.multiple_choice import MultipleChoiceTask
 from fuser.tasks.regression import RegressionTask
+from fuser.tasks.signals import Cues
+from fuser.tasks.similarity import telling_key_terms
 
 log = logging.getLogger(__name__)
 

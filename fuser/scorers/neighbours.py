@@ -60,7 +60,7 @@ class Neighbours:
 
     @classmethod
     def pooled(cls, members: Sequence[Self]) -> Self:
-        """Folds overlap, so each member gives the rows that those before it lack."""
+        """Join the folds' rows, without the repeats that come of their overlap."""
         points, truth = members[0].index.points, members[0].truth
         for member in members[1:]:
             known = {row.tobytes() for row in points}

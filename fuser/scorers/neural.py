@@ -2,26 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
-from fuser.arrays import Bools, Floats, Ints
+from fuser.arrays import Array, Bools, Floats, Ints, chunks
 from fuser.compiled import compiled
 from fuser.evidence import Evidence, random_subsets
 from fuser.network import BATCH, Batch, Network, Schedule
 from fuser.roster import Roster
 from fuser.tasks.base import Examples, Task
+from fuser.tasks.parts import PartsTask
+
+PARTS_PER_BATCH, MIN_BATCH = 2560, 16
 
 
 def schedule_for(rows: int) -> Schedule:
-    """Fewer rows get fewer steps and more decay. Past 5,000 rows the time no longer grows."""
+    """Size the training to the rows: fewer get more decay, and fewer steps, up to 5,000 rows."""
     return Schedule(
         hidden=96,
         steps=int(np.clip(rows / 5, 100, 1000)),
         learning_rate=0.01,
         weight_decay=float(np.clip(1500 / rows, 0.1, 5)),
     )
+
+
+def _draw_batch(examples: Examples, size: int, rng: np.random.Generator) -> tuple[Evidence, Array]:
+    """Draw rows and their truth, with experts hidden and cut off at random."""
+    rows = rng.integers(len(examples), size=size)
+    asked = random_subsets(examples.evidence.seen[rows], rng, whole=0.25)
+    cut = examples.random_cuts(rows, asked, rng)
+    return examples.evidence.take(rows, asked, cut), examples.truth[rows]
 
 
 @dataclass(frozen=True)
@@ -33,17 +44,17 @@ class NeuralScorer:
 
     @classmethod
     def read(cls, task: Task, evidence: Evidence) -> Floats:
-        """The network's inputs."""
+        """Return the network's inputs."""
         raise NotImplementedError
 
     @classmethod
     def start(cls, evidence: Evidence) -> Floats:
-        """The network's outputs before training."""
+        """Return the network's outputs before training."""
         raise NotImplementedError
 
     @classmethod
     def combine(cls, outputs: Any, basis: Any, roster: Roster) -> Any:
-        """Scores from the network's outputs; torch tensors in training, else NumPy arrays."""
+        """Turn the network's outputs into scores: tensors in training, and otherwise arrays."""
         raise NotImplementedError
 
     @classmethod
@@ -51,10 +62,7 @@ class NeuralScorer:
         import torch
 
         def next_batch() -> Batch:
-            rows = rng.integers(len(examples), size=BATCH)
-            asked = random_subsets(examples.evidence.seen[rows], rng, whole=0.25)
-            cut = examples.random_cuts(rows, asked, rng)
-            evidence, truth = examples.evidence.take(rows, asked, cut), examples.truth[rows]
+            evidence, truth = _draw_batch(examples, BATCH, rng)
             basis = torch.from_numpy(task.basis(evidence)).float()
             return cls.read(task, evidence), lambda outputs: task.training_loss(
                 cls.combine(outputs, basis, evidence.roster), evidence, truth
@@ -128,7 +136,7 @@ class Gate(NeuralScorer):
 
 @compiled
 def _blend(outputs: Floats, owners: Ints, basis: Floats, offsets: int) -> Floats:
-    """`combine` for arrays. The last `offsets` outputs are added to the answers' scores."""
+    """Weigh each expert's basis by its output, and add the last `offsets` outputs to the scores."""
     rows, columns, width = basis.shape
     scores = np.zeros((rows, width), outputs.dtype)
     for row in range(rows):
@@ -145,8 +153,9 @@ def _blend(outputs: Floats, owners: Ints, basis: Floats, offsets: int) -> Floats
 def _gate_inputs(
     features: Floats, seen: Bools, support: Floats, signals: Floats, shares: Floats
 ) -> Floats:
-    """Side by side: the features, the support, that times its expert's sureness, and the shares."""
-    (rows, experts, width), start = support.shape, features.shape[1]
+    """Concatenate the features, the support, the support times confidence, and the shares."""
+    rows, experts, width = support.shape
+    start = features.shape[1]
     inputs = np.zeros((rows, start + (2 * experts + 1) * width), support.dtype)
     for row, own in enumerate(inputs):
         for place in range(start):
@@ -182,3 +191,57 @@ class Mlp(NeuralScorer):
     @classmethod
     def combine(cls, outputs: Any, basis: Any, roster: Roster) -> Any:
         return outputs
+
+
+@dataclass(frozen=True)
+class ByPart:
+    """Scores each label or value of an answer with several parts, with one small network.
+
+    Every part of a row is an example for the same weights, so few rows go far.
+    """
+
+    name: ClassVar[str] = "parts"
+    network: Network
+    width: int
+
+    @classmethod
+    def fit(cls, task: Task, examples: Examples, rng: np.random.Generator) -> Self:
+        import torch
+
+        width = examples.evidence.width
+        size = int(np.clip(PARTS_PER_BATCH // width, MIN_BATCH, BATCH))
+
+        def next_batch() -> Batch:
+            evidence, truth = _draw_batch(examples, size, rng)
+            start = torch.from_numpy(task.basis(evidence).sum(1)).float()
+            return _read_parts(task, evidence), lambda outputs: task.training_loss(
+                start + outputs.reshape(size, width), evidence, truth
+            )
+
+        # A row holds many examples, so it takes far less decay than the other networks.
+        schedule = Schedule(
+            hidden=32,
+            steps=int(np.clip(len(examples) / 5, 200, 1000)),
+            learning_rate=0.02,
+            weight_decay=float(np.clip(150 / len(examples), 0.05, 1)),
+        )
+        return cls(Network.fit(next_batch, np.zeros(1), schedule, rng), width)
+
+    @classmethod
+    def pooled(cls, members: Sequence[Self]) -> Self:
+        return cls(Network.averaged([member.network for member in members]), members[0].width)
+
+    @property
+    def work(self) -> int:
+        return self.width * self.network.hidden_weights.size
+
+    def scores(self, task: Task, evidence: Evidence) -> Floats:
+        numbers = self.width * sum(self.network.hidden_weights.shape)
+        parts = map(evidence.take, chunks(len(evidence), numbers))
+        outputs = np.concatenate([self.network(_read_parts(task, part)) for part in parts])
+        return task.basis(evidence).sum(1) + outputs.reshape(len(evidence), self.width)
+
+
+def _read_parts(task: Task, evidence: Evidence) -> Floats:
+    features = cast(PartsTask, task).part_features(evidence)
+    return features.reshape(-1, features.shape[2])

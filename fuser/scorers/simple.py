@@ -1,4 +1,4 @@
-"""The two scorers that any other must beat: the best single expert, and a vote."""
+"""The scorers that any other must beat: the best single expert, a vote, and a linear blend."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,20 +14,20 @@ ROUNDS = 20
 
 
 def solo_qualities(task: Task, examples: Examples) -> Floats:
-    """Each expert's mean quality, over all its samples.
+    """Return each expert's mean quality, over all its samples.
 
     One that was asked only about easy rows would look best. So where there are gaps, a quality is
     taken as an expert's part plus a row's part, and each expert is credited with the mean row's.
     """
     shared = examples.evidence.roster.shared
-    asked, calls = examples.asked, shared(examples.asked.sum(0))
+    asked = examples.asked
+    calls = shared(asked.sum(0))
     quality = np.where(asked, _each_alone(task, examples), 0)
     means = shared(quality.sum(0)) / np.maximum(calls, 1)
     for _ in range(0 if asked.all() else ROUNDS):
         ease = ((quality - means) * asked).sum(1) / np.maximum(asked.sum(1), 1)
-        means = shared(((quality - (ease - ease.mean())[:, None]) * asked).sum(0)) / np.maximum(
-            calls, 1
-        )
+        adjusted = quality - (ease - ease.mean())[:, None]
+        means = shared((adjusted * asked).sum(0)) / np.maximum(calls, 1)
     if asked.any():
         means = means.clip(quality[asked].min(), quality[asked].max())
     return np.where(calls, means, task.worst)
@@ -107,3 +107,42 @@ class Vote:
 
     def scores(self, task: Task, evidence: Evidence) -> Floats:
         return task.vote(evidence)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """For `regress`: the least-squares blend of whichever experts were seen.
+
+    One covariance matrix gives the regression for every subset.
+    """
+
+    name: ClassVar[str] = "linear"
+    between: Floats  # [experts, experts]
+    with_target: Floats  # [experts]
+
+    @classmethod
+    def fit(cls, task: Task, examples: Examples, rng: np.random.Generator) -> Self:
+        seen = examples.evidence.seen
+        values = task.stated(examples.evidence)[:, :, 0]
+        table = np.hstack([values, task.consensus(examples.truth[:, None])])
+        known = np.hstack([seen, np.ones((len(seen), 1))])
+        moments = table.T @ table / np.maximum(known.T @ known, 1)
+        # Moments from different rows, as gaps leave them, need not make a covariance matrix.
+        strengths, directions = np.linalg.eigh(moments)
+        moments = (directions * (np.maximum(strengths, 0) + 0.1 / len(seen))) @ directions.T
+        return cls(moments[:-1, :-1], moments[:-1, -1])
+
+    @classmethod
+    def pooled(cls, members: Sequence[Self]) -> Self:
+        between = np.mean([member.between for member in members], axis=0)
+        return cls(between, np.mean([member.with_target for member in members], axis=0))
+
+    @property
+    def work(self) -> int:
+        return len(self.between) ** 3 + 300 * self.between.size
+
+    def scores(self, task: Task, evidence: Evidence) -> Floats:
+        seen = evidence.seen[:, :, None]
+        system = np.where(seen & seen.swapaxes(1, 2), self.between, np.eye(evidence.experts))
+        weights = np.linalg.solve(system, seen * self.with_target[:, None])
+        return (weights * task.stated(evidence)).sum(1)

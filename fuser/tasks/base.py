@@ -1,7 +1,7 @@
 """What differs between tasks. Everything else in fusing and planning is shared.
 
-A fuser's *scores*, [rows, width], become a *belief*, whose columns are the task's own affair: for a
-class task, a probability for each label.
+A fuser's *scores*, [rows, width], become a *belief*, whose columns each task defines: for a class
+task, a probability for each label.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
 # One row's usable outputs, by the expert's position.
 Outputs = Mapping[int, Output]
+
+
+def by_expert(rows: Sequence[Outputs], experts: int) -> list[list[Output]]:
+    """Return each expert's usable outputs, over all the rows."""
+    return [[row[expert] for row in rows if expert in row] for expert in range(experts)]
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Examples:
         return self.output_tokens[rows] > caps[np.arange(len(caps)), levels]
 
     def random_cuts(self, rows: Ints, asked: Bools, rng: np.random.Generator) -> Bools:
-        """Which of the `asked` are cut off, if half of the rows have their caps set at random."""
+        """Set random caps on half of the rows, and return which of the `asked` they cut off."""
         levels = self.evidence.roster.random_levels(asked.shape, rng)
         if levels.any():
             levels *= rng.random((len(rows), 1)) < 0.5
@@ -67,7 +72,7 @@ class Task(Protocol):
 
     @property
     def answers_recur(self) -> bool:
-        """An answer means the same in every row, so a fuser can learn about it."""
+        """Whether an answer means the same in every row, so that a fuser can learn about it."""
         ...
 
     def encode(
@@ -77,7 +82,7 @@ class Task(Protocol):
     def truth(self, targets: Sequence[Any], rows: Sequence[Outputs] = ()) -> Array: ...
 
     def as_truth(self, belief: Floats) -> Array:
-        """The truth, if the belief were right."""
+        """Return the truth as it would be if the belief were right."""
         ...
 
     def stated(self, evidence: Evidence) -> Floats:
@@ -85,11 +90,11 @@ class Task(Protocol):
         ...
 
     def consensus(self, truths: Array) -> Floats:
-        """Scores from the truths of each row's neighbours, [rows, neighbours, …]."""
+        """Score the answers by the truths of each row's neighbours, [rows, neighbours, …]."""
         ...
 
     def vote(self, evidence: Evidence) -> Floats:
-        """The scores that come of giving each expert an equal say."""
+        """Score the answers by giving each expert an equal say."""
         ...
 
     def basis(self, evidence: Evidence) -> Floats:
@@ -103,11 +108,11 @@ class Task(Protocol):
         ...
 
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
-        """An empty `calibration` takes the scores as they are."""
+        """Turn scores into a belief. An empty `calibration` takes them as they are."""
         ...
 
     def alone(self, evidence: Evidence, expert: int) -> Floats:
-        """The belief of someone who takes this expert's word."""
+        """Return the belief that takes this expert's answer as right."""
         ...
 
     def quality(self, belief: Floats, truth: Array) -> Floats:
@@ -131,5 +136,5 @@ class Task(Protocol):
         ...
 
     def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
-        """One row's answer, as fields of a prediction."""
+        """Return one row's answer, as fields of a prediction."""
         ...

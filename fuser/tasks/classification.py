@@ -1,4 +1,4 @@
-"""The task of answering with one of a fixed list of labels."""
+"""The tasks of answering with one label: from a fixed list, or among a question's options."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from heapq import nlargest
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
+from scipy.special import expit
 
 from experts.core.types import Input, Output
-from fuser.arrays import Array, Floats, minimise, pick
+from fuser.arrays import Array, Bools, Floats, minimise, pick
+from fuser.compiled import compiled
 from fuser.evidence import Evidence
-from fuser.tasks import probabilities
-from fuser.tasks.base import Outputs
-from fuser.tasks.features.cues import NO_CUES, Cues
-from fuser.tasks.features.signals import SIGNALS, Scales
+from fuser.tasks.base import Outputs, by_expert
+from fuser.tasks.signals import NO_CUES, SIGNALS, Cues, Scales, confidence_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,13 +23,9 @@ if TYPE_CHECKING:
 MAX_LABELS_KEPT = 16  # of one output's probabilities, so that memory doesn't grow with classes
 
 
-def _confidence(output: Output) -> float | None:
-    return max(output.probs.values()) if output.probs else output.confidence
-
-
 @dataclass(frozen=True)
 class ClassificationTask:
-    """A belief is a probability for each label."""
+    """Answers with one of a fixed list of labels. A belief is a probability for each."""
 
     labels: tuple[str, ...]
     scales: Scales
@@ -42,14 +38,10 @@ class ClassificationTask:
 
     @classmethod
     def fit(cls, labels: Sequence[str], rows: Sequence[Outputs], experts: int) -> Self:
-        confidences: list[list[float]] = [[] for _ in range(experts)]
-        top = 1
-        for outputs in rows:
-            for expert, output in outputs.items():
-                top = max(top, len(output.probs or ()))
-                if (confidence := _confidence(output)) is not None:
-                    confidences[expert].append(confidence)
-        return cls(tuple(labels), Scales.fit(confidences), min(top, MAX_LABELS_KEPT))
+        said = by_expert(rows, experts)
+        scales = Scales.fit(map(confidence_of, own) for own in said)
+        top = max((len(o.probs) for own in said for o in own if o.probs), default=1)
+        return cls(tuple(labels), scales, min(top, MAX_LABELS_KEPT))
 
     @cached_property
     def _positions(self) -> dict[str | None, int]:
@@ -58,26 +50,26 @@ class ClassificationTask:
     def encode(
         self, rows: Sequence[Outputs], input_features: Floats, inputs: Sequence[Input | None] = ()
     ) -> Evidence:
-        count, experts, cues = len(rows), len(self.scales.quantiles), self.cues
+        count, experts = len(rows), len(self.scales.quantiles)
         seen = np.zeros((count, experts), bool)
         answers = np.zeros((count, experts, self.top), int)
         weights = np.zeros((count, experts, self.top))
-        signals = np.zeros((count, experts, SIGNALS + cues.width))
+        signals = np.zeros((count, experts, SIGNALS + self.cues.width))
         confidences = np.zeros((count, experts))
         for row, outputs in enumerate(rows):
             for expert, output in outputs.items():
-                confidence = _confidence(output)
+                confidence = confidence_of(output)
                 seen[row, expert] = True
                 confidences[row, expert] = math.nan if confidence is None else confidence
                 for place, (weight, answer) in enumerate(self._backed(output)):
                     weights[row, expert, place], answers[row, expert, place] = weight, answer
-                if cues.names:
-                    signals[row, expert, SIGNALS:] = cues.signals(expert, output)
+                if self.cues.names:
+                    signals[row, expert, SIGNALS:] = self.cues.signals(expert, output)
         self.scales.fill(signals, confidences, seen)
         return Evidence(seen, answers, weights, signals, input_features, len(self.labels))
 
     def _backed(self, output: Output) -> list[tuple[float, int]]:
-        """Weights and answers, the favourite first."""
+        """Return the weights and answers that an output backs, its favourite first."""
         if not output.probs:
             return [(1.0, self._positions[output.label])] * self.top
         backed = ((p, self._positions[label]) for label, p in output.probs.items())
@@ -91,7 +83,7 @@ class ClassificationTask:
         return belief.argmax(1)
 
     def stated(self, evidence: Evidence) -> Floats:
-        """Probabilities. A lone label has its confidence, if that looks like one."""
+        """Return probabilities. A lone label has its confidence, if that lies in (0, 1]."""
         confidence = self.scales.restore(evidence.signals)
         usable = (evidence.weights[:, :, 0] == 1) & (confidence > 0) & (confidence <= 1)
         return evidence.support * np.where(usable, confidence, 1)[:, :, None]
@@ -102,7 +94,7 @@ class ClassificationTask:
         return np.log(counts)
 
     def vote(self, evidence: Evidence) -> Floats:
-        """One expert, one vote, shared out by its probabilities. Confidence only breaks ties."""
+        """Give each expert one vote, shared by its probabilities. Confidence only breaks ties."""
         return evidence.support.sum(1) + evidence.votes / 1000
 
     def basis(self, evidence: Evidence) -> Floats:
@@ -115,7 +107,7 @@ class ClassificationTask:
         return torch.nn.functional.cross_entropy(scores, torch.from_numpy(truth))
 
     def calibrate(self, scores: Floats, evidence: Evidence, truth: Array) -> Floats:
-        """Temperature scaling, with a temperature that is a power of the number of outputs."""
+        """Fit a temperature that is a power of the number of outputs."""
 
         def surprise(calibration: Floats) -> float:
             right = pick(self.believe(scores, evidence, calibration), truth)
@@ -126,8 +118,7 @@ class ClassificationTask:
 
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
         log_sharpness, power = calibration.tolist() or (0.0, 0.0)
-        scores, sharpness = np.ascontiguousarray(scores), 2.0**log_sharpness
-        return probabilities.softmax(scores, evidence.seen, sharpness, power)
+        return _softmax(np.ascontiguousarray(scores), evidence.seen, 2.0**log_sharpness, power)
 
     def alone(self, evidence: Evidence, expert: int) -> Floats:
         return evidence.support[:, expert]
@@ -136,22 +127,101 @@ class ClassificationTask:
         return ((belief.argmax(1) == truth) & (belief.max(1) > 0)).astype(float)
 
     def loss(self, belief: Floats, truth: Array) -> Floats:
-        """The mean of the error rate and the Brier score."""
+        """Return the mean of the error rate and the Brier score."""
         brier = (belief * belief).sum(1) - 2 * pick(belief, truth) + 1
         return (brier + (belief.argmax(1) != truth)) / 2
 
     def expected_loss(self, belief: Floats) -> Floats:
-        return probabilities.expected_loss(belief)
+        return _expected_loss(belief)
 
     def regret(self, belief: Floats, informed: Floats) -> Floats:
         missed = informed.max(1) - pick(informed, belief.argmax(1))
         return (((belief - informed) ** 2).sum(1) + missed) / 2
 
     def summary(self, belief: Floats, evidence: Evidence) -> Floats:
-        return probabilities.summary(belief)
+        return _summary(belief)
 
     def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
         own = belief.tolist()
         probs = {label: round(p * 1e6) / 1e6 for label, p in zip(self.labels, own, strict=True)}
         label = self.labels[own.index(max(own))]
         return {"output": label, "confidence": probs[label], "probs": probs}
+
+
+@dataclass(frozen=True)
+class MultipleChoiceTask(ClassificationTask):
+    """Classification among the letters that some expert gave.
+
+    "B" means nothing across rows, but agreement does.
+    """
+
+    answers_recur: ClassVar[bool] = False
+
+    def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
+        # A letter that nobody gave may not be among this row's options, so it never leads.
+        proposed = np.maximum(scores, expit(scores) / 100 + 1e-4)
+        return super().believe(proposed * (evidence.votes > 0), evidence, calibration)
+
+    def summary(self, belief: Floats, evidence: Evidence) -> Floats:
+        return _sureness(belief)
+
+    def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
+        """Answer with `probs` for only the letters given. The rest is the chance of none."""
+        answer = super().answer(belief, outputs, names)
+        given = {label for o in outputs.values() for label in o.probs or [o.label]}
+        return answer | {"probs": {k: p for k, p in answer["probs"].items() if k in given}}
+
+
+@compiled
+def _softmax(scores: Floats, seen: Bools, sharpness: float, power: float) -> Floats:
+    """Take the softmax of the scores × `sharpness` × the number of outputs to that `power`."""
+    belief = np.empty_like(scores)
+    for row, own in enumerate(belief):
+        factor = sharpness * max(seen[row].sum(), 1) ** power
+        best = scores[row].max()
+        for label, score in enumerate(scores[row]):
+            own[label] = np.exp((score - best) * factor)
+        total = own.sum()
+        for label in range(len(own)):
+            own[label] /= total
+    return belief
+
+
+@compiled
+def _expected_loss(belief: Floats) -> Floats:
+    """[rows]: the mean of the error rate and the Brier score, if the belief is right."""
+    losses = np.empty(len(belief), belief.dtype)
+    for row, own in enumerate(belief):
+        squares = 0.0
+        for probability in own:
+            squares += probability * probability
+        losses[row] = 1 - (squares + own.max()) / 2
+    return losses
+
+
+@compiled
+def _sureness(belief: Floats) -> Floats:
+    """[rows, 4]: how far the two likeliest answers are from certain, on two scales."""
+    features = np.empty((len(belief), 4), belief.dtype)
+    for row, own in enumerate(belief):
+        second = first = 0.0
+        for probability in own:
+            second, first = max(second, min(first, probability)), max(first, probability)
+        for place, short in enumerate((1.001 - second, 1.001 - first)):
+            features[row, place] = np.log(short) / 2 + 1
+            features[row, 2 + place] = 4 * short - 2
+    return features
+
+
+@compiled
+def _summary(belief: Floats) -> Floats:
+    """[rows, 2 × labels + 4]: the probabilities, their roots, and the `_sureness`."""
+    rows, labels = belief.shape
+    features = np.empty((rows, 2 * labels + 4), belief.dtype)
+    for row, sure in enumerate(_sureness(belief)):
+        for label, probability in enumerate(belief[row]):
+            features[row, label] = 2 * probability
+            features[row, labels + label] = 2 * np.sqrt(probability)
+        for place, value in enumerate(sure):
+            features[row, 2 * labels + place] = value
+    return features

@@ -6,6 +6,7 @@ The truth says of each slot whether its expert's value is right. A belief is the
 right fields, and then the probability of each expert's value, with UNSEEN where there is none.
 """
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,10 +20,10 @@ from experts.core.inputs import text_of
 from experts.core.parsing.fields import Fields, folded
 from experts.core.types import Input, as_name
 from fuser.arrays import Array, Bools, Floats, Ints, minimise
-from fuser.tasks.base import Outputs
-from fuser.tasks.features.signals import SIGNALS, Scales
-from fuser.tasks.field_evidence import FieldEvidence
+from fuser.evidence import Evidence
+from fuser.tasks.base import Outputs, by_expert
 from fuser.tasks.parts import PartsTask, by_part
+from fuser.tasks.signals import SIGNALS, Scales
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +31,51 @@ if TYPE_CHECKING:
 UNSEEN = -1.0
 OFFSET = 2.0  # a slot with a score of this much is as likely right as not
 CLOSED = -1e4  # the log-odds of a slot that holds no value
+
+
+@dataclass
+class FieldEvidence(Evidence):
+    """Evidence about the fields of an object.
+
+    An expert backs one slot of each field, with a weight of 1, or of 0 if it has no say.
+    """
+
+    optional: Bools = dataclasses.field(kw_only=True)  # [fields]: those that may be absent
+
+    @cached_property
+    def slots(self) -> Ints:
+        """[rows, experts, fields]: within the field, the slot that each backs."""
+        return self.answers % (self.experts + 1)
+
+    @cached_property
+    def voted(self) -> Bools:
+        """[rows, experts, fields]: whether each has a say on each field."""
+        return self.weights > 0
+
+    @cached_property
+    def open(self) -> Bools:
+        """[rows, fields, slots]: those that an answer may take."""
+        backed = self.support.any(1).reshape(len(self), len(self.optional), self.experts + 1)
+        backed[:, :, -1] = self.optional
+        return backed
+
+    @property
+    def answerable(self) -> Bools:
+        """[rows]: whether every field that cannot be absent has a value."""
+        return np.logical_and(super().answerable, (self.voted.any(1) | self.optional).all(1))
+
+    def take(
+        self, rows: Ints | slice, asked: Bools | None = None, cut: Bools | None = None
+    ) -> Self:
+        return super().take(rows, asked, cut).renumbered()
+
+    def renumbered(self) -> Self:
+        """Move each value to its first seen backer's slot, so that none betrays a hidden expert."""
+        slots, experts = self.slots, self.experts
+        first = ((slots[:, :, None] == slots[:, None]) & self.voted[:, None]).argmax(2)
+        slots = np.where(slots == experts, experts, first) * self.voted
+        answers = slots + np.arange(len(self.optional)) * (experts + 1)
+        return replace(self, answers=answers.astype(self.answers.dtype))
 
 
 @dataclass(frozen=True)
@@ -46,8 +92,7 @@ class ExtractionTask(PartsTask):
     def fit(
         cls, schema: dict[str, Any], rows: Sequence[Outputs], targets: Sequence[Any], experts: int
     ) -> Self:
-        said = ([row[k].confidence for row in rows if k in row] for k in range(experts))
-        scales = Scales.fit([[c for c in own if c is not None] for own in said])
+        scales = Scales.fit([o.confidence for o in own] for own in by_expert(rows, experts))
         task = cls(json.dumps(schema), scales, np.zeros((experts, len(schema["properties"]))))
         evidence = task.encode(rows, np.zeros((len(rows), 0)))
         truth = task._by_field(task.truth(targets, rows)).swapaxes(1, 2)
@@ -60,7 +105,7 @@ class ExtractionTask(PartsTask):
         return Fields(json.loads(self.schema))
 
     def _by_field(self, table: Any) -> Any:
-        """From […, width] to […, fields, slots], for an array or a tensor."""
+        """Reshape […, width] to […, fields, slots], for an array or a tensor."""
         experts, fields = self.trust.shape
         return table.reshape(*table.shape[:-1], fields, experts + 1)
 
@@ -69,24 +114,29 @@ class ExtractionTask(PartsTask):
     ) -> FieldEvidence:
         experts, fields = self.trust.shape
         seen = np.zeros((len(rows), experts), bool)
-        codes, voted = np.zeros((*seen.shape, fields), int), np.zeros((*seen.shape, fields))
+        codes = np.zeros((*seen.shape, fields), int)  # equal for equal values; `experts` for none
+        voted = np.zeros((*seen.shape, fields))
         signals = np.zeros((*seen.shape, SIGNALS + fields))
         for row, outputs in enumerate(rows):
             item = inputs[row] if inputs and outputs else None
             text = "" if item is None else folded(text_of(item) or "")
             first: dict[tuple[int, str], int] = {}
             for k, output in outputs.items():
-                seen[row, k], usable = True, self.fields.usable(output)
+                seen[row, k] = True
+                usable = self.fields.usable(output)
                 signals[row, k, :SIGNALS] = self.scales.signals(k, output.confidence)
                 for f, field in enumerate(self.fields.each):
                     voted[row, k, f] = field.name in usable
-                    if (value := usable.get(field.name)) is None:
+                    value = usable.get(field.name)
+                    if value is None:
                         codes[row, k, f] = experts
                     else:
                         codes[row, k, f] = first.setdefault((f, field.key(value)), k)
                         signals[row, k, SIGNALS + f] = _quoted(value, text)
         optional = np.array([field.may_be_absent for field in self.fields.each])
-        return FieldEvidence.of(seen, codes, voted, signals, input_features, optional)
+        width = fields * (experts + 1)
+        said = seen, codes, voted, signals
+        return FieldEvidence(*said, input_features, width, optional=optional).renumbered()
 
     def truth(self, targets: Sequence[Any], rows: Sequence[Outputs] = ()) -> Array:
         experts, fields = self.trust.shape
@@ -94,9 +144,11 @@ class ExtractionTask(PartsTask):
         for row, (target, outputs) in enumerate(zip(targets, rows, strict=True)):
             usable = {k: self.fields.usable(output) for k, output in outputs.items()}
             for f, field in enumerate(self.fields.each):
-                truth[row, f, experts] = (right := target.get(field.name)) is None
+                right = target.get(field.name)
+                truth[row, f, experts] = right is None
                 for k, values in usable.items():
-                    if (value := values.get(field.name)) is not None:
+                    value = values.get(field.name)
+                    if value is not None:
                         truth[row, f, k] = field.key(value) == field.key(right)
         return truth.reshape(len(targets), -1)
 
@@ -111,7 +163,7 @@ class ExtractionTask(PartsTask):
         return logit((truths.sum(1) + 0.5) / (truths.shape[1] + 1)) + OFFSET
 
     def vote(self, evidence: FieldEvidence) -> Floats:
-        """A plurality on each field. The experts' record on that field only breaks ties."""
+        """Take a plurality on each field. The experts' record on that field only breaks ties."""
         return 4 * evidence.support.sum(1) / np.sqrt(evidence.count) + self._backing(evidence) / 100
 
     def basis(self, evidence: FieldEvidence) -> Floats:
@@ -122,9 +174,10 @@ class ExtractionTask(PartsTask):
         return self.basis(evidence).sum(1)
 
     def part_features(self, evidence: FieldEvidence) -> Floats:
-        """None of them tells which slot a value has, only who gave it."""
+        """Describe each value by who gave it, and never by which slot it has."""
         support, slots = evidence.support, evidence.experts + 1
-        fields, backers = len(evidence.optional), evidence.support.sum(1).clip(min=1)
+        fields = len(evidence.optional)
+        backers = support.sum(1).clip(min=1)
         against = evidence.weights.repeat(slots, axis=2) - support
         rank = evidence.signals[:, :, :1]
         # A reply that others bear out on the remaining fields is likelier right on this one too.
@@ -182,7 +235,7 @@ class ExtractionTask(PartsTask):
         return _belief(np.concatenate([own, absent], axis=2), evidence.answerable)
 
     def alone(self, evidence: FieldEvidence, expert: int) -> Floats:
-        """Its usable fields count, even where they would not make a whole answer."""
+        """Believe this expert's usable fields, even if they don't make a whole answer."""
         probs = np.full(evidence.open.shape, UNSEEN, evidence.weights.dtype)
         has_value = evidence.voted[:, expert] & (evidence.slots[:, expert] < evidence.experts)
         probs[:, :, expert][has_value] = 1
@@ -193,11 +246,11 @@ class ExtractionTask(PartsTask):
         return self._by_field(belief[..., 1:])
 
     def _chosen(self, belief: Floats) -> Ints:
-        """[rows, fields, 1]. Of values that tie, the first, whatever a batch's rounding."""
+        """[rows, fields, 1]: each field's likeliest slot; the first of any that tie."""
         return self._probs(belief).round(9).argmax(-1, keepdims=True)
 
     def _of_chosen(self, belief: Floats, table: Array) -> Floats:
-        """[rows, fields], from [rows, width]; 0 for a field without a value."""
+        """[rows, fields]: the table's entry at each chosen slot; 0 for a field with no value."""
         values = np.take_along_axis(self._by_field(table), self._chosen(belief), 2)[:, :, 0]
         return (values * (self._probs(belief).max(2) > UNSEEN)).clip(min=0).astype(belief.dtype)
 
@@ -208,7 +261,7 @@ class ExtractionTask(PartsTask):
         return self._of_chosen(belief, truth).mean(1) * (belief[:, 0] > 0)
 
     def loss(self, belief: Floats, truth: Array) -> Floats:
-        """The share of wrong fields, and the squared error of the confidence in each."""
+        """Return the share of wrong fields, plus the squared error of the confidence in each."""
         error = ((self._sureness(belief) - self._of_chosen(belief, truth)) ** 2).mean(1)
         return (1 - self.quality(belief, truth)) / 2 + error
 
@@ -229,7 +282,8 @@ class ExtractionTask(PartsTask):
         if not belief[0]:
             return {"output": None, "confidence": None}
         usable = {k: self.fields.usable(output) for k, output in outputs.items()}
-        values, sureness = {}, self._sureness(belief[None])[0].round(6).tolist()
+        sureness = self._sureness(belief[None])[0].round(6).tolist()
+        values = {}
         for f, (field, slot) in enumerate(zip(self.fields.each, self._chosen(belief), strict=True)):
             value = usable.get(int(slot[0]), {}).get(field.name)
             # Of its spellings, the commonest, and then the most trusted expert's.
@@ -249,7 +303,7 @@ def _belief(probs: Floats, answerable: Bools) -> Floats:
 
 
 def _quoted(value: Any, text: str) -> float:
-    """1 if the input holds the value word for word, -1 if not, and 0 where that says nothing."""
+    """Return 1 if the input holds the value word for word, -1 if not, and 0 if that is moot."""
     if not text or isinstance(value, bool | list | dict):
         return 0.0
     if isinstance(value, str):

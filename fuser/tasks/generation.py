@@ -14,12 +14,9 @@ from scipy.special import expit, logit
 from experts.core.types import Input
 from fuser.arrays import Array, Floats, Ints, minimise, pick
 from fuser.evidence import Evidence
-from fuser.tasks.base import Outputs
-from fuser.tasks.features.cues import NO_CUES, Cues
-from fuser.tasks.features.embeddings import Projection
-from fuser.tasks.features.key_terms import KeyTerms
-from fuser.tasks.features.signals import SIGNALS, Scales
-from fuser.tasks.features.similarity import likenesses
+from fuser.tasks.base import Outputs, by_expert
+from fuser.tasks.signals import NO_CUES, SIGNALS, Cues, Projection, Scales
+from fuser.tasks.similarity import KeyTerms, likenesses
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +26,7 @@ DECISIVE_STAKE = 0.15
 
 
 def _chosen(belief: Floats) -> Ints:
-    """Of samples that tie, the first, and not whichever a batch's rounding favours."""
+    """Return the best text's column. Of those that tie it is the first, whatever the rounding."""
     return belief.round(9).argmax(-1)
 
 
@@ -56,11 +53,11 @@ class GenerationTask:
     def fit(
         cls, rows: Sequence[Outputs], qualities: Floats, short: bool, loss_range: float | None
     ) -> Self:
-        """`qualities` is [rows, experts], with NaN where there is no usable text."""
+        """Fit on the texts and their `qualities`: [rows, experts], NaN where there is no text."""
         worst, best = float(np.nanmin(qualities)), float(np.nanmax(qualities))
         scaled = (qualities - worst) / (best - worst)
         means = (np.nansum(scaled, 0) + np.nanmean(scaled)) / (np.isfinite(scaled).sum(0) + 1)
-        said = [[r[expert] for r in rows if expert in r] for expert in range(qualities.shape[1])]
+        said = by_expert(rows, qualities.shape[1])
         stake = float(np.mean(np.nanmax(scaled, 1) - np.nanmean(scaled, 1))) + 1e-3
         return cls(
             short=short,
@@ -68,9 +65,7 @@ class GenerationTask:
             best=best,
             stake=stake,
             prior=logit(means).astype(np.float32),
-            confidences=Scales.fit(
-                [[o.confidence for o in s if o.confidence is not None] for s in said]
-            ),
+            confidences=Scales.fit([o.confidence for o in own] for own in said),
             lengths=Scales.fit([[len(o.text or "") for o in own] for own in said]),
             embeddings=tuple(Projection.fit([o.embedding for o in own]) for own in said),
             loss_range=loss_range,
@@ -110,7 +105,7 @@ class GenerationTask:
         return (qualities - self.worst) / (self.best - self.worst)
 
     def stated(self, evidence: Evidence) -> Floats:
-        """Hidden states, as in the paper, beside the little else that is known of a text."""
+        """Return hidden states, as in the paper, with the text's other signals."""
         return evidence.signals / 2
 
     def consensus(self, truths: Array) -> Floats:
@@ -118,7 +113,7 @@ class GenerationTask:
         return logit(means) - self.prior + 1
 
     def vote(self, evidence: Evidence) -> Floats:
-        """The text most like the others: a majority vote, or minimum Bayes risk decoding."""
+        """Favour the text most like the others: a majority, or minimum Bayes risk decoding."""
         return 3 * (evidence.support.sum(1) - evidence.seen) / evidence.count
 
     def basis(self, evidence: Evidence) -> Floats:
@@ -164,16 +159,18 @@ class GenerationTask:
         return np.where(belief.max(1) > UNSEEN, pick(truth, _chosen(belief)), self.worst)
 
     def loss(self, belief: Floats, truth: Array) -> Floats:
-        """The chosen text's quality gap, and the squared error of the belief in each text."""
-        scaled, seen = self._scaled(truth), belief > UNSEEN
-        errors, count = (belief - scaled) * seen, np.maximum(seen.sum(1), 1)
+        """Return the chosen text's quality gap, plus the squared error of each text's belief."""
+        scaled = self._scaled(truth)
+        seen = belief > UNSEEN
+        errors = (belief - scaled) * seen
+        count = np.maximum(seen.sum(1), 1)
         error = (errors**2).sum(1) / count
         if not self.decisive:  # knowing that all the texts are poor does not help to choose one
             error -= (errors.sum(1) / count) ** 2
         return (1 - pick(scaled, belief.argmax(1))) / 2 + error
 
     def expected_loss(self, belief: Floats) -> Floats:
-        """Unless the choice is decisive, no other expert would supply what a text lacks."""
+        """Return what the best text lacks, or a constant if no other expert would supply it."""
         expected_loss = 1 - np.maximum(belief.max(1), 0)
         return expected_loss if self.decisive else np.full_like(expected_loss, 0.5)
 

@@ -17,25 +17,20 @@ from scipy.special import expit, log_expit, logit
 from experts.core.types import Input, Output
 from fuser.arrays import Array, Bools, Floats, minimise
 from fuser.evidence import Evidence
-from fuser.tasks.base import Outputs
+from fuser.tasks.base import Outputs, by_expert
 from fuser.tasks.classification import MAX_LABELS_KEPT
-from fuser.tasks.features.signals import SIGNALS, Scales
-from fuser.tasks.jaccard import best_set, expected_jaccard, jaccard
 from fuser.tasks.parts import PartsTask, by_part
+from fuser.tasks.signals import SIGNALS, Scales, confidence_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 NAMED, SPAN = 0.51, 0.49  # a weight is NAMED if the label is, plus SPAN times its probability
-MAX_TOLD_APART = 32  # the commonest labels, of which `parts` learns each one's ways and company
-
-
-def _confidence(output: Output) -> float | None:
-    return max(output.probs.values()) if output.probs else output.confidence
+MAX_TOLD_APART = 32  # `parts` tells only this many of the commonest labels apart
 
 
 def _odds_of_none(logits: Floats) -> Floats:
-    """As a logarithm, were the labels independent."""
+    """Return the log-odds that no label is right, if the labels are independent."""
     none = log_expit(-logits).sum(-1).clip(max=-1e-6)
     return none - np.log(-np.expm1(none))
 
@@ -55,8 +50,7 @@ class MultilabelTask(PartsTask):
     def fit(
         cls, labels: Sequence[str], rows: Sequence[Outputs], targets: Sequence[Any], experts: int
     ) -> Self:
-        said = ([_confidence(row[k]) for row in rows if k in row] for k in range(experts))
-        scales = Scales.fit([[c for c in own if c is not None] for own in said])
+        scales = Scales.fit(map(confidence_of, own) for own in by_expert(rows, experts))
         truth = np.array([[label in target for label in labels] for target in map(set, targets)])
         prior = logit((truth.sum(0) + 0.5) / (len(truth) + 1)).astype(np.float32)
         empty = logit(((~truth.any(1)).sum() + 0.5) / (len(truth) + 1))
@@ -68,7 +62,7 @@ class MultilabelTask(PartsTask):
 
     @cached_property
     def _size(self) -> float:
-        """The labels in a usual target, which keeps a summed loss near 1."""
+        """The number of labels in a usual target. Dividing by it keeps a summed loss near 1."""
         return max(1.0, float(expit(self.prior).sum()))
 
     def encode(
@@ -80,12 +74,14 @@ class MultilabelTask(PartsTask):
         answers, weights = np.zeros((*seen.shape, top), int), np.zeros((*seen.shape, top))
         signals = np.zeros((*seen.shape, SIGNALS))
         for (i, k), pairs in backed.items():
-            seen[i, k], signals[i, k] = True, self.scales.signals(k, _confidence(rows[i][k]))
-            answers[i, k], weights[i, k] = zip(*pairs, *pairs[:1] * (top - len(pairs)), strict=True)
+            seen[i, k] = True
+            signals[i, k] = self.scales.signals(k, confidence_of(rows[i][k]))
+            padded = pairs + pairs[:1] * (top - len(pairs))
+            answers[i, k], weights[i, k] = zip(*padded, strict=True)
         return Evidence(seen, answers, weights, signals, input_features, len(self.labels))
 
     def _backed(self, output: Output) -> list[tuple[int, float]]:
-        """Every label that it names, and the likeliest few."""
+        """Return the position and weight of each label that is named, and of the likeliest few."""
         probs = output.probs or {}
         likeliest = nlargest(MAX_LABELS_KEPT, probs, key=probs.__getitem__)
         weights = {label: SPAN * probs[label] for label in likeliest}
@@ -109,7 +105,7 @@ class MultilabelTask(PartsTask):
         return logit((truths.sum(1) + expit(self.prior) / 2) / (truths.shape[1] + 0.5)) - self.prior
 
     def vote(self, evidence: Evidence) -> Floats:
-        """A majority on each label. Probabilities only break ties."""
+        """Take a majority on each label. Probabilities only break ties."""
         share = (_named(evidence) + evidence.support / 100).sum(1) / evidence.count
         return 16 * (share - 0.5) - self.prior
 
@@ -119,21 +115,16 @@ class MultilabelTask(PartsTask):
 
     def part_features(self, evidence: Evidence) -> Floats:
         probs, support = self.stated(evidence), evidence.support
-        seen, sure = evidence.seen[:, :, None], -np.log(1.001 - probs) / 3
+        seen = evidence.seen[:, :, None]
+        sure = -np.log(1.001 - probs) / 3
         rivals = np.log1p(support.sum(2, keepdims=True) - support)
-        by_expert: list[Array] = [
-            seen,
-            _named(evidence),
-            probs,
-            sure,
-            rivals,
-            evidence.signals[:, :, :1] / 2,
-        ]
+        rank = evidence.signals[:, :, :1] / 2
+        tables: list[Array] = [seen, _named(evidence), probs, sure, rivals, rank]
         common = np.argsort(-self.prior, kind="stable")[:MAX_TOLD_APART]
         which = 2.0 * (np.arange(evidence.width)[:, None] == common)
         company = support[:, :, common].sum(1) / evidence.count
         prior = (self.prior - self.prior.mean())[None, :, None]
-        return by_part(evidence, by_expert, [which[None], company[:, None], prior])
+        return by_part(evidence, tables, [which[None], company[:, None], prior])
 
     def likeness(self, evidence: Evidence) -> Floats:
         named = _named(evidence)
@@ -146,7 +137,7 @@ class MultilabelTask(PartsTask):
         return torch.nn.functional.binary_cross_entropy_with_logits(logits, wanted) * evidence.width
 
     def calibrate(self, scores: Floats, evidence: Evidence, truth: Array) -> Floats:
-        """Platt scaling of the labels, of the chance of none, and of the confidence, in turn."""
+        """Fit Platt scaling for the labels, the chance of none, and the confidence, in turn."""
         logits = scores + self.prior
         labels = _platt(logits, truth)
         none = _platt(_odds_of_none(_scaled(logits, labels)) + self.emptiness, truth.sum(1) == 0)
@@ -157,7 +148,8 @@ class MultilabelTask(PartsTask):
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
         labels, none, claim = calibration.reshape(3, 2) if calibration.size else np.zeros((3, 2))
         logits = _scaled(scores + self.prior, labels)
-        probs, empty = expit(logits), expit(_scaled(_odds_of_none(logits) + self.emptiness, none))
+        probs = expit(logits)
+        empty = expit(_scaled(_odds_of_none(logits) + self.emptiness, none))
         chosen = best_set(probs, empty)
         expected = expected_jaccard(chosen, probs, empty).clip(1e-6, 1 - 1e-6)
         confidence = expit(_scaled(logit(expected), claim)) * evidence.answerable
@@ -175,11 +167,11 @@ class MultilabelTask(PartsTask):
         return belief[:, -len(self.labels) :] > 0
 
     def quality(self, belief: Floats, truth: Array) -> Floats:
-        """No answer is not the empty answer."""
+        """Return the Jaccard index. A row with no answer gets 0, even if its target is empty."""
         return jaccard(self._chosen(belief), truth) * (belief[:, 0] > 0)
 
     def loss(self, belief: Floats, truth: Array) -> Floats:
-        """The mean of the Jaccard distance and the labels' summed Brier score."""
+        """Return the mean of the Jaccard distance and the labels' summed Brier score."""
         brier = ((self._probs(belief) - truth) ** 2).sum(1) / self._size
         return (brier + 1 - self.quality(belief, truth)) / 2
 
@@ -225,3 +217,40 @@ def _platt(logits: Floats, wanted: Array) -> Floats:
         return float(total / len(logits))
 
     return minimise(surprise, 2)
+
+
+def jaccard(one: Bools, other: Bools) -> Floats:
+    """Return the Jaccard index along the last axis. That of two empty sets is 1."""
+    either = (one | other).sum(-1)
+    return np.where(either, (one & other).sum(-1) / np.maximum(either, 1), 1.0)
+
+
+def _expected(size: Floats, hits: Floats, missed: Floats, variance: Floats) -> Floats:
+    union = np.maximum(size + missed, 1)
+    return hits / union * (1 + variance / (union * (union + 1)))
+
+
+def expected_jaccard(chosen: Bools, probs: Floats, empty: Floats) -> Floats:
+    """Return the Jaccard index that each row's `chosen` labels expect, if labels are independent.
+
+    A set of k expects its sum of probabilities times E[1 / (k + missed)], which is taken to second
+    order. The empty set is right only if the truth is empty, which has the chance `empty`.
+    """
+    size, rest = chosen.sum(1), probs * ~chosen
+    some = _expected(size, (probs * chosen).sum(1), rest.sum(1), (rest * (1 - rest)).sum(1))
+    return np.where(size, some, empty)
+
+
+def best_set(probs: Floats, empty: Floats) -> Bools:
+    """Return the set with the best expected Jaccard index, as [rows, labels].
+
+    It is some number of the likeliest labels. Labels that tie are taken or left together.
+    """
+    rounded = probs.round(9)
+    ranked = -np.sort(-rounded, axis=1)
+    hits, variance = ranked.cumsum(1), (ranked * (1 - ranked)).cumsum(1)
+    sizes = np.arange(1, probs.shape[1] + 1, dtype=probs.dtype)
+    worth = _expected(sizes, hits, hits[:, -1:] - hits, variance[:, -1:] - variance)
+    worth[:, :-1][ranked[:, :-1] == ranked[:, 1:]] = -1
+    least = np.take_along_axis(ranked, worth.argmax(1, keepdims=True), 1)
+    return (rounded >= least) & (worth.max(1) > empty)[:, None]

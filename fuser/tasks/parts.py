@@ -1,4 +1,4 @@
-"""What the tasks share whose answers have several parts, each of which is fused by itself.
+"""The shared code of `multilabel` and `extract`, whose answers are fused part by part.
 
 A row's quality is a share, from 0 to 1, and its loss is summed over the parts. The first column of
 a belief is the quality that it expects.
@@ -14,7 +14,7 @@ from fuser.evidence import Evidence
 
 
 class PartsTask(ABC):
-    """What such a task has beyond a `Task`."""
+    """What a task with several parts has beyond a `Task`."""
 
     worst: ClassVar[float] = 0.0
     loss_range: ClassVar[float] = 1.0
@@ -33,7 +33,7 @@ class PartsTask(ABC):
 
 
 def by_part(evidence: Evidence, by_expert: list[Array], shared: list[Floats]) -> Floats:
-    """[rows, width, features], from tables of [rows, experts, width] and [rows, width, numbers].
+    """Join tables of [rows, experts, width] and [rows, width, numbers] into features by part.
 
     Any axis of length 1 is repeated. The samples of an expert are summed.
     """

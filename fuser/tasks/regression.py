@@ -14,7 +14,7 @@ from experts.core.types import Input
 from fuser.arrays import Array, Floats, minimise
 from fuser.evidence import Evidence
 from fuser.tasks.base import Outputs
-from fuser.tasks.features.signals import SIGNALS, Scales
+from fuser.tasks.signals import SIGNALS, Scales
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,18 +51,20 @@ class RegressionTask:
             values = np.array([rows[i][expert].value for i in own], float)
             reported.append(values.tolist())
             varies = len(own) > 2 and values.std() > 0 and standard[own].std() > 0
-            line = np.polynomial.Polynomial.fit(values, standard[own], 1) if varies else None
-            lines.append((line(1) - line(0), line(0)) if line else (0.0, 0.0))
-            explained = (
-                min(float(np.corrcoef(values, standard[own])[0, 1]) ** 2, 0.9999) if line else 0
-            )
+            if not varies:
+                lines.append((0.0, 0.0))
+                precisions.append(0.0)
+                continue
+            line = np.polynomial.Polynomial.fit(values, standard[own], 1)
+            lines.append((line(1) - line(0), line(0)))
+            explained = min(float(np.corrcoef(values, standard[own])[0, 1]) ** 2, 0.9999)
             precisions.append(explained / (1 - explained))
         scales = Scales.fit(reported)
         return cls(mean, spread, scales, np.array(lines), np.array(precisions), loss_range)
 
     @property
     def worst(self) -> float:
-        """As if the mean had been given."""
+        """The quality of answering with the targets' mean."""
         return -(self.spread**2)
 
     def encode(
@@ -104,8 +106,10 @@ class RegressionTask:
         return ((scores[:, 0] - standard) ** 2).mean()
 
     def calibrate(self, scores: Floats, evidence: Evidence, truth: Array) -> Floats:
-        """A stretch for the scores, a variance from who was seen, and the conformal quantile of
-        the errors in units of that variance's root."""
+        """Fit a stretch for the scores, a variance from who was seen, and a conformal quantile.
+
+        The quantile is of the errors, in units of that variance's root.
+        """
         from sklearn.linear_model import GammaRegressor
 
         standard = (truth - self.mean) / self.spread
@@ -114,15 +118,16 @@ class RegressionTask:
             return _stretched(scores, evidence, stretch)[:, 0] - standard
 
         stretch = minimise(lambda stretch: float(100 * (errors(stretch) ** 2).mean()), 2)
-        squared, seen = errors(stretch) ** 2 + 1e-9, self._company(evidence)
+        squared = errors(stretch) ** 2 + 1e-9
+        seen = self._variance_features(evidence)
         variance = GammaRegressor(alpha=0.01, max_iter=1000).fit(seen, squared)
         # Each row is here twice, whole and as a subset.
         level = min(1.0, COVERAGE * (1 + 2 / len(truth)))
         quantile = np.quantile(np.sqrt(squared / variance.predict(seen)), level, method="higher")
         return np.array([*stretch, quantile, variance.intercept_, *variance.coef_])
 
-    def _company(self, evidence: Evidence) -> Floats:
-        """Who was seen, with the log precision of the best, and of all were they independent."""
+    def _variance_features(self, evidence: Evidence) -> Floats:
+        """Return who was seen, and the log precision of the best and of all, if independent."""
         precisions = evidence.seen * self.precisions
         logs = np.log1p([precisions.max(1), precisions.sum(1)]).T
         return np.concatenate([evidence.seen / 3, 3 * logs], axis=1)
@@ -130,11 +135,11 @@ class RegressionTask:
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
         if not calibration.size:
             calibration = np.zeros(6 + evidence.experts)
-        variance = np.exp(calibration[3] + self._company(evidence) @ calibration[4:, None])
+        features = self._variance_features(evidence)
+        variance = np.exp(calibration[3] + features @ calibration[4:, None])
         variance[~evidence.answerable] = 1
-        value = self.mean + self.spread * _stretched(scores, evidence, calibration[:2]).astype(
-            float
-        )
+        standard = _stretched(scores, evidence, calibration[:2]).astype(float)
+        value = self.mean + self.spread * standard
         half_width = self.spread * calibration[2] * np.sqrt(variance)
         return np.concatenate([value, half_width, variance], axis=1)
 

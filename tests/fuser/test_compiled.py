@@ -62,7 +62,7 @@ def test_an_answer_out_of_range_is_an_error_and_no_wrong_number():
 
 
 def test_it_runs_where_no_cache_can_be_written():
-    script = "from fuser.tally import *; print(any_in_row(np.eye(2, 1, dtype=bool)))"
+    script = "from fuser.evidence import *; print(any_in_row(np.eye(2, 1, dtype=bool)))"
     nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
     env = os.environ | nowhere | {"NUMBA_CACHE_DIR": f"{os.devnull}/cache"}
     ran = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)

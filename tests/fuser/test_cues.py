@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from experts.core.types import Output
-from fuser.tasks.features.cues import CUES, Cues
+from fuser.tasks.signals import CUES, Cues
 
 GOOD = Output(text="Paris.", output_tokens=9)
 QUALITIES = np.array([[1.0], [0.0]] * 50)

@@ -6,7 +6,7 @@ import pytest
 from experts.core.types import Output
 from fuser.evidence import random_subsets
 from fuser.fuser import Fuser
-from fuser.input_fitting import fit_input_encoder
+from fuser.input_encoder import fit_input_encoder
 from fuser.network import one_thread_each
 from fuser.selection import SCORERS, choose_fuser
 from fuser.tasks.base import Examples

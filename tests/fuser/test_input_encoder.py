@@ -5,13 +5,18 @@ import numpy as np
 import pytest
 
 from experts.core.types import Options
-from fuser.input_encoder import InputEncoder
-from fuser.input_fitting import fit_input_encoder
-from fuser.inputs.measures import BUCKETS
+from fuser.input_encoder import InputEncoder, fit_input_encoder
+from fuser.input_measures import BUCKETS
 from tests.support import traffic
 from tests.support.traffic import prose, says
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+def reads(encoder):
+    """Return the encoder's form, if it weighs more than traits, and then its traits."""
+    weighs_more = encoder.projection[len(encoder.traits) :].any()
+    return [encoder.form, *encoder.traits] if weighs_more else list(encoder.traits)
 
 
 def requests(tell, count, seed=0):
@@ -62,14 +67,14 @@ def by_the_system_prompt(rng, easy):
 def test_what_tells_an_easy_request_is_read_with_only_the_traits_that_vary(tell, traits):
     queries, easy, quality = requests(tell, 400)
     encoder, features = fit_input_encoder(queries, quality[:300], seed=0)
-    assert encoder.reads == ["words", *traits]
+    assert reads(encoder) == ["words", *traits]
     assert features[300:] == pytest.approx(encoder(queries[300:]))
     assert abs(np.corrcoef(features[300:, len(traits)], easy[300:])[0, 1]) > 0.85
 
 
 def test_words_that_tell_nothing_are_not_read():
     queries, _, quality = requests(by_nothing, 300)
-    assert fit_input_encoder(queries, quality, seed=0)[0].reads == ["length"]
+    assert reads(fit_input_encoder(queries, quality, seed=0)[0]) == ["length"]
 
 
 def test_the_features_of_a_training_row_do_not_give_its_label_away():
@@ -102,7 +107,7 @@ def test_an_input_of_another_form_gives_zeros(other):
 def test_inputs_that_never_vary_give_no_features(item):
     quality = np.random.default_rng(0).random((100, 2))
     encoder, features = fit_input_encoder([(item, None)] * 120, quality, seed=0)
-    assert (encoder.reads, features.shape) == ([], (120, 0))
+    assert (reads(encoder), features.shape) == ([], (120, 0))
 
 
 def test_the_form_of_the_first_bundles_reads_only_the_start_of_a_whole_chat():

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from fuser.tasks.features.key_terms import BUCKETS, KeyTerms, cosine
+from fuser.tasks.similarity import BUCKETS, KeyTerms, cosine
 
 EVEN = KeyTerms(np.ones(BUCKETS))  # every word is as rare as any other
 

@@ -14,7 +14,7 @@ from fuser.fuser import Fuser
 from fuser.network import one_thread_each
 from fuser.scorers.simple import solo_qualities
 from fuser.selection import SCORERS
-from fuser.tasks.jaccard import best_set, jaccard
+from fuser.tasks.multilabel import best_set, jaccard
 from tests.support import invoices, taggers
 
 SETTINGS = {

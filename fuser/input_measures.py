@@ -1,4 +1,4 @@
-"""From requests to long, sparse rows of numbers, in one of several *forms*.
+"""Measuring requests for the input encoder: long, sparse rows of numbers, in one of several forms.
 
 Bundles store a form's name, so what it measures must not change:
 
@@ -6,20 +6,24 @@ Bundles store a form's name, so what it measures must not change:
 - `sentences`: a sentence encoder's vectors for the same two.
 - `text`: hashed words of the start of a whole chat. Only bundles of format 1 have it.
 - `image`: a grey thumbnail.
-- `N numbers`: those.
+- `N numbers`: the numbers themselves.
 """
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from math import log1p
+from typing import Any, Self
 from zlib import crc32
 
 import numpy as np
 
-from experts.core.inputs import image_of, is_image, text_of
+from experts.core.inputs import image_of, is_image, media_in, messages_for, text_of
 from experts.core.types import Input, Options
 from fuser.arrays import Floats, Ints
-from fuser.inputs.chats import TRAITS, Chat
+
+SYSTEM_ROLES = ("system", "developer")
 
 WORDS, SENTENCES, TEXT, IMAGE = "words", "sentences", "text", "image"
 BUCKETS = 2**14
@@ -33,6 +37,42 @@ Sparse = tuple[Ints, Floats]  # positions, and the values there
 Embed = Callable[[Sequence[str]], Floats]  # gives [texts, width], each row of unit length
 
 
+@dataclass(frozen=True)
+class Chat:
+    """A chat split into its question and context. A plain text is one user message."""
+
+    messages: list[Any]
+    features: dict[str, Any]  # tools and a response format, as in `Options`
+    question: str  # the last user message
+    context: str  # all other messages
+
+    @classmethod
+    def of(cls, item: Input, options: Options | None) -> Self:
+        messages = messages_for(None, item)
+        asking = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        last = asking[-1] if asking else len(messages) - 1
+        question = text_of([messages[last]]) or ""
+        context = text_of(messages[:last] + messages[last + 1 :]) or ""
+        features = options.features if options else {}
+        return cls(messages, features, question, context)
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] not in SYSTEM_ROLES for message in self.messages)
+
+
+# Bundles store these names, so what each measures must not change.
+TRAITS: dict[str, Callable[[Chat], float]] = {
+    "length": lambda chat: log1p(len(chat.question)),
+    "context length": lambda chat: log1p(len(chat.context)),
+    "turns": lambda chat: log1p(chat.turns),
+    "system message": lambda chat: chat.turns < len(chat.messages),
+    "images": lambda chat: any(map(media_in, chat.messages)),
+    "tools": lambda chat: "tools" in chat.features,
+    "response format": lambda chat: "response_format" in chat.features,
+}
+
+
 def form_of(item: Input) -> str:
     if is_image(item):
         return IMAGE
@@ -42,11 +82,12 @@ def form_of(item: Input) -> str:
 def measure(
     form: str, traits: Sequence[str], queries: Sequence[Query], embed: Embed | None = None
 ) -> dict[int, Sparse]:
-    """By place, the row of each query that has this form. Its traits come first."""
+    """Measure the queries that have this form, keyed by their place. Traits come first in a row."""
     wanted = WORDS if form in (SENTENCES, TEXT) else form
     items = {i: item for i, (item, _) in enumerate(queries) if item and form_of(item) == wanted}
     if form not in (WORDS, SENTENCES):
-        return {i: row for i, item in items.items() if (row := _whole(item))}
+        whole = {i: _whole(item) for i, item in items.items()}
+        return {i: row for i, row in whole.items() if row is not None}
     chats = [Chat.of(item, queries[i][1]) for i, item in items.items()]
     rows = map(_words, chats) if form == WORDS else _sentences(chats, embed)
     return {
@@ -59,7 +100,9 @@ def measure(
 
 
 def _whole(item: Input) -> Sparse | None:
-    if (text := text_of(item)) is not None:
+    """Measure an input in the form `text`, `image` or `N numbers`; None if it is unreadable."""
+    text = text_of(item)
+    if text is not None:
         return _hashed(text[:MAX_CHARACTERS], len(text))
     if is_image(item):
         try:
@@ -102,6 +145,6 @@ def _sentences(chats: Sequence[Chat], embed: Embed | None) -> list[Sparse]:
 
 
 def _ends(text: str) -> str:
-    """A question may come before its material or after it, and a context ends with what is new."""
+    """Keep both ends of a long text, since the question may come before its material or after."""
     half = MAX_CHARACTERS // 2
     return text if len(text) <= MAX_CHARACTERS else f"{text[:half]}\n{text[-half:]}"

@@ -1,1 +1,0 @@
-"""The numbers that tasks read off an output, beside its answer."""
