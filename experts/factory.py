@@ -11,8 +11,8 @@ from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Options
 from experts.specs.base import Spec
 from experts.specs.kinds import (
+    ChatSpec,
     OipSpec,
-    OpenAISpec,
     PythonSpec,
     RemoteSpec,
     TeiSpec,
@@ -47,10 +47,10 @@ def _start(spec: Spec, folder: Path, parser: OutputParser) -> list[Expert]:
             from experts.local.startup import start_model
 
             return [start_model(spec, folder, parser)]
-        case OpenAISpec():
-            from experts.remote.openai.client import OpenAIClient
+        case ChatSpec():
+            from experts.remote.chat.client import ChatClient
 
-            return [OpenAIClient(spec, url, _api_key(spec), parser) for url in spec.url]
+            return [ChatClient(spec, url, _api_key(spec), parser) for url in spec.url]
         case TeiSpec():
             from experts.remote.tei import TeiClient
 

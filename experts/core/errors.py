@@ -8,10 +8,12 @@ other inputs succeed has the last word (foe_service/pool/blame.py).
 
 import re
 from collections.abc import Collection
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
 from functools import partial
 from typing import NamedTuple, Self
+
+from experts.core.chat import Transcript, Usage
 
 
 class SetupError(Exception):
@@ -41,6 +43,9 @@ class Failure(Exception):
     certain: bool = True  # if not, only whether other inputs succeed can confirm the fault
     retry: bool = False  # asking again may succeed
     wait_s: float | None = None  # before that, if the server has said
+    usage: Usage = field(default_factory=Usage)  # of a reply that was broken off
+    transcript: Transcript | None = field(default=None, repr=False)  # to relay to a chat's caller
+    refuses_tools: bool = False
 
     def __str__(self) -> str:
         return f"{self.summary}: {self.detail}" if self.detail else self.summary

@@ -26,11 +26,19 @@ class Ticket:
     start_by: float = math.inf  # on the monotonic clock, as all these times are
     uses_breakers: bool = False
     timeout_s: float = math.inf
+    max_cost: float = math.inf  # what its token cap allows, where a limit has set that
     is_barred: Callable[[], bool] = bool  # by a breaker that has opened while it was queued
     started: float | None = None  # when it was handed to the expert, while it is in flight
 
     queued: bool = False  # the expert holds it in a queue, and has run none of it
-    left_queue: float = -math.inf  # its time limit counts anew from then
+    left_queue: float = -math.inf
+    heard_at: float = -math.inf  # when the last of its reply came, if that comes piece by piece
+    written: int = 0  # the characters of it so far
+
+    @property
+    def active_at(self) -> float:
+        """When it last made progress. Its time limit counts from then."""
+        return max(self.left_queue, self.heard_at)
 
     def cancel(self) -> None:
         self.start_by = -math.inf
@@ -73,14 +81,14 @@ async def ask_within(
     ticket: Ticket,
     patience_s: float = math.inf,
 ) -> Sequence[Outcome]:
-    """Ask the expert. Give up after `timeout_s`, or after `patience_s` if it is still queued."""
+    """Ask the expert. Give up after `timeout_s` of silence, or `patience_s` in its queue."""
     loop = asyncio.get_running_loop()
     began = time.monotonic()
     timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer
-        end = max(began, ticket.left_queue) + ticket.timeout_s
+        end = max(began, ticket.active_at) + ticket.timeout_s
         if ticket.queued:
             end = min(end, began + patience_s)
         if end > time.monotonic():
@@ -88,7 +96,7 @@ async def ask_within(
         else:
             timeout.reschedule(0)
 
-    ticket.queued = False
+    ticket.queued, ticket.written = False, 0
     timer = loop.call_later(min(ticket.timeout_s, patience_s), check)
     try:
         async with asyncio.timeout(None) as timeout:

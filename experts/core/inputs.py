@@ -70,42 +70,61 @@ def image_of(item: Input) -> "Image":
 
 
 def messages_for(template: str | None, item: Input) -> list[dict[str, Any]]:
-    """Of a chat, the template wraps the last user message, and the others stay as they are."""
-    messages = _as_messages(item)
-    asking = [i for i, message in enumerate(messages) if message["role"] == "user"]
-    if template is not None and asking:
-        messages[asking[-1]] = _wrapped(template, messages[asking[-1]])
-    return messages
+    """Return the input as messages that any chat template can read."""
+    return with_prompt(template, list(map(_plain, as_messages(item))))
 
 
-def _as_messages(item: Input) -> list[dict[str, Any]]:
+def with_prompt(
+    template: str | None, messages: list[dict[str, Any]], text_type: str = "text"
+) -> list[dict[str, Any]]:
+    """Wrap the user's last message in the template. A tool's result is not one."""
+    asking = [i for i, message in enumerate(messages) if _is_asking(message)] if template else []
+    if not (template and asking):
+        return messages
+    last = asking[-1]
+    return [*messages[:last], _wrapped(template, messages[last], text_type), *messages[last + 1 :]]
+
+
+def _is_asking(message: dict[str, Any]) -> bool:
+    is_result = any(part.get("type") == "tool_result" for part in media_in(message))
+    return message.get("role") == "user" and not is_result
+
+
+def as_messages(item: Input) -> list[dict[str, Any]]:
     if is_image(item):
         image = {"type": "image_url", "image_url": {"url": item["image"]}}
         return [{"role": "user", "content": [image]}]
     if isinstance(item, str | dict):
         return [{"role": "user", "content": text_of(item)}]
-    chat = [_plain(message) for message in item if isinstance(message, dict)]
+    chat = [message for message in item if isinstance(message, dict)]
     return chat or [{"role": "user", "content": json.dumps(item)}]
 
 
 def _plain(message: dict[str, Any]) -> dict[str, Any]:
-    """Parts that are all text become one string, which every chat template can read."""
+    """Join parts that are all text into one string."""
     if isinstance(message.get("content"), list) and not media_in(message):
         return message | {"content": text_of([message])}
     return message
 
 
-def _wrapped(template: str, message: dict[str, Any]) -> dict[str, Any]:
+def _wrapped(template: str, message: dict[str, Any], text_type: str) -> dict[str, Any]:
     if PLACEHOLDER not in template:
         template += f"\n\n{PLACEHOLDER}"
     # Not str.format: every other brace, in the template or in the input, is text.
     text = template.replace(PLACEHOLDER, text_of([message]) or "")
-    media = media_in(message)
-    return message | {"content": [{"type": "text", "text": text}, *media] if media else text}
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    marks = {
+        key: part[key]
+        for part in parts
+        if "text" in part
+        for key in part.keys() & {"cache_control"}
+    }
+    content = [{"type": text_type, "text": text} | marks, *media_in(message)]
+    return message | {"content": content if marks or len(content) > 1 else text}
 
 
 def has_media(item: Input | None) -> bool:
-    return item is not None and any(map(media_in, _as_messages(item)))
+    return item is not None and any(map(media_in, as_messages(item)))
 
 
 def media_in(message: dict[str, Any]) -> list[dict[str, Any]]:

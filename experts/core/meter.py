@@ -12,9 +12,10 @@ from typing import Any, Self
 from pydantic import model_validator
 from pydantic.dataclasses import dataclass as checked_dataclass
 
+from experts.core.chat import Usage
 from experts.core.errors import Failure
 from experts.core.inputs import PLACEHOLDER, media_in, messages_for
-from experts.core.types import STRICT, Amount, Input, Options, Output, Usage
+from experts.core.types import STRICT, Amount, Input, Options, Output
 
 CHAT_TOKENS = 64  # for what a server's chat template adds, such as a default system message
 MESSAGE_TOKENS = 8  # for each message's role and markers
@@ -22,6 +23,9 @@ MEDIA_TOKENS = 50_000  # for each image: the costliest providers count tens of t
 NUMBER_BYTES = 26  # the longest float in JSON, with its comma
 FEATURE_TOKENS = 512  # for the instructions that a server wraps tools or a schema in
 BYTES_PER_TOKEN = 4  # usually, in English
+USUAL_REPLY = 1024  # the tokens that a limit must afford, for an expert with no cap to be planned
+LONGEST_REPLY = 128_000  # the tokens that such an expert is taken to write at most
+SHORTEST_CAP = 16  # the least that every API takes
 MEDIA_BYTES = 4000  # the text that an image usually costs as much as
 
 
@@ -105,23 +109,41 @@ class Meter:
     prompt_bytes: int = 0
     copies: int = 1  # how often the prompt holds the input
     takes_options: bool = field(default=False, compare=False)  # a caller can lower its cap
+    # With no cap of its own, it may write this much. A limit then sets the largest cap that it
+    # affords, and `max_output_tokens` is only what a plan sets aside.
+    ceiling: int | None = field(default=None, compare=False)
+    choices: int = field(default=1, metadata={"derived": True})
+    hidden_tokens: int = field(default=0, metadata={"derived": True})
 
     @classmethod
-    def of(cls, price: Price, max_output_tokens: int, prompt: str | None) -> Self:
+    def of(cls, price: Price, max_output_tokens: int | None, prompt: str | None) -> Self:
+        meter = cls(price, max_output_tokens or USUAL_REPLY)
+        if max_output_tokens is None:
+            meter = replace(meter, ceiling=LONGEST_REPLY)
         if prompt is None:
-            return cls(price, max_output_tokens)
-        return cls(price, max_output_tokens, _bytes(prompt), max(prompt.count(PLACEHOLDER), 1))
+            return meter
+        return replace(meter, prompt_bytes=_bytes(prompt), copies=max(prompt.count(PLACEHOLDER), 1))
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that one reply can have."""
+        return self.ceiling or self.max_output_tokens
 
     def under(self, options: Options | None) -> Self:
-        """Return the meter for a caller who may have asked for a shorter reply."""
+        """Return the meter for a caller who may have asked for a shorter reply, or for several."""
         if options is None or not self.takes_options:
             return self
-        return self.capped(options.max_output_tokens)
+        meter, cap = self, options.max_output_tokens
+        if options.choices > 1 or options.hidden_tokens:
+            meter = replace(self, choices=options.choices, hidden_tokens=options.hidden_tokens)
+        if self.ceiling and cap and cap > self.max_output_tokens:
+            return replace(meter, ceiling=cap)
+        return meter.capped(cap)
 
     def capped(self, token_cap: int | None) -> Self:
-        if token_cap is None or token_cap >= self.max_output_tokens:
+        if token_cap is None or token_cap >= self.longest:
             return self
-        return replace(self, max_output_tokens=token_cap)
+        return replace(self, max_output_tokens=token_cap, ceiling=None)
 
     def cut_at(self, output: Output, token_cap: int, size: int) -> Output:
         """Return a longer recorded output with the usage that it would have had under this cap."""
@@ -135,19 +157,37 @@ class Meter:
         )
 
     def max_input_tokens(self, size: Any) -> Any:
-        return CHAT_TOKENS + self.prompt_bytes + self.copies * size
+        return CHAT_TOKENS + self.prompt_bytes + self.copies * size + self.hidden_tokens
 
-    def worst(self, size: Any) -> Any:
-        """Return the most that a call can cost, which is reserved before it."""
-        return self.price.of(self.max_input_tokens(size), self.max_output_tokens)
+    def worst(self, size: Any, tokens: Any = None) -> Any:
+        """Return the most that a call can cost, if it writes `max_output_tokens` or that many."""
+        tokens = self.max_output_tokens if tokens is None else tokens
+        return self.price.of(self.max_input_tokens(size), self.choices * tokens)
 
-    def charge(self, result: Output | Failure | None, size: int) -> float:
-        """Return what one call costs. None stands for a call that was given up."""
+    def least(self, size: int) -> float:
+        """Return the least money under which a call can be made at all."""
+        return self.worst(size, SHORTEST_CAP if self.ceiling else None)
+
+    def largest_cap(self, money: float, size: int) -> int:
+        """Return the most output tokens that this much pays for."""
+        per_token = self.choices * (self.price.per_million_output_tokens or 0) / 1e6
+        if not per_token:
+            return self.longest
+        return min(int((money - self.worst(size, 0)) / per_token + 1e-6), self.longest)
+
+    def charge(self, result: Output | Failure | None, size: int, written: int = 0) -> float:
+        """Return what one call costs. None stands for a call that was given up.
+
+        `written` is how many characters of the reply had come, in case no usage has.
+        """
         if isinstance(result, Failure) and not result.billed:
             return 0.0
-        usage = result.usage if isinstance(result, Output) else Usage()
+        usage = Usage() if result is None else result.usage
         if usage.cost is None and not self.price.by_token:
             return self.price.per_call
+        if self.ceiling and usage.output_tokens is None:
+            tokens = min(max(written // BYTES_PER_TOKEN, self.max_output_tokens), self.ceiling)
+            usage = usage._replace(output_tokens=self.choices * tokens)
         return float(self.costs(usage, size))
 
     def costs(self, usage: Any, size: Any, token_cap: Any = math.inf) -> Any:
@@ -161,10 +201,10 @@ class Meter:
         cost, read, written, cached = np.asarray(usage, float)
         cached = np.nan_to_num(np.minimum(cached, read))
         is_cut = written > token_cap
-        bound = self.max_input_tokens(size) if self.price.by_token else 0
+        bound = self.max_input_tokens(size) - self.hidden_tokens if self.price.by_token else 0
         read = np.where(np.isnan(read), bound, read)
         written = np.where(
-            np.isnan(written), np.minimum(self.max_output_tokens, token_cap), written
+            np.isnan(written), self.choices * np.minimum(self.max_output_tokens, token_cap), written
         )
         kept = np.minimum(written, token_cap)
         written = written.clip(min=1)
@@ -177,8 +217,9 @@ class Meter:
 
     def exceeded_by(self, output: Output, size: int) -> str | None:
         """Say how the reported usage broke the bounds that reservations rest on, if it did."""
-        if (output.output_tokens or 0) > self.max_output_tokens:
-            return f"wrote {output.output_tokens} tokens, over its cap of {self.max_output_tokens}"
-        if (output.input_tokens or 0) > (most := self.max_input_tokens(size)):
+        if (output.output_tokens or 0) > self.choices * self.longest:
+            return f"wrote {output.output_tokens} tokens, over its cap of {self.longest}"
+        most = self.max_input_tokens(size)
+        if (output.input_tokens or 0) > most:
             return f"counted {output.input_tokens} input tokens, over the {most} reserved"
         return None

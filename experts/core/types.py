@@ -4,11 +4,23 @@ import dataclasses
 import datetime
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from dataclasses import field
 from decimal import Decimal
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    JsonValue,
+    TypeAdapter,
+    model_validator,
+)
 from pydantic.dataclasses import dataclass
+from pydantic.json_schema import SkipJsonSchema
+
+from experts.core.chat import Original, Transcript, Update, Usage
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -66,15 +78,6 @@ Count = Annotated[int, Field(ge=0, le=10**12)]
 Probability = Annotated[float, Field(ge=0, le=1.0001)]  # float32 softmax can round past 1
 
 
-class Usage(NamedTuple):
-    """What a call reported of its cost. What it did not report is None, or NaN in arrays."""
-
-    cost: float | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_input_tokens: int | None = None
-
-
 @dataclass(frozen=True, slots=True, config=STRICT)
 class Output:
     """What one expert said about one input."""
@@ -101,6 +104,10 @@ class Output:
     agrees: bool | None = None  # with the reference, in the judge's view; like `score`, it teaches
     labels: list[Name] | None = None  # those that it names, which may be none
     fields: Annotated[dict[str, JsonValue], BeforeValidator(as_json)] | None = None  # unchecked
+    # For relaying to the caller of a chat route. It is in no record.
+    transcript: SkipJsonSchema[InstanceOf[Transcript] | None] = Field(
+        default=None, exclude=True, repr=False
+    )
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -169,26 +176,39 @@ _OUTPUT = TypeAdapter(Output).serializer
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What the caller of a chat route asks of the experts, under OpenAI's names."""
+    """What a chat asks of the experts, under the names of chat completions."""
 
-    sampling: dict[str, Any] = dataclasses.field(default_factory=dict)  # temperature, stop, seed…
+    sampling: dict[str, Any] = field(default_factory=dict)  # temperature, stop, seed…
     max_output_tokens: int | None = None
-    features: dict[str, Any] = dataclasses.field(default_factory=dict)  # tools, response_format…
+    features: dict[str, Any] = field(default_factory=dict)  # tools, response_format…
     needs: frozenset[str] = frozenset()  # what an expert must honour to be asked
     prefers: frozenset[str] = frozenset()  # likewise, unless no expert does
-    # Takes each piece of the text as it is written, on the event loop. An expert may ignore it.
-    on_text: Callable[[str], None] | None = dataclasses.field(
-        default=None, compare=False, repr=False
-    )
+    # The rest is for chat experts. Requests that differ only in it can share a model's batch.
+    original: Original | None = field(default=None, compare=False, repr=False)
+    left_out: frozenset[str] = field(default=frozenset(), compare=False)  # of the original
+    choices: int = 1  # how many replies it asks for
+    hidden_tokens: int = 0  # the most that the provider may add to the input, such as a history
+    is_direct: bool = False  # the gateway only passes it on, and should change nothing
+    logprobs: bool = False  # the bundle reads them
+    # Takes each event of the reply as it is written, on the event loop. An expert may ignore it.
+    on_update: Callable[[Update], None] | None = field(default=None, compare=False, repr=False)
 
     def cap(self, own: int) -> int:
-        """A caller can lower an expert's cap on output tokens, and cannot raise it."""
+        """Return the lower of the caller's cap on output tokens and this one."""
         return min(own, self.max_output_tokens or own)
 
     def temperature(self, own: float) -> float:
-        """Under a `top_p` alone, a model draws at 1 rather than be greedy."""
+        """Return the temperature to draw at. Under a `top_p` alone, that is 1 rather than 0."""
         return self.sampling.get("temperature", own or float(self.sampling.get("top_p", 1) < 1))
 
-    def without_tools(self) -> Self:
-        features = {k: v for k, v in self.features.items() if k not in TOOL_SETTINGS}
-        return dataclasses.replace(self, features=features, prefers=self.prefers - {"tools"})
+    def without(self, feature: str) -> Self:
+        """Leave out the `tools` or the `response_format`."""
+        if feature not in self.features:
+            return self
+        keys = TOOL_SETTINGS if feature == "tools" else {feature}
+        return dataclasses.replace(
+            self,
+            features={key: value for key, value in self.features.items() if key not in keys},
+            needs=self.needs - {feature},
+            left_out=self.left_out | {feature},
+        )

@@ -2,8 +2,9 @@
 
 import json
 import math
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -11,21 +12,24 @@ from typing import Any
 from experts.core.errors import Failure, Fault, read_status
 
 MAX_WORDS = 300  # characters
+SHORTEST_KEY = 12  # the ends of a shorter secret could be part of any word
+KEY_SETTINGS = "`api_key_env`, or put the key in `headers` if it wants another header"
 
 
 class ErrorReply(Exception):
     """A status other than 2xx, which each protocol reads as a `Failure`."""
 
     def __init__(
-        self, status: int, headers: Mapping[str, str], body: bytes, key: str | None
+        self, status: int, headers: Mapping[str, str], body: bytes, secrets: Sequence[str]
     ) -> None:
         self.status = status
         self.headers = headers
+        self.text = hidden(body.decode(errors="replace"), secrets)
         self.said = error_in(body) or body.decode(errors="replace")
         self.summary = f"HTTP {status}"
-        self.words = words_of(self.said, key)
+        self.words = words_of(self.said, secrets)
 
-    def failure(self, key_name: str = "`api_key_env`", never_ran: bool = False) -> Failure:
+    def failure(self, key_name: str = KEY_SETTINGS, never_ran: bool = False) -> Failure:
         """Read the error. `never_ran` vouches that a 5xx came before the model ran."""
         if self.status == 401:  # these replies quote parts of the key
             summary = f"{self.summary}: the server refused us; check {key_name}"
@@ -61,23 +65,32 @@ def error_in(body: bytes | str) -> Any:
     return None
 
 
-def unexpected(body: bytes, key: str | None, wanted: str, setting: str = "url") -> Failure:
+def unexpected(body: bytes, secrets: Sequence[str], wanted: str, setting: str = "url") -> Failure:
     """Read a 200 whose body is not the answer. A proxy may have passed an error on in it."""
     if said := error_in(body):
-        return error_sent(said, key)
+        return error_sent(said, secrets)
     return Failure(Fault.OUTAGE, f"the reply is not {wanted}; check `{setting}`")
 
 
-def error_sent(said: Any, key: str | None) -> Failure:
+def error_sent(said: Any, secrets: Sequence[str]) -> Failure:
     """Read an error that came within a reply of status 200."""
-    return read_status(200, words_of(said, key), _codes(said))
+    return read_status(200, words_of(said, secrets), _codes(said))
 
 
-def words_of(error: Any, key: str | None) -> str:
-    words = _message(error)[: 10 * MAX_WORDS].split()
-    # Servers quote a key whole, or by its two ends.
-    hidden = ("[key]" if key and (key[:6] in w or key[-4:] in w) else w for w in words)
-    return " ".join(hidden)[:MAX_WORDS]
+def words_of(error: Any, secrets: Sequence[str]) -> str:
+    return " ".join(hidden(_message(error)[: 10 * MAX_WORDS], secrets).split())[:MAX_WORDS]
+
+
+def hidden(text: str, secrets: Sequence[str]) -> str:
+    """Return the text without the secrets. Servers quote a key whole, or by its two ends."""
+    keys = [word for secret in secrets for word in secret.split() if word != "Bearer"]
+    marks = [end for key in keys if len(key) >= SHORTEST_KEY for end in (key[:6], key[-4:])]
+
+    def shown(word: re.Match[str]) -> str:
+        is_secret = word[0].strip(".") in keys or any(mark in word[0] for mark in marks)
+        return "[key]" if is_secret else word[0]
+
+    return re.sub(r"[\w*.+/=~…-]+", shown, text) if keys else text
 
 
 def _message(error: Any) -> str:

@@ -30,17 +30,18 @@ _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, Keeper]]
 
 
 class Endpoint:
-    """One URL, with its key and proxy."""
+    """One URL, with its key, its headers and its proxy."""
 
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, headers: Mapping[str, str] | None = None) -> None:
         parts = urlsplit(url)
         self._url = url
-        self.key = key
+        self.secrets = tuple(filter(None, [key, *(headers or {}).values()]))
         self._has_answered = False
         self._proxy = _proxy_for(parts)
         self._headers = {"Content-Type": "application/json"}
         if key and "@" not in parts.netloc:  # a password in the address takes the same header
             self._headers["Authorization"] = f"Bearer {key}"
+        self._headers |= {name.title(): value for name, value in (headers or {}).items()}
 
     async def call(self, body: Any = None, headers: Mapping[str, str] | None = None) -> bytes:
         async with self.open(body, headers) as response:
@@ -80,7 +81,7 @@ class Endpoint:
             ) as response:
                 if not 200 <= response.status < 300:
                     said = await whole(response)
-                    raise ErrorReply(response.status, response.headers, said, self.key)
+                    raise ErrorReply(response.status, response.headers, said, self.secrets)
                 yield response
         # The library's own messages may quote the address or a header, so only its type is shown.
         except (

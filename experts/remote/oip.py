@@ -63,8 +63,8 @@ class OipClient(BatchClient[Row]):
         model = f"/v2/models/{quote(spec.model, safe='')}"
         if spec.model_version is not None:
             model += f"/versions/{quote(spec.model_version, safe='')}"
-        self._infer = Endpoint(below(url, f"{model}/infer"), key)
-        self._ready = Endpoint(below(url, f"{model}/ready"), key)
+        self._infer = Endpoint(below(url, f"{model}/infer"), key, spec.headers)
+        self._ready = Endpoint(below(url, f"{model}/ready"), key, spec.headers)
 
     async def is_up(self) -> bool:
         return await self._ready.answers()
@@ -97,7 +97,7 @@ class OipClient(BatchClient[Row]):
         except ErrorReply as refusal:
             raise await self._meaning(refusal) from None
         except (ValueError, LookupError, TypeError, RecursionError, struct.error):
-            raise unexpected(said, self._infer.key, "an inference response") from None
+            raise unexpected(said, self._infer.secrets, "an inference response") from None
         try:
             return [self._output(row) for row in _split(self._chosen(reply), len(rows))]
         except (ValidationError, TypeError, OverflowError):

@@ -36,8 +36,8 @@ class TeiClient(BatchClient[list[str]]):
             raise SetupError(
                 f"the `tei` kind gives scores, and the task `{parser.task.name}` needs text"
             )
-        self._endpoint = Endpoint(below(url, "/predict"), key)
-        self._health = Endpoint(below(url.removesuffix("/predict"), "/health"), key)
+        self._endpoint = Endpoint(below(url, "/predict"), key, spec.headers)
+        self._health = Endpoint(below(url.removesuffix("/predict"), "/health"), key, spec.headers)
         self._labels = parser.labels
         self._regress = parser.task.answer == "number"
         self._sets = parser.parts
@@ -74,7 +74,7 @@ class TeiClient(BatchClient[list[str]]):
                 )
             return [self._output({each.label: each.score for each in row}) for row in rows]
         except ValidationError:
-            raise unexpected(reply, self._endpoint.key, "that of /predict") from None
+            raise unexpected(reply, self._endpoint.secrets, "that of /predict") from None
 
     def _output(self, scores: dict[str, float]) -> Output:
         if self._regress:

@@ -6,11 +6,13 @@ Outputs travel as the expert gave them. The gateway aligns them, so `label_map` 
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 from urllib.parse import urlencode, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from experts.core.chat import Original, Transcript
 from experts.core.errors import Failure, Fault, SetupError
 from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.types import REQUEST_ID, Input, Options, Output
@@ -30,6 +32,10 @@ class _Options(BaseModel):
     sampling: dict[str, Any] = {}
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     features: dict[str, Any] = {}
+    original: Original | None = None
+    left_out: frozenset[str] = frozenset()
+    is_direct: bool = False
+    logprobs: bool = False
 
 
 class CallBody(BaseModel):
@@ -50,6 +56,8 @@ def write_call(name: str, inputs: Sequence[Input], options: Options | None) -> d
     call: dict[str, Any] = {"expert": name, "inputs": list(inputs)}
     if options is not None:
         call["options"] = {key: getattr(options, key) for key in _Options.model_fields}
+        call["options"]["original"] = options.original and vars(options.original)
+        call["options"]["left_out"] = sorted(options.left_out)
     return call
 
 
@@ -57,6 +65,11 @@ class _Answered(BaseModel):
     """The result for an input that got an output."""
 
     output: Output
+    transcript: Transcript | None = None
+
+    @property
+    def whole(self) -> Output:
+        return replace(self.output, transcript=self.transcript) if self.transcript else self.output
 
 
 class _Failed(BaseModel):
@@ -81,9 +94,10 @@ def write_reply(fingerprint: str | None, outcome: Sequence[Outcome] | Failure) -
 
 
 def _write(outcome: Outcome) -> dict[str, Any]:
-    return (
-        {"output": outcome.to_json()} if isinstance(outcome, Output) else {"error": vars(outcome)}
-    )
+    if isinstance(outcome, Failure):
+        return {"error": asdict(outcome)}
+    transcript = {"transcript": vars(outcome.transcript)} if outcome.transcript else {}
+    return {"output": outcome.to_json()} | transcript
 
 
 def read_reply(data: Any, fingerprint: str | None, count: int) -> list[Outcome]:
@@ -104,7 +118,7 @@ def read_reply(data: Any, fingerprint: str | None, count: int) -> list[Outcome]:
         raise Failure(
             Fault.OUTAGE, f"the worker gave {len(reply.results)} results for {count} inputs"
         )
-    return [r.output if isinstance(r, _Answered) else r.error for r in reply.results]
+    return [r.whole if isinstance(r, _Answered) else r.error for r in reply.results]
 
 
 class WorkerClient(Expert):
@@ -136,7 +150,7 @@ class WorkerClient(Expert):
         except (ValueError, RecursionError):
             data = None
         if not isinstance(data, dict) or "fingerprint" not in data:
-            raise unexpected(body, self._endpoint.key, "a worker's", "worker")
+            raise unexpected(body, self._endpoint.secrets, "a worker's", "worker")
         return read_reply(data, self._fingerprint, len(inputs))
 
 

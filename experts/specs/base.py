@@ -4,16 +4,19 @@ import hashlib
 import json
 import random
 from dataclasses import replace
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from experts.core.errors import Failure
-from experts.core.meter import Meter, Price
+from experts.core.meter import USUAL_REPLY, Meter, Price
 from experts.core.types import PENALTIES, Options
 from experts.specs.urls import Urls
 
 MAX_SAMPLES = 32
+MAX_WAIT_S = 60  # that a server may ask for before a retry
+ABILITIES = ("tools", "response_format", "images")
+TokenCap = Annotated[int, Field(ge=1, le=10**9)]
 FIRST_WAIT_S = 0.5  # where a server names none; it doubles with each attempt
 
 
@@ -37,7 +40,7 @@ class Spec(BaseModel):
     breaker_failures: Annotated[int, Field(ge=1)] = 5
     breaker_wait_s: Annotated[float, Field(gt=0, le=3600)] = 2
     ping_s: Annotated[float, Field(ge=0)] = 2  # between free health checks while idle; 0 for none
-    max_output_tokens: Annotated[int, Field(ge=1, le=10**9)] = 1024
+    max_output_tokens: TokenCap | None = USUAL_REPLY
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1  # how often one input may be asked
     cut_off: bool | None = None  # see `may_be_cut_off`
     worker: Urls = ()
@@ -76,9 +79,11 @@ class Spec(BaseModel):
     def fingerprint(self) -> str | None:
         if self.kind is None:
             return None
-        # Defaults are left out, so that a setting added later changes no stored fingerprint.
-        settings = self.model_dump(include=self.identity, exclude_defaults=True)
-        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+        return hashlib.sha256(json.dumps(self._marks(), sort_keys=True).encode()).hexdigest()[:12]
+
+    def _marks(self) -> dict[str, Any]:
+        """Defaults are left out, so that a setting added later changes no stored fingerprint."""
+        return self.model_dump(include=self.identity, exclude_defaults=True)
 
     @property
     def meter(self) -> Meter:
@@ -91,8 +96,12 @@ class Spec(BaseModel):
         return self.concurrency or 4
 
     def honours(self, need: str) -> bool:
-        """Whether a chat that needs this, such as `tools`, may be sent to it."""
+        """Return whether a chat that needs this, such as `tools`, may be sent to it."""
         return need in PENALTIES  # sampling settings mean nothing to an expert that does not sample
+
+    def cannot_say(self, options: Options) -> tuple[str, str] | None:
+        """Return a field of the chat that cannot be put to this expert, and why."""
+        return options.original.untranslatable if options.original else None
 
     def retry_in_s(self, failure: Failure, attempts: int) -> float | None:
         """Return how long to wait before asking again, or None to let the failure stand."""
@@ -101,4 +110,4 @@ class Spec(BaseModel):
         if failure.wait_s is None:
             # Calls that were turned away together should not come back together.
             return FIRST_WAIT_S * 2 ** (attempts - 1) * random.uniform(1, 1.25)
-        return failure.wait_s if failure.wait_s <= self.timeout_s else None
+        return failure.wait_s if failure.wait_s <= min(self.timeout_s, MAX_WAIT_S) else None

@@ -1,20 +1,33 @@
 """The kinds of expert that `foe.yaml` may name, each with the class of its settings."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationInfo, field_serializer, field_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from experts.core.errors import Failure
 from experts.core.meter import FEATURE_TOKENS, Meter
-from experts.core.types import Name, Options
-from experts.specs.base import Spec
+from experts.core.types import PENALTIES, Name, Options
+from experts.specs.base import ABILITIES, Spec, TokenCap
 from experts.specs.urls import Urls
 
 NOT_EXTRA = {"model", "messages", "n", "stream", "stream_options", "tools", "logprobs"}
 NOT_EXTRA |= {"max_tokens", "max_completion_tokens", "top_logprobs", "temperature", "best_of"}
+NOT_EXTRA |= {"input", "max_output_tokens"}
+# The sampling settings of chat completions that each API has no place for.
+LACKS = {"chat": set(), "messages": {*PENALTIES, "seed", "min_p", "repetition_penalty"}}
+LACKS["responses"] = LACKS["messages"] | {"stop", "top_k"}
+UNMARKED = {"temperature": 0, "max_output_tokens": 1024, "logprobs": True}
 Variables = dict[str, JsonValue]
 
 
@@ -23,6 +36,19 @@ class RemoteSpec(Spec):
 
     url: Urls
     api_key_env: str | None = None
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)  # their values are secrets
+
+    @field_validator("headers", mode="before")
+    @classmethod
+    def _can_be_sent(cls, headers: Any) -> Any:
+        if not isinstance(headers, dict):
+            raise ValueError('should map names to values, as in {api-key: "${AZURE_KEY}"}')
+        for name, value in headers.items():
+            if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+                raise ValueError("a header's name is letters, digits and hyphens")
+            if not (isinstance(value, str) and value.strip().isprintable() and value.isascii()):
+                raise ValueError(f"the value of {name} is empty, or cannot go in a header")
+        return {name: value.strip() for name, value in headers.items()}
 
     @field_validator("url")
     @classmethod
@@ -79,28 +105,26 @@ class OipSpec(RemoteSpec):
         return classes
 
 
-class OpenAISpec(RemoteSpec):
-    """A chat model behind OpenAI's protocol."""
+class ChatSpec(RemoteSpec):
+    """A chat model. It is sent no setting that neither this config nor the caller has given."""
 
-    identity = Spec.identity | {"model", "prompt", "max_output_tokens", "temperature", "logprobs"}
-    identity |= {"top_logprobs", "reasoning_effort", "extra_body", "starts_thinking"}
-
+    identity = Spec.identity | {"model", "prompt", "max_output_tokens", "temperature", "api"}
+    identity |= {"reasoning_effort", "extra_body", "starts_thinking"}
     takes_options = takes_any_text = True
 
-    kind: Literal["openai"]
+    api: str
     model: str
     prompt: str | None = None
-    # The wrong field is refused if it is `max_tokens`, and silently ignored if it is the other.
-    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    max_output_tokens: TokenCap | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     sampling: bool = True  # false for a model that refuses a temperature and the like
-    logprobs: bool = True
-    top_logprobs: Annotated[int, Field(ge=1, le=20)] = 20  # the most that the protocol allows
     reasoning_effort: str | None = None
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     starts_thinking: bool = False  # its chat template opens `<think>`, so replies only close it
-    supports: frozenset[Literal["tools", "response_format", "images"]] = frozenset()
+    supports: frozenset[Literal["tools", "response_format", "images"]] | None = None
     batch_size: Annotated[int, Field(ge=1)] = 1
+    timeout_s: Annotated[float, Field(gt=0)] = 600  # as the official clients allow
+    _as_written: "ChatSpec | None" = None  # before the task `extract` added its schema
 
     @field_validator("extra_body")
     @classmethod
@@ -118,12 +142,67 @@ class OpenAISpec(RemoteSpec):
         added = FEATURE_TOKENS + len(json.dumps(form))
         return replace(meter, prompt_bytes=meter.prompt_bytes + added)
 
+    @property
+    def as_written(self) -> "ChatSpec":
+        return self._as_written or self
+
+    def rewritten(self, update: dict[str, Any]) -> Self:
+        """Return it with settings that we add, remembering it as the user wrote it."""
+        spec = self.model_copy(update=update)
+        spec._as_written = self
+        return spec
+
     def honours(self, need: str) -> bool:
-        return need in self.supports or super().honours(need)
+        return need not in ABILITIES or self.supports is None or need in self.supports
+
+    def cannot_say(self, options: Options) -> tuple[str, str] | None:
+        if self.api == (options.original.api if options.original else "chat"):
+            return None
+        asked = {key for key, value in options.sampling.items() if value or key == "seed"}
+        lacking = asked & LACKS[self.api] if self.sampling else set()
+        is_loose = options.features.get("response_format", {}).get("type") == "json_object"
+        if is_loose and self.api == "messages":
+            lacking.add("response_format")
+        if lacking:
+            return min(lacking), "no expert speaks an API that has it"
+        return super().cannot_say(options)
 
     def varies(self, options: Options | None = None) -> bool:
-        """A model that refuses a temperature samples at one of its own."""
-        return not self.sampling or (options or Options()).temperature(self.temperature) > 0
+        """With no temperature given, a provider samples at one of its own."""
+        own = 1.0 if self.temperature is None else self.temperature
+        return not self.sampling or (options or Options()).temperature(own) > 0
+
+
+class OpenAISpec(ChatSpec):
+    """A chat model behind OpenAI's chat completions or its Responses API."""
+
+    identity = ChatSpec.identity | {"logprobs", "top_logprobs"}
+
+    kind: Literal["openai"]
+    api: Literal["chat", "responses"] = "chat"
+    # Some servers silently ignore the other field, and would then write past a cap.
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
+    logprobs: bool | None = None  # by default, only for a bundle that reads them
+    top_logprobs: Annotated[int, Field(ge=1, le=20)] = 20  # the most that the protocol allows
+
+    @model_validator(mode="after")
+    def _has_logprobs(self) -> Self:
+        if self.logprobs and self.api != "chat":
+            raise ValueError("`logprobs` are read only with `api: chat`")
+        return self
+
+    def _marks(self) -> dict[str, Any]:
+        """Stored fingerprints take `UNMARKED` for granted, so any other value is marked."""
+        marks = super()._marks() | {key: getattr(self, key) for key in UNMARKED}
+        return {k: v for k, v in marks.items() if k not in UNMARKED or v != UNMARKED[k]}
+
+
+class AnthropicSpec(ChatSpec):
+    """A chat model behind Anthropic's Messages API."""
+
+    kind: Literal["anthropic"]
+    api: Literal["messages"] = "messages"
+    url: Urls = ("https://api.anthropic.com",)
 
 
 class TransformersSpec(Spec):
@@ -187,6 +266,7 @@ class PythonSpec(Spec):
 
 KINDS: dict[str | None, type[Spec]] = {
     None: Spec,
+    "anthropic": AnthropicSpec,
     "oip": OipSpec,
     "openai": OpenAISpec,
     "python": PythonSpec,

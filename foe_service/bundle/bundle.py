@@ -10,6 +10,7 @@ from experts.core.meter import Meter
 from experts.specs.base import Spec
 from foe_service.bundle.dataset import Dataset, queries_in
 from foe_service.bundle.pricing import CostModel
+from foe_service.bundle.reply_form import ReplyForm
 from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
 from foe_service.core.inputs import InputKind
@@ -138,6 +139,7 @@ class Bundle:
     held_out: Dataset
     costliest: Dataset  # of all the records, those that `max_cost` must allow for
     operating_points: OperatingPoints  # at the prices in `experts`
+    reply_form: ReplyForm | None = None  # the reference's usual words around an answer
     # Of its arrays, if it was read from a folder.
     checksum: str | None = field(default=None, metadata={"derived": True})
 
@@ -180,7 +182,7 @@ class Bundle:
                 cost=e.meter.price,
                 label_map=e.label_map,
                 domain=e.domain,
-                max_output_tokens=e.meter.max_output_tokens,
+                max_output_tokens=e.meter.longest,
                 samples=e.samples,
                 cut_off=bool(e.token_caps),
             )

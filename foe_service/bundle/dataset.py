@@ -10,8 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from experts.core.chat import Usage
 from experts.core.meter import lengths_of, size_of
-from experts.core.types import Output, Usage
+from experts.core.types import Output
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record, read_records

@@ -16,6 +16,7 @@ import numpy as np
 from experts.core.meter import Meter, Price
 from foe_service.bundle.bundle import Bundle, Profile
 from foe_service.bundle.dataset import Dataset
+from foe_service.bundle.reply_form import ReplyForm
 from frugal.calibration import Folds, OperatingPoints
 from frugal.curve import Curve, Point
 from frugal.forecasters.knn import Knn
@@ -105,12 +106,12 @@ def unpack(tree: Any, arrays: Arrays, table: Mapping[str, Stored]) -> Any:
     return walk(tree, "bundle")
 
 
-VERSION = 2
+VERSION = 3
 
 STORED = {
     "Bundle": stored(
         Bundle,
-        "settings experts training sketch folds trained held_out dearest calibration",
+        "settings experts training sketch folds trained held_out dearest calibration reply_form",
         sketch="input_encoder",
         dearest="costliest",
         calibration="operating_points",
@@ -122,7 +123,7 @@ STORED = {
     ),
     "Meter": stored(
         Meter,
-        "price max_output_tokens prompt_bytes copies heeds_options",
+        "price max_output_tokens prompt_bytes copies heeds_options ceiling",
         heeds_options="takes_options",
     ),
     "Price": stored(
@@ -130,6 +131,7 @@ STORED = {
         "per_call per_million_input_tokens per_million_output_tokens "
         "per_million_cached_input_tokens",
     ),
+    "ReplyForm": stored(ReplyForm, "frame by_label"),
     "Dataset": stored(Dataset, "examples reported size lengths missing"),
     "Examples": stored(Examples, "evidence truth asked output_tokens"),
     "Evidence": stored(

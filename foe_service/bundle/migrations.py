@@ -54,5 +54,13 @@ def _from_1(tree: Node, arrays: Arrays) -> None:
             arrays[place] = np.pad(reported, [(0, 0), (0, 0), (0, 1)], constant_values=np.nan)
 
 
+def _from_2(tree: Node, arrays: Arrays) -> None:
+    """Version 2 has no form of the reference's replies, and every expert has a token cap."""
+    tree["reply_form"] = None
+    for node in _nodes(tree):
+        if node["type"] == "Meter":
+            node["ceiling"] = None
+
+
 # Entry n rewrites the tree and the arrays of version n, in place, as those of version n + 1.
-MIGRATIONS: dict[int, Callable[[Node, Arrays], None]] = {1: _from_1}
+MIGRATIONS: dict[int, Callable[[Node, Arrays], None]] = {1: _from_1, 2: _from_2}

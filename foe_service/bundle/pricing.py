@@ -34,7 +34,7 @@ class CostEstimate:
         """Estimate for an expert that no record shows, so its writing is expected to be free."""
         meter, size = meter.under(options), size_of(item, options)
         tokens = sum(lengths_of(item, options)) / BYTES_PER_TOKEN
-        caps, prices, reserves = np.c_[[np.inf, meter.price.of(tokens, 0), meter.worst(size)]]
+        caps, prices, reserves = np.c_[[np.inf, meter.price.of(tokens, 0), meter.least(size)]]
         return cls([meter], size, caps[None], prices[None], reserves[None])
 
     @property
@@ -77,7 +77,7 @@ class CostModel:
         meters = tuple(spec.meter if spec else _GONE for spec in own)
         roster, asked = past.examples.evidence.roster, past.examples.asked
         caps = roster.caps if roster.token_caps else np.full((len(own), 1), np.inf)
-        highest = [spec.max_output_tokens if spec and spec.may_be_cut_off else 0 for spec in own]
+        highest = [spec.meter.longest if spec and spec.may_be_cut_off else 0 for spec in own]
         caps = np.where(caps < np.c_[highest], caps, np.inf)
 
         largest = int(past.size.max(initial=0))
@@ -118,7 +118,9 @@ class CostModel:
         lengths = (np.nan, 0) if item is None else lengths_of(item, options)
         meters = [meter.under(options) for meter in self.meters]
         # A caller's own cap is the caller's affair: what it cuts off is an answer.
-        caps = np.where(self.caps < np.c_[[m.max_output_tokens for m in meters]], self.caps, np.inf)
+        caps = np.where(
+            self.caps < np.c_[[m.longest * (m.choices == 1) for m in meters]], self.caps, np.inf
+        )
         (prices,), (reserves,) = self._quotes(meters, np.array([size]), np.array([lengths]), caps)
         return CostEstimate(meters, size, caps, prices, reserves)
 
@@ -177,8 +179,10 @@ def _bounds(meters: Sequence[Meter], size: Floats) -> Floats:
 
 def _worst(meters: Sequence[Meter], size: Floats, caps: Floats) -> Floats:
     """[rows, experts, levels]: `Meter.worst` under each cap."""
-    each = zip(meters, _bounds(meters, size).T[:, :, None], caps, strict=True)
-    worst = [m.price.of(read, np.minimum(own, m.max_output_tokens)) for m, read, own in each]
+    worst = [
+        meter.worst(size[:, None], np.where(own < meter.longest, own, meter.max_output_tokens))
+        for meter, own in zip(meters, caps, strict=True)
+    ]
     return np.array(worst).swapaxes(0, 1)
 
 

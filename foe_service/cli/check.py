@@ -49,7 +49,7 @@ async def check(config: Config, row: Record) -> AsyncIterator[Finding]:
         raise config.error(("experts",), "no expert has a `kind`, so there is nobody to ask")
     answer = None
     live = [name for name, spec in config.experts.items() if spec.kind]
-    able, options = able_experts(config, live, row.options if live else None)
+    able, options, _ = able_experts(config, live, row.options if live else None)
     for name in config.experts:
         if name in live and name not in able:
             yield Finding(name, "skipped", "this example has what its `supports` does not list")

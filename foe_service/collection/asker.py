@@ -118,6 +118,9 @@ class Asker:
                 self._note_failure(cell, outcome, receipt.started)
                 continue
             self._alone += self._triage.answered(cell, receipt.started)
+            if receipt.is_cut_by_limit:  # the next run, with more money, gets the whole reply
+                self.account.refused = True
+                continue
             self.left.discard(cell)
             self.answers += outcome.usable
             self.abstentions += not outcome.usable

@@ -119,10 +119,19 @@ class Run:
 
     async def _ask_first(self, work: Work, counts: dict[str, int]) -> Work:
         """Ask each expert so many of its questions, side by side. Returns those left."""
-        first = {name: chain(*own[: counts[name]]) for name, own in work.items()}
+        first = {name: list(chain(*own[: counts[name]])) for name, own in work.items()}
+        if self._account.cap < math.inf:
+            self._account.spare = self._spare(first)
         await asyncio.gather(*(self._askers[name].ask(cells) for name, cells in first.items()))
         self._raise_config_error()
         return {name: own[counts[name] :] for name, own in work.items()}
+
+    def _spare(self, work: Mapping[str, list[Cell]]) -> float:
+        """Return what each call in flight may borrow, once all of these have their reservation."""
+        each = [(self._askers[name], cells) for name, cells in work.items()]
+        reserved = sum(asker.worst(cell) for asker, cells in each for cell in cells)
+        at_once = sum(min(len(cells), asker.expert.spec.max_concurrency) for asker, cells in each)
+        return max(self._money_left - reserved, 0) / max(at_once, 1)
 
     async def _finish(self, names: Iterable[str]) -> None:
         await asyncio.gather(*(self._askers[name].finish() for name in names))

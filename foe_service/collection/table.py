@@ -87,7 +87,7 @@ class RecordTable:
         for key, row in self.questions.items():
             try:
                 if row.options and live:
-                    self._able[key], row.options = able_experts(self.config, live, row.options)
+                    self._able[key], row.options, _ = able_experts(self.config, live, row.options)
             except InputError as error:
                 if not row.fingerprints:
                     raise row.error(str(error)) from None

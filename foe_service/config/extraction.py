@@ -6,7 +6,7 @@ from typing import Any
 from experts.core.inputs import PLACEHOLDER
 from experts.core.parsing.schemas import Schema
 from experts.specs.base import Spec
-from experts.specs.kinds import OpenAISpec
+from experts.specs.kinds import ChatSpec, OpenAISpec
 from foe_service.config.yaml_reader import YamlReader
 from foe_service.core.errors import InputError
 from foe_service.core.files import parse_json
@@ -43,7 +43,11 @@ def with_schema(schema: Schema | None, spec: Spec) -> Spec:
     update: dict[str, Any] = {
         "prompt": prompt.replace(SCHEMA, json.dumps(schema, ensure_ascii=False))
     }
-    if isinstance(spec, OpenAISpec) and spec.honours("response_format"):
+    if (
+        isinstance(spec, OpenAISpec)
+        and spec.api == "chat"
+        and "response_format" in (spec.supports or ())
+    ):
         form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
         update["extra_body"] = {"response_format": form} | spec.extra_body
-    return spec.model_copy(update=update)
+    return spec.rewritten(update) if isinstance(spec, ChatSpec) else spec.model_copy(update=update)

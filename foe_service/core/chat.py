@@ -5,19 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from experts.chat.common import IDLE, SAMPLING
 from experts.core.types import HINTS, PENALTIES, TOOL_SETTINGS, Options
-
-SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "seed"}
-# Each is taken only at the value that clients send when they mean nothing by it.
-IDLE = {
-    "n": 1,
-    "logprobs": False,
-    "top_logprobs": 0,
-    "logit_bias": {},
-    "store": False,
-    "modalities": ["text"],
-    "service_tier": "auto",
-}
 
 Penalty = Annotated[float | None, Field(ge=-2, le=2)]
 Share = Annotated[float | None, Field(ge=0, le=1)]
@@ -72,9 +61,9 @@ class ChatSettings(BaseModel):
         features = (
             self.model_dump(include={*TOOL_SETTINGS}, exclude_none=True) if self.tools else {}
         )
-        needs, prefers = {name for name in PENALTIES if getattr(self, name)}, set[str]()
+        needs = {name for name in PENALTIES if getattr(self, name)}
         if self.tools and self.tool_choice != "none":
-            (prefers if self.tool_choice in (None, "auto") else needs).add("tools")
+            needs.add("tools")
         if self.response_format and self.response_format.get("type") != "text":
             features["response_format"] = self.response_format
             needs.add("response_format")
@@ -84,5 +73,4 @@ class ChatSettings(BaseModel):
             max_output_tokens=min(caps, default=None),
             features=features,
             needs=frozenset(needs),
-            prefers=frozenset(prefers),
         )

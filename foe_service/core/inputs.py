@@ -16,6 +16,8 @@ from experts.core.types import Input
 from foe_service.core.errors import InputError, Unquoted, shorten
 
 MAX_PIXELS = 25_000_000
+MAX_PARTS = 20_000
+_LISTS_OF_PARTS = ("content", "tool_calls", "output")
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
@@ -47,6 +49,7 @@ def check_input(value: Any, in_file: bool = False) -> Input:
         found = "an empty list" if value == [] else _shown(value, in_file)
         raise InputError(f"`input` should be {_FORMS}, not {found}")
     elif isinstance(value[0], dict):
+        check_length(value, "input")
         for message in value:
             _check_message(message, in_file)
     elif all(isinstance(text, str) for text in value):
@@ -62,6 +65,17 @@ def check_input(value: Any, in_file: bool = False) -> Input:
                 found = _shown(number, in_file)
                 raise InputError(f"`input` holds {found} where a finite number belongs")
     return value
+
+
+def check_length(messages: list[Any], param: str) -> None:
+    """Refuse a chat with so many messages and parts that reading them would hold a server up."""
+    count = len(messages)
+    if count <= MAX_PARTS:
+        lists = (m.get(key) for m in messages if isinstance(m, dict) for key in _LISTS_OF_PARTS)
+        count += sum(len(each) for each in lists if isinstance(each, list))
+    if count > MAX_PARTS:
+        message = f"`{param}` has over {MAX_PARTS:,} messages and parts, which is the limit"
+        raise InputError(message, param=param)
 
 
 def _shown(value: Any, in_file: bool) -> str:

@@ -5,13 +5,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from experts.chat import completions
+from experts.chat.apis import MALFORMED
+from experts.chat.completions import Counts
+from experts.core.chat import Reply
 from experts.core.inputs import is_chat
 from experts.core.meter import BYTES_PER_TOKEN, lengths_of
 from experts.core.parsing.answers import spelt_calls
 from experts.core.parsing.parser import OutputParser
 from experts.core.parsing.thinking import split_thinking
 from experts.core.types import Output
-from experts.remote.openai.events import Counts, Message
 from foe_service.core.errors import InputError, describe, shorten
 from foe_service.core.inputs import check_input
 from foe_service.core.prediction import Answer
@@ -74,14 +77,17 @@ def _as_target(output: Output, parser: OutputParser) -> Answer | None:
 
 def _output_of(answer: Row) -> Output:
     try:
-        message = Message.model_validate(answer)
-    except ValidationError as failure:
-        raise InputError(f"its last message: {describe(failure.errors()[0])}") from None
+        message = Reply(completions.read_message(answer))
+    except MALFORMED:
+        raise InputError(
+            "its last message has a `content` or `tool_calls` of the wrong type"
+        ) from None
     tagged, text = split_thinking(message.text)
     output = Output(
         text=text, reasoning=message.thinking or tagged, refusal=message.refusal or None
     )
-    if not (calls := message.tool_calls):
+    calls = answer.get("tool_calls")
+    if not calls:
         return output
     said = {"content": text or None, "tool_calls": calls}
     return replace(output, text=spelt_calls(calls), message=said)

@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from experts.chat.common import IDLE
 from experts.core.inputs import has_media, is_chat
 from experts.core.types import TOOL_SETTINGS, Input, Options
-from foe_service.core.chat import IDLE, ChatSettings, without_idle
+from foe_service.core.chat import ChatSettings, without_idle
 from foe_service.core.errors import InputError
 from foe_service.core.files import parse_json
 
@@ -19,7 +20,7 @@ Warn = Callable[[str], None]
 
 # Beside a plain input, a key such as `temperature` or `seed` is the user's own.
 _OF_ANY_ROW = (*TOOL_SETTINGS, "response_format")
-_UNSENT = (IDLE.keys() - {"store", "service_tier"}) | {
+_UNSENT = (IDLE.keys() - {"store", "service_tier", "background", "truncation"}) | {
     *("functions", "function_call", "audio", "prediction", "web_search_options"),
     *("system", "extra_body", "chat_template_kwargs"),
 }

@@ -47,6 +47,8 @@ class Engine:
         request = Request(item, policy, id, options, caller)
         executor = LiveExecutor(self.route, uses_breakers=self.monitor is not None)
         state = State.start(request, await self.route.admit(request, self.ceiling, self.steer))
+        if state.terms.options and state.terms.options.is_direct:
+            executor.uses_breakers = False  # there is nobody else to ask
         result = None
         try:
             with _steered(state):
@@ -108,7 +110,7 @@ class Engine:
         self._in_flight += 1
         try:
             await asyncio.sleep(0)  # so that requests which came together are planned together
-            state.unasked &= executor.available()
+            state.unasked = executor.available(state.unasked)
             if state.request.policy.deadline_ms is not None:
                 state.latency_ms = executor.latency_ms()
             while True:
@@ -140,7 +142,11 @@ class Engine:
         parts = self.config.plain_parser.parts
         if parts and state.outputs and decision.stop == "no_answer":
             reasons += filter(None, [parts.shortfall(list(state.outputs.values()))])
-        notes = list(state.terms.notes)
+        cut = [attempt.call.name for attempt in state.attempts if attempt.is_cut_by_limit]
+        notes = [
+            *state.terms.notes,
+            *(f"the money left cut the reply of {name} short" for name in cut),
+        ]
         return Result(state, decision, answer, reasons, notes, self.route.checksum)
 
     async def _prepare_for(self, deadline_ms: float) -> None:
@@ -175,6 +181,9 @@ async def _blame(result: Result, failures: list[FailedCall], monitor: Monitor) -
         for failed in failures:
             failed.expert.failed_alone = True
         return None
+    only = result.state.only_attempt
+    if only and only.failure and only.failure.transcript and not only.failure.billed:
+        return None  # the caller gets the provider's own refusal, and need not wait for a probe
     causes = {failed.expert.name: failed.error.summary for failed in failures}
     asked = {attempt.call.expert for attempt in result.state.attempts}
     may_wait = result.state.request.policy.deadline_ms is None

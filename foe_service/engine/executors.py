@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
 
 from experts.core.calls import Call
+from experts.core.chat import Update
 from experts.core.expert import Ticket
 from experts.core.types import Output
-from foe_service.core.constants import ROUNDING
 from foe_service.engine.request import Attempt, Decision, State
 from foe_service.engine.route import Route
 from foe_service.pool.monitor import FailedCall
@@ -30,7 +32,7 @@ _running: set[asyncio.Task[None]] = set()
 class Executor(Protocol):
     """Supplies the outputs that a route asks for. Arrays are by column of its calls."""
 
-    def available(self) -> Bools: ...
+    def available(self, able: Bools) -> Bools: ...
 
     def latency_ms(self) -> Floats: ...
 
@@ -51,11 +53,16 @@ class LiveExecutor:
     failures: list[FailedCall] = field(default_factory=list)
     down: list[str] = field(default_factory=list)  # when the request began
 
-    def available(self) -> Bools:
+    def available(self, able: Bools) -> Bools:
         pool = self.route.pool
         if self.uses_breakers:
             self.down = [name for name, expert in pool.items() if not expert.admits]
-        return np.array([c.expert in pool and c.expert not in self.down for c in self.route.calls])
+        calls = self.route.calls
+        if self.down and all(call.expert in self.down for call in compress(calls, able)):
+            # With nobody else to ask, missed pings are no reason not to try.
+            self.down = [name for name in self.down if not pool[name].misses_pings]
+            self.uses_breakers = False
+        return able & [call.expert in pool and call.expert not in self.down for call in calls]
 
     def latency_ms(self) -> Floats:
         recent = {name: expert.latency_ms() for name, expert in self.route.pool.items()}
@@ -83,39 +90,46 @@ class _LiveStep:
 
     def __init__(self, executor: LiveExecutor, state: State, decision: Decision) -> None:
         self.failures: list[FailedCall] = []
-        self._pool, self._state = executor.route.pool, state
+        self._route, self._state = executor.route, state
         self._account = Account(state.money_left, state.limit)
+        if state.money_left < math.inf:
+            reserved = sum(map(state.terms.reserve, decision.ask))
+            self._account.spare = (state.money_left - reserved) / len(decision.ask)
         start_by = time.monotonic() + state.time_left_ms / 1000
         self._tickets = {call: Ticket(start_by, executor.uses_breakers) for call in decision.ask}
         self._attempts: dict[Call, list[Attempt]] = {call: [] for call in decision.ask}
         self._options = options = state.terms.options
-        if options and options.on_text:
-            # An expert's text goes straight to the caller only if it is sure to be the answer.
-            is_answer = decision.final and "tools" not in options.features
-            self._send = options.on_text
-            self._options = replace(options, on_text=self._relay if is_answer else None)
+        self._held: list[Update] = []  # the events of a reply that has said nothing yet
+        if options and options.on_update:
+            # A reply goes straight to the caller only if it is sure to be the answer.
+            is_text = options.is_direct or self._route.config.settings.takes_any_text
+            self._send = options.on_update
+            relay = self._relay if decision.final and is_text else None
+            self._options = replace(options, on_update=relay)
 
     async def ask(self, call: Call) -> None:
-        terms, expert = self._state.terms, self._pool[call.expert]
-        reserve = terms.estimate.reserves.item(terms.calls.column(call), terms.calls.level(call))
+        terms, expert = self._state.terms, self._route.pool[call.expert]
         item = self._state.request.input or ""
-        priced = PricedInput(item, terms.estimate.size, terms.meter(call), reserve)
-        ticket, options = self._tickets[call], call.options(self._options)
+        priced = PricedInput(item, terms.estimate.size, terms.meter(call), terms.reserve(call))
+        ticket, options = self._tickets[call], self._route.options_for(call, self._options)
         async for (receipt,) in paid_attempts(expert, [priced], self._account, ticket, options):
-            if receipt.cost > reserve * ROUNDING:
-                message = "%s cost %g, more than was reserved; that is reserved from now on"
-                log.warning(message, call.expert, receipt.cost)
+            self._held = []
             self._note(call, receipt)
 
     def _note(self, call: Call, receipt: Receipt) -> None:
-        outcome, attempts = receipt.outcome, self._attempts[call]
+        outcome, attempt = receipt.outcome, Attempt(call, None, receipt.cost, receipt.took_s)
+        if receipt.is_overrun:
+            message = "%s cost %g, more than was reserved; that is reserved from now on"
+            log.warning(message, call.expert, receipt.cost)
         if isinstance(outcome, Output):
-            attempts.append(Attempt(call, outcome, receipt.cost, receipt.took_s).as_capped())
+            attempt.output, attempt.is_cut_by_limit = outcome, receipt.is_cut_by_limit
+            self._attempts[call].append(attempt.as_capped())
             return
         log.warning("expert %s failed (%s): %s", call.expert, outcome.fault, outcome.summary)
-        self.failures.append(FailedCall(self._pool[call.expert], outcome, receipt.started))
+        self.failures.append(FailedCall(self._route.pool[call.expert], outcome, receipt.started))
         if outcome.billed or not receipt.retried:
-            attempts.append(Attempt(call, None, receipt.cost, receipt.took_s, ran=outcome.billed))
+            attempt.failure, attempt.ran = outcome, outcome.billed
+            self._attempts[call].append(attempt)
 
     def close(self) -> list[Attempt]:
         """Return every attempt so far. Running calls are charged, and none starts later."""
@@ -125,17 +139,24 @@ class _LiveStep:
             attempts += self._attempts[call]
             if ticket.started is not None and not ticket.queued:
                 took_s = time.monotonic() - ticket.started
-                attempts.append(Attempt(call, None, self._state.terms.charge(call, None), took_s))
+                cost = min(self._state.terms.charge(call, None, ticket.written), ticket.max_cost)
+                attempts.append(Attempt(call, None, cost, took_s))
             elif not self._attempts[call]:
                 attempts.append(Attempt(call, None, 0.0, ran=False))
         return attempts
 
-    def _relay(self, piece: str) -> None:
-        """Pass a piece on. Once the caller has some of a reply, no retry may write another."""
-        self._state.streamed = True
-        for ticket in self._tickets.values():
-            ticket.cancel()
-        self._send(piece)
+    def _relay(self, update: Update) -> None:
+        """Pass an event on. Until the reply says something, another can still take its place."""
+        self._held.append(update)
+        if not self._state.streamed:
+            if not (update.pieces or (self._options and self._options.is_direct)):
+                return
+            self._state.streamed = True
+            for ticket in self._tickets.values():
+                ticket.cancel()
+        for held in self._held:
+            self._send(held)
+        self._held = []
 
 
 async def _side_by_side(jobs: Iterable[Coroutine[Any, Any, None]], time_left_ms: float) -> None:
@@ -161,8 +182,8 @@ class ReplayExecutor:
     outputs: Mapping[str, Output | None]
     clock_ms: float = 0.0
 
-    def available(self) -> Bools:
-        return np.fromiter(map(self.outputs.__contains__, self.route.calls.names), bool)
+    def available(self, able: Bools) -> Bools:
+        return able & np.fromiter(map(self.outputs.__contains__, self.route.calls.names), bool)
 
     def latency_ms(self) -> Floats:
         return _latencies(self.route, {})

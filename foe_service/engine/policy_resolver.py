@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from experts.core.calls import Call
 from experts.core.types import Input, Options
 from foe_service.bundle.bundle import Bundle, labels_of
 from foe_service.bundle.pricing import CostEstimate
-from foe_service.config.abilities import able_experts
+from foe_service.config.abilities import Able, able_experts
 from foe_service.config.loader import Config
 from foe_service.core.constants import ROUNDING
 from foe_service.core.errors import InputError
@@ -105,16 +105,18 @@ class PolicyResolver:
     def check_input(
         self, policy: Policy, item: Input | None, options: Options | None = None, live: bool = True
     ) -> None:
-        able, sent = self.able(options, live)
+        able, (_, sent, _) = self.able(options, live)
         self.check(policy, self.cost_model.estimate(item, sent), able)
 
-    def able(self, options: Options | None, live: bool) -> tuple[Bools, Options | None]:
-        """Return who may be asked, by column, and the options that they are sent."""
+    def able(
+        self, options: Options | None, live: bool, unable: Container[str] = ()
+    ) -> tuple[Bools, Able]:
+        """Return who may be asked, by column, and what they are sent. A record has its own."""
         if options is None or not live:
-            return self.cost_model.available.copy(), options
-        known = [name for name in self.bundle.names if name in self._config.experts]
-        samples, options = able_experts(self._config, known, options)
-        return np.array([name in samples for name in self.bundle.columns]), options
+            return self.cost_model.available.copy(), Able([], options)
+        known = [n for n in self.bundle.names if n in self._config.experts and n not in unable]
+        able = able_experts(self._config, known, options, self.bundle.reply_form is not None)
+        return np.array([name in able.calls for name in self.bundle.columns]), able
 
     def point(
         self, policy: Policy, draw: float, steering: Steering | None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from experts.core.calls import Call, CallTable
+from experts.core.errors import Failure
 from experts.core.meter import Meter
 from experts.core.types import Input, Options, Output
 from foe_service.bundle.pricing import CostEstimate
@@ -70,8 +71,11 @@ class Terms(NamedTuple):
     def meter(self, call: Call) -> Meter:
         return self.estimate.meters[self.calls.column(call)].capped(call.token_cap)
 
-    def charge(self, call: Call, output: Output | None) -> float:
-        return self.meter(call).charge(output, self.estimate.size)
+    def reserve(self, call: Call) -> float:
+        return self.estimate.reserves.item(self.calls.column(call), self.calls.level(call))
+
+    def charge(self, call: Call, output: Output | None, written: int = 0) -> float:
+        return self.meter(call).charge(output, self.estimate.size, written)
 
 
 @dataclass(slots=True)
@@ -84,6 +88,8 @@ class Attempt:
     took_s: float = 0.0
     ran: bool = True  # if not, it is free
     cut: bool = False  # the planner's cap cut its text off
+    is_cut_by_limit: bool = False  # the largest cap that the money afforded did
+    failure: Failure | None = None
 
     def as_capped(self) -> "Attempt":
         """Drop a text that the planner's cap cut off, so that no caller can get it."""
@@ -151,6 +157,12 @@ class State:
     def time_left_ms(self) -> float:
         deadline_ms = self.request.policy.deadline_ms
         return math.inf if deadline_ms is None else deadline_ms - self.elapsed_ms
+
+    @property
+    def only_attempt(self) -> Attempt | None:
+        """The last attempt, if only one expert has been asked."""
+        experts = {attempt.call.expert for attempt in self.attempts}
+        return self.attempts[-1] if len(experts) == 1 else None
 
     @property
     def cut(self) -> Bools:

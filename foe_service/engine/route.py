@@ -7,11 +7,14 @@ sends everything to the reference.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
+from experts.core.calls import Call
 from experts.core.types import Input, Options
+from experts.specs.kinds import ChatSpec
 from foe_service.bundle.bundle import Bundle, Profile, TrainingSummary, calls_of, untrained_summary
 from foe_service.bundle.pricing import CostEstimate
 from foe_service.config.abilities import able_experts
@@ -33,6 +36,7 @@ class Route(ABC):
     bundle: Bundle | None = None
     checksum: str | None = None  # of that bundle
     degraded: tuple[str, ...] = ()  # experts that it plans around
+    reads_confidence: Collection[str] = ()  # the experts whose confidence its bundle has learnt
     training: TrainingSummary
     baseline: str  # the expert that savings are stated against
 
@@ -100,6 +104,16 @@ class Route(ABC):
         """Return the route that plans around these experts."""
         return self
 
+    def options_for(self, call: Call, asked: Options | None) -> Options | None:
+        """Return what to send with a call, given what the caller asked for."""
+        options = call.options(asked)
+        if (
+            call.expert in self.reads_confidence
+            and self.config.experts[call.expert].kind == "openai"
+        ):
+            return replace(options or Options(), logprobs=True)
+        return options
+
     def allowing_for_overruns(self, estimate: CostEstimate) -> CostEstimate:
         pool = self.pool
         overruns = [pool[c.expert].overrun if c.expert in pool else 0.0 for c in self.calls]
@@ -149,14 +163,16 @@ class PassThroughRoute(Route):
         policy = request.policy
         if policy.min_accuracy is not None:
             raise InputError("`min_accuracy` needs a trained bundle", param="min_accuracy")
-        options = able_experts(self.config, [self.baseline], request.options).options
+        options = request.options
+        if options and options.original and isinstance(self._spec, ChatSpec):
+            options = replace(options, is_direct=True)
+        _, options, left_out = able_experts(self.config, [self.baseline], options, has_form=False)
         estimate = self._estimate(request.input, options)
         check_affords("max_cost", policy.max_cost, estimate.reserve.item())
         max_cost, notes = under_ceiling(policy.max_cost, ceiling, estimate.reserve.item())
         if policy.budget is not None:
             notes += ("there is no bundle yet, so the reference answers whatever the `budget`",)
-        if request.options and options and request.options.prefers - options.prefers:
-            notes += ("the tools were left out, since no expert could use them",)
+        notes += left_out
         price, able = estimate.expected.item(), np.ones(1, bool)
         return Terms(self.calls, able, options, estimate, max_cost, price, self._point, notes)
 

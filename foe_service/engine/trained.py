@@ -9,6 +9,8 @@ from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from experts.core.types import Input, Options
 from foe_service.bundle.bundle import Bundle
 from foe_service.bundle.compatibility import check_compatible, encoder_for
@@ -58,6 +60,8 @@ class TrainedRoute(Route):
         super().__init__(config, bundle.experts, start, audits, before)
         self.served = self._resolver_without(()) if self.pool else self.resolver
         self.baseline = self.resolver.baseline
+        confident = map(np.any, bundle.trained.examples.evidence.signals[:, :, 0].T)
+        self.reads_confidence = {call.expert for call in compress(self.calls, confident)}
         self._detour: PolicyResolver | None = None  # without the degraded experts
         self._batcher = PlanBatcher(bundle.folds.pooled, bundle.roster)
 
@@ -124,7 +128,7 @@ class TrainedRoute(Route):
     ) -> Terms:
         """Price the input, check the policy, and pick the point to plan by."""
         item, policy = request.input, request.policy
-        able, options = resolver.able(request.options, live)
+        able, (_, options, left_out) = resolver.able(request.options, live, self._unable(request))
         estimate = resolver.cost_model.estimate(item, options)
         if live:
             estimate = self.allowing_for_overruns(estimate)
@@ -137,8 +141,6 @@ class TrainedRoute(Route):
         draw = 0.0 if policy.budget is None else draw_of(self.bundle, item, request.id)
         point, note = resolver.point(policy, draw, steering)
         threshold, why_none = await resolver.thresholds.under(policy, max_cost, point)
-        if request.options and options and request.options.prefers - options.prefers:
-            notes += ("the tools were left out, since no expert could use them",)
         terms = Terms(
             calls=self.calls,
             able=able,
@@ -147,13 +149,19 @@ class TrainedRoute(Route):
             max_cost=max_cost,
             baseline_price=resolver.baseline_price(estimate, item, options),
             point=point,
-            notes=tuple(filter(None, [note, *notes, why_none])),
+            notes=tuple(filter(None, [note, *left_out, *notes, why_none])),
             input_features=input_features,
             threshold=threshold,
             steering=steering,
         )
         markup = steering.answer_rates.markup() if steering else None
         return terms if markup is None else _marked_up(terms, markup)
+
+    def _unable(self, request: Request) -> list[str]:
+        """Return the experts that have lately refused the tools that this request needs."""
+        if not (request.options and "tools" in request.options.needs):
+            return []
+        return [name for name, expert in self.pool.items() if expert.refuses_tools]
 
     async def _read(self, item: Input | None, options: Options | None) -> Floats:
         """Return a request's input features. A sentence encoder runs off the event loop."""

@@ -10,11 +10,12 @@ from contextvars import Context
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from experts.chat.common import without
 from experts.core.expert import Ticket
 from experts.core.meter import size_of
 from experts.core.types import Input, Options, Output
 from foe_service.config.abilities import able_experts
-from foe_service.core.errors import LimitError
+from foe_service.core.errors import InputError, LimitError
 from foe_service.data.judging import cases_in, judged, judges_agreement
 from foe_service.data.records import Record
 from foe_service.engine.request import Caller, Result
@@ -55,8 +56,10 @@ class AuditCalls:
         """Return every output that can be had, or None if the limit or the judge prevents it."""
         state, config, pool = result.state, route.config, route.started
         item, outputs = state.request.input or "", outputs_of(state)
-        options = state.terms.options and replace(state.terms.options, on_text=None)
-        able, options = able_experts(config, pool, options)
+        try:
+            able, options, _ = able_experts(config, pool, _unstreamed(state.request.options))
+        except InputError:  # only a gateway with no bundle takes this chat
+            able, options = [], None
         wanted = {name: config.calls[name] for name in able if name not in outputs}
         if self.limit:  # all or none, so that no money goes on half a row
             specs = (config.experts[sample.expert] for sample in wanted.values())
@@ -65,7 +68,10 @@ class AuditCalls:
                 return None
             self.limit.settle(worst, 0)
         said = await asyncio.gather(
-            *(self._ask(pool[c.expert], item, c.options(options)) for c in wanted.values())
+            *(
+                self._ask(pool[c.expert], item, route.options_for(c, options))
+                for c in wanted.values()
+            )
         )
         outputs |= {name: output for name, output in zip(wanted, said, strict=True) if output}
         if route.judge:
@@ -96,7 +102,7 @@ class AuditCalls:
         call = PricedInput(item, size_of(item, options), expert.spec.meter.under(options))
         ticket, output = Ticket(uses_breakers=True), None
         async for (receipt,) in paid_attempts(expert, [call], account, ticket, options):
-            if isinstance(receipt.outcome, Output):
+            if isinstance(receipt.outcome, Output) and not receipt.is_cut_by_limit:
                 output = receipt.outcome.timed(receipt.took_s)
         return output
 
@@ -114,6 +120,7 @@ class Auditor:
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
     _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(AT_ONCE))
     _queues: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    _loans: list[asyncio.Event] = field(default_factory=list)
     _expectations: Expectations | None = None
     _reminded: dict[str, float] = field(default_factory=dict)
 
@@ -142,7 +149,7 @@ class Auditor:
         async with self._turns:
             day, limit = day_of(time.time()), None
             if self.max_spend is not None:
-                limit = Reservation(self.writer, AUDITS, day, self.max_spend, "day")
+                limit = Reservation(self.writer, AUDITS, day, self.max_spend, "day", self._loans)
             calls = AuditCalls(limit, self._queues)
             try:
                 outputs = await calls.complete(route, result)
@@ -180,3 +187,11 @@ class Auditor:
                 self._expectations = Expectations(route.bundle)
             readings = self._expectations.readings(audit)
             self.writer.change(lambda transaction: add_readings(transaction.connection, readings))
+
+
+def _unstreamed(options: Options | None) -> Options | None:
+    """Return a chat's options for a call that no caller waits for."""
+    if not (options and options.original):
+        return options
+    body = without(options.original.body, "stream", "stream_options")
+    return replace(options, original=replace(options.original, body=body), on_update=None)

@@ -26,8 +26,9 @@ def amounts_of(state: State, baseline: str, key: str, day: str) -> Amounts:
 
 
 def outputs_of(state: State) -> dict[str, Output]:
-    """Return the outputs by name, but not those of calls that the planner's cap cut off."""
-    return {a.call.name: a.output for a in state.attempts if a.output and not a.cut}
+    """Return the outputs by name, but not those that a token cap of ours cut off."""
+    whole = (a for a in state.attempts if not (a.cut or a.is_cut_by_limit))
+    return {attempt.call.name: attempt.output for attempt in whole if attempt.output}
 
 
 def record_of(
@@ -45,7 +46,7 @@ def record_of(
             record["max_tokens"] = options.max_output_tokens
     record["outputs"] = {name: output.to_json() for name, output in outputs.items()}
     for attempt in reversed(state.attempts):  # `Output.timed` would be slow here
-        if attempt.output and not attempt.cut:
+        if attempt.output and not attempt.cut and attempt.call.name in outputs:
             said = record["outputs"][attempt.call.name]
             said.setdefault("latency_ms", round(attempt.took_s * 1000, 2))
     record["fingerprints"] = {name: fingerprints[name] for name in outputs}

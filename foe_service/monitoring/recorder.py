@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,6 +44,7 @@ class Recorder:
     keeps_inputs: bool
     keep_days: float | None
     alarms: dict[Alarm, float] = field(default_factory=dict)  # each with its time
+    _loans: dict[str, list[asyncio.Event]] = field(default_factory=lambda: defaultdict(list))
 
     def __post_init__(self) -> None:
         self.take_alarms(self.read_now(raised_alarms))
@@ -54,7 +56,7 @@ class Recorder:
     def reservation(self, name: str, key: Key | None, now: float) -> Reservation | None:
         if key is None or key.limit is None:
             return None
-        return Reservation(self.writer, name, day_of(now), key.limit, key.period)
+        return Reservation(self.writer, name, day_of(now), key.limit, key.period, self._loans[name])
 
     def finished(self, route: Route, state: State, result: Result | None) -> None:
         """Store a request, and perhaps audit it. `result` is None if the caller hung up."""

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # Old timings are forgotten, so that an expert left out for being slow gets another chance.
 LATENCY_MEMORY_S = 60
+REFUSAL_MEMORY_S = 600  # and so is a refusal of tools, which a restarted server may take
 CONCURRENCY = 256  # for each replica, unless the config says otherwise
 STALL_S, STALL_TIMES = 1, 10  # silence beyond both this and so many usual answers is a stall
 
@@ -45,6 +46,7 @@ class ReplicaSet:
     control_s: float = 0.0  # how long that took
     failed_alone: bool = False  # it has failed on an input that another expert answered
     usual_s: float = math.inf  # how long its last answer took
+    refused_tools_at: float = -math.inf
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
 
     def on_terms_of(self, spec: Spec) -> "ReplicaSet | None":
@@ -61,6 +63,14 @@ class ReplicaSet:
     @property
     def admits(self) -> bool:
         return self.replicas[0].health.admits or any(r.health.admits for r in self.replicas)
+
+    @property
+    def misses_pings(self) -> bool:
+        return any(replica.health.unreachable for replica in self.replicas)
+
+    @property
+    def refuses_tools(self) -> bool:
+        return time.monotonic() < self.refused_tools_at + REFUSAL_MEMORY_S
 
     @property
     def has_spare_slot(self) -> bool:
@@ -91,8 +101,9 @@ class ReplicaSet:
         There are no results if no replica had a slot for it on the ticket's terms.
         """
         started = time.monotonic()
-        if options and "tools" in options.features and not self.spec.honours("tools"):
-            options = options.without_tools()
+        for feature in ("tools", "response_format"):  # any that it is asked without is not needed
+            if options and feature not in options.needs and not self.spec.honours(feature):
+                options = options.without(feature)
         outcome = await self._ask_any(inputs, options, ticket or Ticket())
         took_s, whole = time.monotonic() - started, isinstance(outcome, Failure)
         if outcome and (not whole or took_s >= self.spec.timeout_s):
@@ -106,6 +117,7 @@ class ReplicaSet:
                 self._note_answer(item, options, result)
             else:
                 self.failures += result.counts_against_expert
+                self.refused_tools_at = started if result.refuses_tools else self.refused_tools_at
         return outcome
 
     def latency_ms(self) -> float | None:
@@ -145,7 +157,9 @@ class ReplicaSet:
             if Output in map(type, results):
                 replica.health.note_answer(started)
                 break
-            if isinstance(results[0], Failure):
+            # A direct caller gets the provider's error itself, and is left to try again.
+            is_relayed = options and options.is_direct and len(self.replicas) == 1
+            if isinstance(results[0], Failure) and not (is_relayed and results[0].transcript):
                 replica.health.note_failure(results[0])
             if not all(map(_was_turned_away, results)):
                 break

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 MAX_DOUBLINGS = 4
+MAX_MISSED_PINGS = 2
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Health:
     worked_at: float = -math.inf  # when the latest call that it answered began
     unreachable: bool = False  # it went down on a ping, and a ping can bring it back
     answers_pings: bool = False
+    missed_pings: int = 0  # in a row
     paid_probes: int = 0  # that failed, since its last answer
 
     @property
@@ -65,7 +67,7 @@ class Health:
 
     def note_answer(self, started: float) -> None:
         self.answered_at, self.worked_at = time.monotonic(), max(self.worked_at, started)
-        self.paid_probes = 0
+        self.paid_probes = self.missed_pings = 0
         self.close()
 
     def note_failure(self, error: Failure, on_probe: bool = False) -> None:
@@ -89,11 +91,16 @@ class Health:
             self.failures, self.doubtful = self.failures - 1, self.doubtful - 1
 
     def note_ping(self, is_up: bool) -> None:
-        """A replica that answers calls, and has never answered a ping, is not judged by pings."""
+        """Take it out of service after several missed pings in a row, or bring it back.
+
+        A replica that answers calls, and has never answered a ping, is not judged by pings.
+        """
         self.answers_pings |= is_up
+        self.missed_pings = 0 if is_up else self.missed_pings + 1
+        is_judged = self.answers_pings or self.answered_at == -math.inf
         if is_up and self.unreachable:
             self.close()
-        elif not is_up and (self.answers_pings or self.answered_at == -math.inf):
+        elif is_judged and self.missed_pings >= MAX_MISSED_PINGS:
             if not self.is_down:
                 log.warning("a replica of %s is down: it fails its health check", self.name)
             self.failures, self.doubtful = max(self.failures, self.max_failures), 0
@@ -180,7 +187,7 @@ class Replica:
         except Failure as error:
             return error
         except asyncio.CancelledError:
-            silent_s = time.monotonic() - max(started, ticket.left_queue, health.answered_at)
+            silent_s = time.monotonic() - max(started, ticket.active_at, health.answered_at)
             if silent_s > stall_s and not (ticket.queued and self.expert.slots):
                 health.note_failure(Failure(Fault.TIMEOUT, "it has stalled"))
             raise

@@ -87,7 +87,7 @@ def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
         if profile.name in route.degraded and status != "down":
             status = "degraded"
         fingerprint = spec.fingerprint if spec else None
-        highest = spec.max_output_tokens if spec and spec.may_be_cut_off else 0
+        highest = spec.meter.longest if spec and spec.may_be_cut_off else 0
         experts.append(
             {
                 "name": profile.name,

@@ -22,6 +22,7 @@ from experts.core.expert import Outcome
 from experts.core.types import Input
 from experts.host import RETRY_AFTER_S, Host
 from experts.remote.worker import PATIENCE_HEADER, CallBody, write_reply
+from experts.specs.kinds import ChatSpec
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.errors import ExpertDiedError, InputError, describe, shorten, suggestion
 from foe_service.core.inputs import check_input
@@ -175,7 +176,9 @@ def _patience_s(request: Request) -> float:
 
 
 async def _answer(host: Host, call: CallBody, patience_s: float) -> Sequence[Outcome]:
-    checked = [_checked(item) for item in call.inputs]
+    # A chat model is sent the caller's body as it came, whatever parts that has.
+    is_relayed = isinstance(host.spec, ChatSpec) and bool(call.options and call.options.original)
+    checked = call.inputs if is_relayed else list(map(_checked, call.inputs))
     sound = [item for item in checked if not isinstance(item, Failure)]
     results = iter(await host.ask(sound, call.chat_options, patience_s) if sound else [])
     return [item if isinstance(item, Failure) else next(results) for item in checked]

@@ -6,8 +6,10 @@ that records the real charge. So one that a killed process leaves behind still c
 """
 
 import asyncio
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
 
 from foe_service.config.settings import Period
@@ -29,6 +31,8 @@ class Reservation:
     day: str  # on which it began
     limit: float
     period: Period
+    # The calls of this process that borrow from the same limit. What they hold is soon back.
+    loans: list[asyncio.Event] = field(default_factory=list)
     refusal: LimitError | StoreError | None = None
     _held: float = 0.0
     _free: float = 0.0  # of that, what no call has a claim on
@@ -39,34 +43,46 @@ class Reservation:
         self._free -= own
         if own == amount and self._held:
             return True
-        asked = self.writer.ask(partial(self._grant, amount - own))
+        while True:
+            earlier = self.loans[:1]
+            if await self._take(amount - own, amount - own) is not None:
+                return True
+            if self.refusal or self._released:
+                return False
+            earlier = earlier or self.loans[:1]
+            if not earlier:
+                self._free += own
+                limit = f"{self.limit:g} {_PER[self.period]}"
+                self.refusal = LimitError(f"the key {self.key!r} has reached its limit of {limit}")
+                return False
+            await earlier[0].wait()
+
+    @asynccontextmanager
+    async def borrow(self, amount: float) -> AsyncIterator[float]:
+        """Hold as much of this amount as there is. If earlier loans hold it, wait for them."""
+        loan, held = asyncio.Event(), None
+        self.loans.append(loan)
         try:
-            async with asyncio.timeout(CHECK_WITHIN_S):
-                is_granted = await asyncio.wrap_future(asked)
-        except (TimeoutError, StoreError, asyncio.CancelledError) as error:
-            asked.add_done_callback(partial(self._give_back, amount - own))
-            if isinstance(error, asyncio.CancelledError):
-                raise
-            cause = "the store is out of reach, so this key's limit cannot be checked"
-            self.refusal = StoreError(cause)
-            return False
-        if self._released:  # the request has ended at its deadline
-            self._give_back(amount - own, asked)
-            return False
-        if is_granted:
-            self._held += amount - own
-        else:
-            self._free += own
-            self.refusal = LimitError(
-                f"the key {self.key!r} has reached its limit of {self.limit:g} {_PER[self.period]}"
-            )
-        return is_granted
+            while held is None and not (self.refusal or self._released):
+                first = self.loans[0]
+                held = await self._take(0 if first is loan else amount, amount)
+                if first is loan:
+                    break
+                if held is None:
+                    await first.wait()
+            yield held or 0.0
+            self._adjust(-(held or 0.0))  # if the call was given up, its charge takes over instead
+        finally:
+            self.loans.remove(loan)
+            loan.set()
 
     def settle(self, reserved: float, cost: float) -> None:
-        self._free = max(self._free + reserved - cost, 0)
+        left = self._free + reserved - cost
+        self._free = max(left, 0)
+        self._adjust(max(-left, 0))  # what it has spent of a loan stays held
 
     def release(self) -> Amounts:
-        """End the reservation, and return the amounts to write with the real charges."""
+        """Return what to write with the real charges."""
         self._released = True
         return {self._total: -self._held}
 
@@ -74,15 +90,40 @@ class Reservation:
     def _total(self) -> Total:
         return Total(self.key, self.day, Measure.RESERVED)
 
-    def _grant(self, amount: float, transaction: Transaction) -> bool:
+    def _adjust(self, amount: float) -> None:
+        if amount and not self._released:
+            self._held += amount
+            self.writer.add({self._total: amount})
+
+    async def _take(self, least: float, most: float) -> float | None:
+        """Reserve an amount between these in the store. None if not even the least fits."""
+        asked = self.writer.ask(partial(self._grant, least, most))
+        try:
+            async with asyncio.timeout(CHECK_WITHIN_S):
+                granted = await asyncio.wrap_future(asked)
+        except (TimeoutError, StoreError, asyncio.CancelledError) as error:
+            asked.add_done_callback(self._give_back)
+            if isinstance(error, asyncio.CancelledError):
+                raise
+            cause = "the store is out of reach, so this key's limit cannot be checked"
+            self.refusal = StoreError(cause)
+            return None
+        if self._released:  # the request has ended at its deadline
+            self._give_back(asked)
+            return None
+        self._held += granted or 0.0
+        return granted
+
+    def _grant(self, least: float, most: float, transaction: Transaction) -> float | None:
         since = {"day": self.day, "month": self.day[:7], "total": ""}[self.period]
         used = transaction.used(self.key, since)
-        # Once nothing is left, a free call is refused too.
-        fits = used + amount <= self.limit * ROUNDING and used * ROUNDING < self.limit
-        if fits:
-            transaction.amounts[self._total] += amount
-        return fits
+        is_spent = used * ROUNDING >= self.limit  # then a free call is refused too
+        if is_spent or used + least > self.limit * ROUNDING:
+            return None
+        granted = max(least, min(most, self.limit - used))
+        transaction.amounts[self._total] += granted
+        return granted
 
-    def _give_back(self, amount: float, asked: Future[bool]) -> None:
+    def _give_back(self, asked: Future[float | None]) -> None:
         if not asked.cancelled() and not asked.exception() and asked.result():
-            self.writer.add({self._total: -amount})
+            self.writer.add({self._total: -(asked.result() or 0.0)})

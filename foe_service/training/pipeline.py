@@ -12,6 +12,7 @@ from foe_service.bundle.bundle import Bundle, Profile, TrainingSummary, Truth, l
 from foe_service.bundle.compatibility import load_encoder, name_to_keep
 from foe_service.bundle.dataset import Dataset, commonest_fingerprint, queries_in, usable
 from foe_service.bundle.pricing import CostModel
+from foe_service.bundle.reply_form import ReplyForm
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
 from foe_service.core.inputs import common_kind
@@ -167,8 +168,11 @@ def assemble(
     settings = config.settings.model_dump(mode="json") | {"encoder": name_to_keep(encoder, config)}
     if config.settings.encoder and not encoder.needs_model:
         log.warning("The `encoder` did not help in cross-validation, so the bundle goes without it")
+    form = None
+    if config.reference and config.settings.kind.answer != "text":
+        form = ReplyForm.fit((row.outputs or {}).get(config.reference) for row in fitting)
     bundle = Bundle(
-        settings, profiles, summary, encoder, folds, trained, held_out, costliest, points
+        settings, profiles, summary, encoder, folds, trained, held_out, costliest, points, form
     )
     return Training(bundle, crossfit, [fitting[row].domain for row in kept[:measured]])
 

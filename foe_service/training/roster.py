@@ -36,7 +36,7 @@ def able_for(config: Config, records: Sequence[Record]) -> Bools:
     for row, record in enumerate(records):
         with suppress(InputError):  # recorded experts need not say what they support
             if record.options:
-                samples = able_experts(config, config.experts, record.options).samples
+                samples = able_experts(config, config.experts, record.options).calls
                 able[row] = [name in samples for name in config.calls]
     return able
 
@@ -68,7 +68,7 @@ def worthwhile_caps(meter: Meter, reported: Floats, size: Floats) -> tuple[int, 
     ladder = [
         cap
         for cap in LADDER
-        if cap < meter.max_output_tokens
+        if cap < meter.longest
         and MIN_CUT <= (written > cap).sum() <= (1 - MIN_FINISHING) * len(written)
     ]
     paid, *capped = meter.costs(

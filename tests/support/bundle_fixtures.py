@@ -1,6 +1,6 @@
 """The small bundles in tests/fixtures, which every release must open and answer from as before.
 
-To add some: `python -m tests.support.bundle_fixtures tests/fixtures/v2 NAME…`. A new version needs
+To add some: `python -m tests.support.bundle_fixtures tests/fixtures/v3 NAME…`. A new version needs
 those that hold what it adds. This uses only the `foe` command, and leaves old bundles alone.
 """
 
@@ -35,6 +35,8 @@ GENERATE = {
 }
 EXTRACT = {"task": "extract", "schema": invoices.SCHEMA, "experts": EXPERTS}
 MULTILABEL = {"task": "multilabel", "labels": taggers.LABELS, "experts": EXPERTS}
+CHAT_MODEL = {"kind": "openai", "url": "http://127.0.0.1:1", "model": "m"} | BY_TOKEN
+IN_JSON = CLASSIFY | {"reference": "c", "experts": EXPERTS | {"c": CHAT_MODEL}}
 SAMPLED = BY_TOKEN | {"max_output_tokens": 100, "samples": 2}
 CALLS = {"task": "generate", "metric": "recorded", "experts": {"a": SAMPLED, "b": BY_TOKEN}}
 
@@ -63,6 +65,7 @@ RECIPES = {
     "mlp-embeddings": (GENERATE, None, 40, "mlp", "knn"),
     "multilabel": (MULTILABEL, None, 60, "parts", "knn"),
     "neighbours": (CLASSIFY, None, 40, "neighbours", "knn"),
+    "reply-form": (IN_JSON, None, 60, "vote", "knn"),
     "single": (CHOOSE, None, 40, "single", "knn"),
     "vote-image": (CHOOSE, image, 80, "vote", "lookahead"),
 }
@@ -112,6 +115,9 @@ def train(folder, config, form, count, fuser, planner):
     rng = random.Random(folder.name)
     make = judged_record if config.get("metric") == "recorded" else record
     rows = [{"id": i} | make(rng, config["task"], form) for i in range(count + 6)]
+    for row in rows if config is IN_JSON else ():
+        said = {"text": json.dumps({"label": row["outputs"]["c"]["label"]})}
+        row["outputs"]["c"] = said | {"input_tokens": 20, "output_tokens": 6}
     lines = [json.dumps(row) + "\n" for row in rows]
     with TemporaryDirectory() as scratch:
         (records := Path(scratch, "records.jsonl")).write_text("".join(lines[:count]))

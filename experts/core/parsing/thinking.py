@@ -10,10 +10,6 @@ OPENING, CLOSING = "<think>", "</think>"
 _LONE_CLOSING = re.compile(rf"^{CLOSING}|{CLOSING}$", re.MULTILINE)
 
 
-class Thinking(str):
-    """A piece of a stream that is no part of the answer."""
-
-
 def split_thinking(text: str, opened: bool = False) -> tuple[str | None, str]:
     """The thinking, and the answer, which is the text's end. It is empty if thinking never ends."""
     if not (opened or "<" in text or "[" in text):

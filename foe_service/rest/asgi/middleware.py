@@ -94,7 +94,10 @@ class Middleware:
             self._report(scope, reply.status, time.monotonic() - started)
 
     def _check_headers(self, path: str, headers: dict[bytes, bytes]) -> None:
-        KEY_NAME.set(name := self.access.name_of(headers.get(b"authorization", b"")) or "")
+        name = self.access.name_of(headers.get(b"authorization", b""))
+        if name is None and b"x-api-key" in headers:  # as Anthropic's clients send it
+            name = self.access.name_of(b"Bearer " + headers[b"x-api-key"])
+        KEY_NAME.set(name or "")
         if path not in OPEN and not name:
             detail = "send a valid key in the header `Authorization: Bearer KEY`"
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})

@@ -1,4 +1,4 @@
-"""Every error as RFC 9457 problem details, or on OpenAI's routes in OpenAI's shape."""
+"""Every error as RFC 9457 problem details, or on a chat route in the shape of its API."""
 
 import json
 from collections.abc import Mapping
@@ -10,19 +10,20 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from experts.chat.apis import APIS, Api
 from foe_service.core.errors import (
     InputError,
     LimitError,
     StoreError,
     Unquoted,
     describe,
-    suggestion,
 )
 from foe_service.core.policy import Policy
 
 MEDIA_TYPE = "application/problem+json"
 NO_QUOTA = "insufficient_quota"
-CHAT_ROUTES = ("/v1/chat/", "/v1/models", "/v1/responses", "/v1/completions")
+CHAT_ROUTES = dict.fromkeys(["/v1/chat/", "/v1/models", "/v1/completions"], "chat")
+CHAT_ROUTES |= {"/v1/responses": "responses", "/v1/messages": "messages"}
 
 
 def problem(status: int, detail: str, **more: Any) -> dict[str, Any]:
@@ -36,26 +37,25 @@ def problem_reply(
     return Response(json.dumps(problem(status, detail, **more)), status, headers, MEDIA_TYPE)
 
 
-def chat_error(
-    status: int, message: str, param: str | None = None, code: str | None = None, **more: Any
-) -> dict[str, Any]:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    kind = NO_QUOTA if code == NO_QUOTA else kind
-    return {"error": {"message": message, "type": kind, "param": param, "code": code, **more}}
-
-
 def chat_error_reply(
-    status: int, message: str, headers: Mapping[str, str] | None = None, **more: Any
+    api: Api,
+    status: int,
+    message: str,
+    headers: Mapping[str, str] | None = None,
+    param: str | None = None,
+    code: str | None = None,
+    **more: Any,
 ) -> Response:
-    # The official client would repeat a 5xx twice, and with it every paid call.
-    if status != 429 or more.get("code") == NO_QUOTA:
+    # The official clients would repeat a 5xx twice, and with it every paid call.
+    if status != 429 or code == NO_QUOTA:
         headers = {**(headers or {}), "x-should-retry": "false"}
-    body = json.dumps(chat_error(status, message, **more))
-    return Response(body, status, headers, "application/json")
+    body = api.error_body(status, message, param, code)
+    body["error"] |= more
+    return Response(json.dumps(body), status, headers, "application/json")
 
 
-def _is_chat(scope: Scope) -> bool:
-    return any(route in scope["path"] for route in CHAT_ROUTES)
+def _api_of(scope: Scope) -> Api | None:
+    return next((APIS[api] for path, api in CHAT_ROUTES.items() if path in scope["path"]), None)
 
 
 def error_reply(
@@ -65,8 +65,8 @@ def error_reply(
     headers: Mapping[str, str] | None = None,
     param: str | None = None,
 ) -> Response:
-    if _is_chat(scope):
-        return chat_error_reply(status, detail, headers, param=param)
+    if api := _api_of(scope):
+        return chat_error_reply(api, status, detail, headers, param=param)
     return problem_reply(status, detail, headers)
 
 
@@ -74,14 +74,14 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(InputError)
     async def refused(request: Request, error: InputError) -> Response:
         param = error.param
-        # OpenAI's clients expect 400 for a setting of theirs; a policy is refused as on any route.
-        is_theirs = _is_chat(request.scope) and param not in Policy.model_fields
+        # Their clients expect 400 for a setting of theirs; a policy is refused as on any route.
+        is_theirs = _api_of(request.scope) and param not in Policy.model_fields
         return error_reply(request.scope, 400 if is_theirs else 422, str(error), param=param)
 
     @app.exception_handler(LimitError)
     async def over_limit(request: Request, error: LimitError) -> Response:
-        if _is_chat(request.scope):
-            return chat_error_reply(429, str(error), code=NO_QUOTA)
+        if api := _api_of(request.scope):
+            return chat_error_reply(api, 429, str(error), code=NO_QUOTA)
         return problem_reply(429, str(error), code=NO_QUOTA)
 
     @app.exception_handler(StoreError)
@@ -104,22 +104,7 @@ def handle_errors(app: FastAPI) -> None:
         place = error["loc"][1:]
         error |= {"loc": place, "input": Unquoted(error.get("input"))}
         known = get_type_hints(request.scope["endpoint"])["body"].model_fields
-        if not _is_chat(request.scope):
-            return problem_reply(422, describe(error, known))
-        param, message = (
-            ".".join(map(str, place)),
-            describe(error, Policy.model_fields),
-        )
-        if not place:  # the body as a whole was refused
-            param = getattr(error.get("ctx", {}).get("error"), "param", None) or ""
-        if error["type"] == "extra_forbidden" and len(place) == 1:
-            hint = (
-                "; put it in the `foe` object"
-                if param in Policy.model_fields
-                else suggestion(param, known)
-            )
-            message = f"`{param}` is not supported{hint}"
-        return chat_error_reply(400, message, param=param or None)
+        return problem_reply(422, describe(error, known))
 
     @app.exception_handler(HTTPException)
     async def turned_away(request: Request, error: HTTPException) -> Response:

@@ -1,1 +1,1 @@
-"""The routes that OpenAI's clients speak to."""
+"""The chat routes: OpenAI's chat completions and Responses, and Anthropic's Messages."""

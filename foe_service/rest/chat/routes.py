@@ -1,28 +1,44 @@
-"""The routes that OpenAI's clients speak to."""
+"""The routes that OpenAI's and Anthropic's clients speak to."""
 
+import asyncio
+import json
+import math
 import time
-from typing import Annotated, Any
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from fastapi import Body, FastAPI, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
 
+from experts.chat import completions, messages, responses
+from experts.chat.apis import Api, ReplyWriter
+from experts.chat.common import without
+from experts.core.chat import Json, Reply
+from experts.core.errors import Failure
+from experts.core.meter import BYTES_PER_TOKEN, lengths_of
+from foe_service.core.errors import InputError
+from foe_service.engine.route import Route
+from foe_service.rest.asgi.callers import KEY_NAME
 from foe_service.rest.asgi.problems import chat_error_reply
-from foe_service.rest.chat.answer import Writer
-from foe_service.rest.chat.completion import ChatCompletion
 from foe_service.rest.chat.exchange import Exchange
-from foe_service.rest.chat.legacy import CompletionBody, TextCompletion
-from foe_service.rest.chat.repeats import RecentFailures
-from foe_service.rest.chat.responses.recent import RecentItems
-from foe_service.rest.chat.responses.reply import ResponseWriter
-from foe_service.rest.chat.responses.schema import STATELESS, ResponsesBody
-from foe_service.rest.chat.schema import MODEL, ChatBody
+from foe_service.rest.chat.memory import RecentFailures, RecentItems
+from foe_service.rest.chat.request import MODEL, STATELESS, ChatRequest
 from foe_service.rest.gateway import Gateway
 
 TEXT = "A lovely, slow film."
-REFUSED: dict[int | str, dict[str, Any]] = {"4XX": {"description": "Refused, in OpenAI's shape."}}
+HELLO = [{"role": "user", "content": TEXT}]
+COUNT_WITHIN_S = 30
+# What a text completion has, and a chat has no place for or means otherwise.
+_NOT_IN_A_CHAT = ("echo", "best_of", "suffix", "logprobs", "n", "tools")
 
 
-def _example(**fields: Any) -> Any:
-    return Body(examples=[{"model": MODEL} | fields])
+def _documented(**example: Any) -> dict[str, Any]:
+    """Return the arguments that describe a route in OpenAPI."""
+    schema = {"type": "object", "required": list(example), "examples": [{"model": MODEL} | example]}
+    body = {"required": True, "content": {"application/json": {"schema": schema}}}
+    refused = {"4XX": {"description": "Refused, in that API's shape."}}
+    return {"openapi_extra": {"requestBody": body}, "responses": refused}
 
 
 def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
@@ -32,21 +48,22 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
     def names() -> list[str]:
         return list(dict.fromkeys([MODEL, *gateway.engine.config.aliases]))
 
-    def no_such_model(name: str) -> Response:
+    def no_such_model(api: Api, name: str) -> Response:
         known = " or ".join(map(repr, names()))
         message = (
             f"the model {name!r} does not exist: the one model here is {known}; "
             "list other names for it under `aliases` in foe.yaml"
         )
-        return chat_error_reply(404, message, param="model", code="model_not_found")
+        return chat_error_reply(api, 404, message, param="model", code="model_not_found")
 
-    async def answer(body: ChatBody, writer: Writer, request: Request) -> Response:
-        if body.model not in names():
-            return no_such_model(body.model)
-        secret = request.headers.get("authorization")
-        return await Exchange(
-            gateway.engine, body, writer, gateway.caller(), secret, failures
-        ).reply()
+    async def answer(
+        chat: ChatRequest, writer: ReplyWriter | None = None, relays: bool = True
+    ) -> Response:
+        if chat.body["model"] not in names():
+            return no_such_model(chat.api, chat.body["model"])
+        writer = writer or chat.api.Writer(chat.body)
+        api = chat.api.NAME if relays else None
+        return await Exchange(gateway.engine, chat, writer, gateway.caller(), failures, api).reply()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -55,32 +72,112 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/models/{name:path}", response_model=None, include_in_schema=False)
     async def one_model(name: str) -> dict[str, Any] | Response:
-        return {"id": name} | about if name in names() else no_such_model(name)
+        return {"id": name} | about if name in names() else no_such_model(completions, name)
 
-    @app.post("/v1/chat/completions", responses=REFUSED)
-    async def chat(
-        body: Annotated[ChatBody, _example(messages=[{"role": "user", "content": TEXT}])],
-        request: Request,
-    ) -> Response:
+    @app.post("/v1/chat/completions", **_documented(messages=HELLO))
+    async def chat(request: Request) -> Response:
         """Answer a chat, under the policy in `foe`."""
-        return await answer(body, ChatCompletion(body), request)
+        return await answer(ChatRequest.read(completions, await _body(request), request.headers))
 
-    @app.post("/v1/responses", responses=REFUSED)
-    async def respond(
-        body: Annotated[ResponsesBody, _example(input=TEXT)], request: Request
-    ) -> Response:
-        """The same in the form of the Responses API, without its stateful features."""
-        return await answer(body.chat(recent), ResponseWriter(body, recent), request)
+    @app.post("/v1/responses", **_documented(input=TEXT))
+    async def respond(request: Request) -> Response:
+        """The same in the form of OpenAI's Responses API."""
+        body, key = await _body(request), KEY_NAME.get()
+        items = body.get("input")
+        if isinstance(items, list) and all(isinstance(item, dict) for item in items):
+            body["input"] = recent.expanded(key, items)
+        chat = ChatRequest.read(responses, body, request.headers)
+        keep = None if body.get("store") is False else partial(recent.add, key)
+        return await answer(chat, responses.Writer(chat.body, keep))
 
     @app.api_route(
         "/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False
     )
     async def stored() -> Response:
-        return chat_error_reply(404, f"this route is not supported, since {STATELESS}")
+        return chat_error_reply(responses, 404, f"this route is not supported, since {STATELESS}")
 
-    @app.post("/v1/completions", responses=REFUSED)
-    async def complete(
-        body: Annotated[CompletionBody, _example(prompt=TEXT)], request: Request
-    ) -> Response:
+    @app.post("/v1/messages", **_documented(max_tokens=100, messages=HELLO))
+    async def message(request: Request) -> Response:
+        """The same in the form of Anthropic's Messages API."""
+        return await answer(ChatRequest.read(messages, await _body(request), request.headers))
+
+    @app.post("/v1/messages/count_tokens", **_documented(messages=HELLO))
+    async def count_tokens(request: Request) -> Response:
+        """Count a request's tokens, for free. With no `anthropic` expert to ask, estimate them."""
+        chat = ChatRequest.read(messages, await _body(request), request.headers)
+        if chat.body["model"] not in names():
+            return no_such_model(messages, chat.body["model"])
+        return await _count_tokens(gateway.route, chat)
+
+    @app.post("/v1/completions", **_documented(prompt=TEXT))
+    async def complete(request: Request) -> Response:
         """Answer a prompt, as a chat of one user message."""
-        return await answer(chat := body.chat(), TextCompletion(chat), request)
+        chat = ChatRequest.read(completions, _as_chat(await _body(request)), request.headers)
+        return await answer(chat, TextWriter(chat.body), relays=False)
+
+
+async def _body(request: Request) -> Json:
+    """Return the JSON object. A web page can send any other type of content across sites."""
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not kind.endswith(("/json", "+json")):
+        raise HTTPException(415, "send a JSON object, with Content-Type: application/json")
+    try:
+        body = json.loads(await request.body(), parse_constant=_no_number)
+    except UnicodeDecodeError:
+        raise InputError("the body is not text in UTF-8") from None
+    except ValueError as error:
+        raise InputError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise InputError("the body should be a JSON object")
+    return body
+
+
+def _no_number(word: str) -> None:
+    raise ValueError(f"{word} is no number")
+
+
+async def _count_tokens(route: Route, chat: ChatRequest) -> Response:
+    from experts.remote.chat.client import ChatClient
+
+    for name in sorted(route.pool, key=lambda name: name != route.baseline):
+        expert, client = route.pool[name], route.pool[name].replicas[0].expert
+        if (
+            expert.spec.kind == "anthropic"
+            and isinstance(client, ChatClient)
+            and chat.options.original
+        ):
+            with suppress(Failure, TimeoutError):
+                async with asyncio.timeout(COUNT_WITHIN_S):
+                    said = await client.count_tokens(chat.options.original)
+                return Response(said.body, said.status, said.headers, "application/json")
+    tokens = math.ceil(sum(lengths_of(chat.messages, chat.options)) / BYTES_PER_TOKEN)
+    return JSONResponse({"input_tokens": tokens, "foe": {"estimated": True}})
+
+
+def _as_chat(body: Json) -> Json:
+    """Return a request for a text completion as one for a chat."""
+    for key in _NOT_IN_A_CHAT:
+        if body.get(key) and not (key in ("n", "best_of") and body[key] == 1):
+            message = f"`{key}` is not supported in a text completion; use /v1/chat/completions"
+            raise InputError(message, param=key)
+    prompt = body.get("prompt")
+    prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+    if not isinstance(prompt, str):
+        message = "prompt: should be one text; for several, use /v1/predict/batch"
+        raise InputError(message, param="prompt")
+    return without(body, "prompt", *_NOT_IN_A_CHAT) | {
+        "messages": [{"role": "user", "content": prompt}]
+    }
+
+
+class TextWriter(completions.Writer):
+    """Writes a text completion. There is no place for a refusal but the text."""
+
+    kinds = "text_completion", "text_completion"
+
+    def _finish(self, reply: Reply) -> str:
+        return "content_filter" if reply.refusal else reply.finish
+
+    def _choice(self, key: str, said: Json, finish: str | None) -> Json:
+        text = said.get("content") or said.get("refusal") or ""
+        return {"index": 0, "text": text, "logprobs": None, "finish_reason": finish}

@@ -50,12 +50,12 @@ def test_a_functions_own_words_and_urls_may_be_about_the_input():
     ],
 )
 def test_a_providers_code_names_the_cause_whatever_its_words(status, error, fault, advice):
-    failure = ErrorReply(status, {}, json.dumps({"error": error}).encode(), None).failure()
+    failure = ErrorReply(status, {}, json.dumps({"error": error}).encode(), ()).failure()
     assert (failure.fault, advice in failure.summary) == (fault, True)
 
 
 def test_a_wait_or_a_cause_is_read_from_within_the_body():
     error = {"message": "Provider error", "metadata": {"raw": "the GPU fell over"}}
     error["details"] = [{"@type": "RetryInfo", "retryDelay": "3.5s"}]
-    failure = ErrorReply(429, {}, json.dumps([{"error": error}]).encode(), None).failure()
+    failure = ErrorReply(429, {}, json.dumps([{"error": error}]).encode(), ()).failure()
     assert (failure.wait_s, failure.detail) == (3.5, "Provider error: the GPU fell over")

@@ -173,7 +173,7 @@ def folder(tmp_path, monkeypatch):
 )
 def test_functions_are_found_beside_the_config(folder, call):
     assert load_function(call, folder)() == "mine"
-    assert sys.modules["experts"].python.function.FunctionExpert is FunctionExpert
+    assert sys.modules["experts"].python.FunctionExpert is FunctionExpert
 
 
 def test_functions_are_found_among_installed_modules(folder):

@@ -6,6 +6,7 @@ from email.utils import formatdate
 
 import pytest
 
+from experts.core.chat import Original
 from experts.core.errors import Failure
 from experts.core.inputs import messages_for
 from experts.core.types import Options
@@ -34,6 +35,14 @@ def ask(provider):
     return ask
 
 
+def streaming(pieces, **sampling):
+    """The options of a caller who streams. What the reply says is added to `pieces`."""
+    body = {"messages": [{"role": "user", "content": "hi"}], "stream": True} | sampling
+    return Options(
+        sampling, original=Original("chat", body), on_update=lambda u: pieces.extend(u.pieces)
+    )
+
+
 def token(text, p=0.5, **others):
     top = [
         {"token": t, "logprob": math.log(q) if q else -9999} for t, q in {text: p, **others}.items()
@@ -58,14 +67,15 @@ def test_a_template_wraps_the_last_user_message_and_keeps_its_images():
     assert chat[1]["content"][1]["text"] == "two"
 
 
-def test_a_local_server_needs_no_key_and_is_told_the_temperature(ask, provider):
+def test_a_local_server_needs_no_key_and_is_sent_no_setting_that_nobody_gave(ask, provider):
     output = ask(completion("yes", logprobs=[token("y", 0.5), token("es", 0.25)]))
     assert (output.text, output.input_tokens, output.output_tokens) == ("yes", 10, 2)
     assert output.confidence == pytest.approx(math.log(0.125) / 2)
     (body,), (path, headers) = provider.bodies, provider.last
     assert (path, headers["Authorization"]) == ("/v1/chat/completions", None)
-    assert (body["temperature"], body["max_tokens"]) == (0, 1024)
-    assert not body.keys() & {"stream", "stream_options", "top_logprobs", "max_completion_tokens"}
+    assert body == {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
+    ask(completion("yes"), temperature=0, max_output_tokens=1024)
+    assert provider.bodies == [body | {"temperature": 0, "max_tokens": 1024}]
 
 
 def test_content_may_be_parts_or_null(ask):
@@ -88,11 +98,15 @@ def test_missing_usage_is_not_taken_for_zero(ask, usage):
 
 
 def test_a_model_that_refuses_a_parameter_is_told_the_setting(ask, provider):
-    error = ask(refused(400, param="max_tokens", code="unsupported_parameter"))
-    assert "max_tokens_field: max_completion_tokens" in str(error)
-    assert "sampling: false" in str(ask(refused(400, param="temperature")))
+    error = ask(refused(400, param="max_tokens"), max_output_tokens=9)
+    assert "its `max_output_tokens`" in str(error)
+    assert "sampling: false" in str(ask(refused(400, param="temperature"), temperature=0))
     options = Options({"temperature": 0.2}, max_output_tokens=5000)
-    settings = {"max_tokens_field": "max_completion_tokens", "sampling": False, "logprobs": False}
+    settings = {
+        "max_tokens_field": "max_completion_tokens",
+        "sampling": False,
+        "max_output_tokens": 1024,
+    }
     ask(completion("yes"), options=options, **settings)
     assert provider.bodies[0].keys() == {"model", "messages", "max_completion_tokens"}
     assert provider.bodies[0]["max_completion_tokens"] == 1024
@@ -118,14 +132,18 @@ def test_usage_over_the_cap_is_reported(ask, monkeypatch):
 def test_a_stream_gives_its_usage_last_or_with_a_choice_or_never(ask, provider, ending, counted):
     pieces = []
     events = [": keep-alive", chunk("a\u2028"), chunk("b"), *ending]
-    output = ask(events, options=Options(on_text=pieces.append))
-    assert (pieces, output.text, output.output_tokens) == (["a\u2028", "b"], "a\u2028b", counted)
+    output = ask(events, options=streaming(pieces))
+    assert ([piece.text for piece in pieces], output.text, output.output_tokens) == (
+        ["a\u2028", "b"],
+        "a\u2028b",
+        counted,
+    )
     assert provider.bodies[0]["stream_options"] == {"include_usage": True}
 
 
 @pytest.mark.parametrize("ending", [[{"error": {"message": "overloaded", "code": 500}}], []])
 def test_a_stream_that_breaks_off_is_no_answer(ask, ending):
-    error = ask([chunk("a"), *ending], options=Options(on_text=lambda piece: None))
+    error = ask([chunk("a"), *ending], options=streaming([]))
     assert sort_of(error) == BUSY
     assert error.billed
 
@@ -136,7 +154,7 @@ def test_label_probabilities_sum_spellings_and_skip_the_very_unlikely(ask, provi
         token("Pos", 0.5, positive=0.1, neg=0.2, ne=0.1, neutral=0),
         token("itive"),
     ]
-    output = ask(completion(" Positive", logprobs=tokens), SENTIMENT)
+    output = ask(completion(" Positive", logprobs=tokens), SENTIMENT, logprobs=True)
     assert output.probs == {"positive": 0.75, "negative": 0.25}
     assert (provider.bodies[0]["logprobs"], provider.bodies[0]["top_logprobs"]) == (True, 20)
 
@@ -224,7 +242,7 @@ def test_a_second_url_answers_when_the_first_is_down(ask, provider):
     ],
 )
 def test_a_refused_setting_of_ours_is_named_without_a_param(ask, said, fix):
-    error = ask(said)
+    error = ask(said, logprobs=True, temperature=0)
     assert (error.fault, fix in error.summary) == ("set-up", True)
 
 
@@ -240,5 +258,5 @@ def test_half_a_text_that_ended_in_an_error_is_no_answer(ask, finish, streamed):
     said = (
         Said([chunk("Li"), chunk(finish=finish)]) if streamed else completion("Li", finish=finish)
     )
-    error = ask(said)
+    error = ask(said, logprobs=True, temperature=0)
     assert (error.fault, error.billed) == ("outage", True)

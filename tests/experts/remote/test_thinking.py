@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experts.core.parsing.thinking import TAGS, AnswerFilter, Thinking
+from experts.core.chat import Reply, Text
+from experts.core.parsing.thinking import TAGS, AnswerFilter
 from experts.core.types import Options
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 from foe_service.pool.pool import start_pool
-from tests.experts.remote.test_openai import token
+from tests.experts.remote.test_openai import streaming, token
 from tests.support.provider import chunk, completion, refused
 
 OPENED = "starts_thinking: true"
@@ -34,9 +35,10 @@ def start(provider, tmp_path):
         path.write_text(f"task: {task}\nexperts:\n  llm: {{{expert}, {settings}}}\n")
         replica_set = start_pool(load_config(path), ["llm"])["llm"]
 
-        def ask(*replies, on_text=None, **sampling):
+        def ask(*replies, pieces=None, **sampling):
             provider.says(*replies)
-            return asyncio.run(replica_set.ask(["hi"], Options(sampling, on_text=on_text)))[0]
+            options = Options(sampling) if pieces is None else streaming(pieces, **sampling)
+            return asyncio.run(replica_set.ask(["hi"], options))[0]
 
         return ask
 
@@ -55,9 +57,10 @@ def streamed(message):
 @pytest.mark.parametrize(("message", "settings"), FORMS)
 def test_every_form_of_thinking_is_kept_apart_streamed_or_not(start, message, settings):
     ask, pieces = start(settings), []
-    for output in ask(completion(**message)), ask(streamed(message), on_text=pieces.append):
+    for output in ask(completion(**message)), ask(streamed(message), pieces=pieces):
         assert (output.reasoning, output.text) == ("Hm", "B")
-    assert [(type(piece), piece) for piece in pieces] == [(Thinking, "Hm"), (str, "B")]
+    said = [piece for piece in pieces if piece.text]
+    assert (Reply(said).thinking, said[-1], len(Reply(said).text)) == ("Hm", Text("B"), 1)
 
 
 @given(
@@ -78,7 +81,7 @@ def test_the_answer_is_the_same_however_a_stream_is_cut(parts, cuts, opened, apa
 
 def test_a_closing_tag_alone_is_read_and_changes_no_later_reply(start, monkeypatch):
     warnings = []
-    monkeypatch.setattr("experts.remote.openai.client.log.warning", lambda *a: warnings.append(a))
+    monkeypatch.setattr("experts.remote.chat.client.log.warning", lambda *a: warnings.append(a))
     ask = start()
     assert ask(completion("Hm\n</think>\n\nB")).text == "B"
     assert OPENED in warnings[0][0]
@@ -163,14 +166,14 @@ def test_thinking_stays_beside_a_tool_call_under_the_providers_name(start):
     ],
 )
 def test_no_setting_of_ours_conflicts_with_the_callers(start, provider, settings, theirs, sent):
-    start(f"logprobs: false, {settings}")(completion("B"), **theirs)
+    start(f"temperature: 0, {settings}")(completion("B"), **theirs)
     (body,) = provider.bodies
     assert {key: body[key] for key in body.keys() - {"model", "messages", "max_tokens"}} == sent
 
 
 def test_a_model_that_knows_no_effort_is_asked_again_without_the_callers(start, provider):
     replies = refused(400, param="reasoning_effort"), completion("B")
-    assert start()(*replies, reasoning_effort="low").text == "B"
+    assert start("temperature: 0, logprobs: true")(*replies, reasoning_effort="low").text == "B"
     assert (provider.bodies[1]["temperature"], provider.bodies[1]["logprobs"]) == (0, True)
 
 
@@ -184,7 +187,7 @@ def test_a_model_that_knows_no_effort_is_asked_again_without_the_callers(start, 
     ],
 )
 def test_a_refused_setting_of_the_config_is_named(start, settings, param, fix):
-    error = start(settings, "choose")(refused(400, param=param))
+    error = start(f"logprobs: true, {settings}", "choose")(refused(400, param=param))
     assert (error.fault, fix in error.summary) == ("set-up", True)
 
 

@@ -378,11 +378,11 @@ def test_a_call_that_gets_no_slot_is_free_and_is_listed_as_failed(build):
     assert (answer.cost, answer.failed, "dear" in answer.queried) == (1.3, ["dear"], False)
 
 
-def test_pings_that_never_succeed_do_not_overrule_answers():
+def test_pings_that_never_succeed_do_not_overrule_answers_and_one_miss_is_forgiven():
     health = Health("it", 5, first_wait_s=3600)
     health.note_answer(0)
     states = []
-    for is_up in (False, True, False, True):
+    for is_up in (False, False, True, False, False, True):
         health.note_ping(is_up)
         states.append(health.is_down)
-    assert states == [False, False, True, False]
+    assert states == [False, False, False, False, True, False]

@@ -169,7 +169,7 @@ def test_a_failure_is_logged_under_the_request_id_and_without_the_input(worker, 
 def test_chat_options_and_a_providers_wait_cross_the_wire(worker, connect, provider):
     llm, features = connect(worker.url, "llm"), {"response_format": {"type": "json_object"}}
     provider.says(completion("good", (7, 1)), refused(429, {"Retry-After": "3"}))
-    options = Options({"temperature": 0.5}, 9, features, on_text=print)
+    options = Options({"temperature": 0.5}, 9, features, on_update=print)
     (output,) = asyncio.run(llm.ask([[{"role": "user", "content": "hi"}]], options))
     assert (output.text, output.input_tokens) == ("good", 7)
     assert provider.bodies[0].items() >= ({"temperature": 0.5, "max_tokens": 9} | features).items()

@@ -1,5 +1,6 @@
 from threading import Event
 
+import httpx
 import openai
 import pytest
 from fastapi.testclient import TestClient
@@ -27,7 +28,8 @@ ONLY_SMALL = {"max_cost": 2}
 
 def chat(client, foe=None, **settings):
     body = {"model": "foe", "messages": CHAT} | settings
-    return client.chat.completions.create(**body, extra_body={"foe": foe})
+    extra = {key: body.pop(key) for key in body.keys() & {"max_cost"}}
+    return client.chat.completions.create(**body, extra_body={"foe": foe} | extra)
 
 
 def text_of(chunks):
@@ -35,16 +37,18 @@ def text_of(chunks):
 
 
 def test_the_one_model_answers_as_foe_and_under_its_aliases(client, provider):
-    provider.says(completion("right"))
+    provider.says(completion("right") | {"model": "the provider's"})
     names = [model.id for model in client.models.list()]
     assert names == ["foe", "maker/big-1"]
     for name in names:
-        assert client.models.retrieve(name).id == chat(client, model=name).model == name
+        assert client.models.retrieve(name).id == name
+        assert chat(client, model=name).model == "the provider's"
+        assert client.responses.create(model=name, input="Hi").model == name
     with pytest.raises(openai.NotFoundError, match="under `aliases`"):
         chat(client, model="other")
 
 
-def test_a_reply_sums_usage_and_names_its_cost_and_experts(client, provider):
+def test_a_reply_has_its_own_usage_and_names_the_sum_its_cost_and_its_experts(client, provider):
     provider.says(completion("right", finish="length"))
     reply = chat(
         client,
@@ -58,7 +62,8 @@ def test_a_reply_sums_usage_and_names_its_cost_and_experts(client, provider):
     )
     (choice,) = reply.choices
     assert (choice.message.content, choice.finish_reason) == ("right", "length")
-    assert reply.usage.to_dict() == used(30, 6)
+    assert reply.usage.to_dict() == used(10, 2)
+    assert reply.foe["usage"] == {"input_tokens": 30, "output_tokens": 6, "cached_input_tokens": 0}
     assert reply.foe["queried"] == list(llms.PRICES)
     assert reply.foe["cost"] == pytest.approx(sum(llms.bill(name, 10, 2) for name in llms.PRICES))
     for body in provider.bodies:
@@ -73,8 +78,8 @@ def test_a_fused_answer_is_streamed_once_it_is_chosen(client, provider):
     provider.says(completion("right"))
     chunks = list(chat(client, {"all": True}, stream=True, stream_options={"include_usage": True}))
     assert (text_of(chunks), chunks[-2].choices[0].finish_reason) == ("right", "stop")
-    assert (chunks[-1].choices, chunks[-1].usage.to_dict()) == ([], used(30, 6))
-    assert not any("stream" in body for body in provider.bodies)
+    assert (chunks[-1].choices, chunks[-1].usage.to_dict()) == ([], used(10, 2))
+    assert chunks[-1].foe["usage"]["input_tokens"] == 30
 
 
 @pytest.mark.parametrize("policy", [ONLY_SMALL, {"budget": 0.9}])
@@ -91,12 +96,15 @@ def test_a_last_expert_is_streamed_as_it_writes(client, provider, policy):
         if text_of(chunks := [*chunks, piece]):
             seen.set()
     assert text_of(chunks) == "right"
-    assert (len(chunks[-1].foe["queried"]), chunks[-1].usage) == (1, None)
+    assert (len(chunks[-1].foe["queried"]), chunks[-1].usage.to_dict()) == (1, used(10, 2))
 
 
-def test_a_stream_that_breaks_off_ends_in_an_error_with_the_bill(client, provider):
-    provider.says([chunk("ri"), {"error": {"message": "down"}}])
-    with pytest.raises(openai.APIError, match="broke off") as caught:
+@pytest.mark.parametrize(
+    ("ending", "words"), [([{"error": {"message": "down"}}], "down"), ([], "broke off")]
+)
+def test_a_stream_that_breaks_off_ends_in_an_error_with_the_bill(client, provider, ending, words):
+    provider.says([chunk("ri"), *ending])
+    with pytest.raises(openai.APIError, match=words) as caught:
         list(chat(client, {"budget": 0.9}, stream=True))
     assert len(provider.bodies) == len(caught.value.body["foe"]["failed"]) == 1
 
@@ -138,11 +146,10 @@ def part(kind):
 @pytest.mark.parametrize(
     ("settings", "status", "name"),
     [
-        ({"n": 2}, 400, "`n`"),
-        ({"logprobs": True}, 400, "`logprobs`"),
-        ({"temperature": 3}, 400, "temperature"),
-        ({"stream_options": {"include_usage": True}}, 400, "stream_options"),
-        ({"messages": part("input_audio")}, 400, "input_audio"),
+        ({"n": 0}, 400, "n: "),
+        ({"max_tokens": "many"}, 400, "max_tokens"),
+        ({"max_cost": 1}, 400, "put it in the `foe` object"),
+        ({"messages": [{"role": "user", "content": ""}] * 20_001}, 400, "20,000 messages"),
         ({"messages": part("image_url")}, 400, "`images`"),
         ({"messages": [{"content": "hi"}]}, 400, "`role`"),
         ({"foe": {"max_cots": 1}}, 400, "did you mean 'max_cost'"),
@@ -169,10 +176,34 @@ def test_for_a_class_task_the_content_is_the_label(project, bundle, config):
         offered = http.post("/v1/chat/completions", json=(body := body | {"tools": TOOLS})).json()
         refusal = http.post("/v1/chat/completions", json=body | {"tool_choice": "required"}).json()
     output = reply["choices"][0]["message"]["content"]
+    assert reply["foe"].pop("usage")["output_tokens"] == 0
     assert unstamped(reply["foe"]) | {"output": output} == unstamped(predicted)
     assert offered["choices"] == reply["choices"]
     assert "the tools were left out" in offered["foe"]["note"]
     assert refusal["error"]["param"] == "tools"
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"n": 2}, "`n`"),
+        ({"logprobs": True}, "`logprobs`"),
+        ({"temperature": 3}, "temperature"),
+        ({"messages": part("input_audio")}, "input_audio"),
+        ({"a_new_field": 1}, "`a_new_field`"),
+    ],
+)
+def test_what_only_a_chat_model_can_take_is_relayed_or_else_refused_by_name(
+    client, provider, project, bundle, config, settings, name
+):
+    body = {"model": "foe", "messages": CHAT} | settings
+    provider.says(completion("right"))
+    assert httpx.post(f"{client.base_url}chat/completions", json=body).status_code == 200
+    assert settings.keys() <= provider.bodies[0].keys()
+    functions = Gateway(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle))
+    with TestClient(create_app(functions)) as http:
+        refusal = http.post("/v1/chat/completions", json=body)
+    assert (refusal.status_code, name in refusal.json()["error"]["message"]) == (400, True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -3,7 +3,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from foe_service.rest.chat.responses import recent
+from foe_service.rest.chat import memory
 from tests.support.provider import chunk, completion, used
 
 ONLY_SMALL = {"extra_body": {"foe": {"max_cost": 2}}}
@@ -89,20 +89,20 @@ def test_a_stream_that_breaks_off_raises_in_the_client(client, provider):
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "`previous_response_id` is not supported, since"),
-        ({"conversation": "conv_1"}, "`conversation` is not supported, since"),
-        ({"store": True}, "`store` is not supported, since"),
+        ({"previous_response_id": "resp_1"}, "`previous_response_id`: it is not supported"),
+        ({"conversation": "conv_1"}, "`conversation`: it is not supported"),
+        ({"store": True}, "`store`: it is not supported"),
         ({"background": True}, "`background` is not supported, since"),
-        ({"prompt": {"id": "pmpt_1"}}, "`prompt` is not supported, since"),
-        ({"truncation": "auto"}, "`truncation` is not supported"),
+        ({"prompt": {"id": "pmpt_1"}}, "`prompt`: it is not supported"),
+        ({"truncation": "auto"}, "`truncation`: it is not supported"),
         ({"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
         ({"temperature": 3}, "temperature"),
-        ({"input": []}, "at least 1"),
+        ({"input": []}, "at least one"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "`store: false`"),
-        ({"input": [{"type": "web_search_call"}]}, "'web_search_call' are not supported"),
+        ({"input": [{"type": "web_search_call"}]}, "'web_search_call' is not supported"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "input.0: the key 'arguments'"),
         ({"input": [{"role": "user", "content": 7}]}, "input.0: this item is malformed"),
-        ({"input": [{"role": 7, "content": "a"}]}, "input: each chat message needs a `role`"),
+        ({"input": [{"role": 7, "content": "a"}]}, "input.0: this item is malformed"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
     ],
 )
@@ -124,9 +124,11 @@ def test_no_response_is_stored_and_with_store_false_no_item(client, provider):
 
 
 def test_the_items_that_have_gone_unused_longest_are_forgotten(monkeypatch):
-    monkeypatch.setattr(recent, "MAX_BYTES", 2 * len('{"id": "a"}'))
-    items = recent.RecentItems()
+    monkeypatch.setattr(memory, "MAX_BYTES", 2 * len('{"id": "a", "role": "r"}'))
+    items = memory.RecentItems()
     for id in "abc":
-        items.add({"id": id})
-        items.get("a")
-    assert list(map(items.get, "abc")) == [{"id": "a"}, None, {"id": "c"}]
+        items.add("mine", {"id": id, "role": "r"})
+        items.expanded("mine", [{"id": "a"}])
+    known = ["role" in item for item in items.expanded("mine", [{"id": id} for id in "abc"])]
+    assert known == [True, False, True]
+    assert items.expanded("another key", [{"id": "a"}]) == [{"id": "a"}]

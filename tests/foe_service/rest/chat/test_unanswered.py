@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from foe_service.rest.chat import repeats
+from foe_service.rest.chat import memory
 from tests.support.provider import chunk, completion, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
@@ -84,7 +84,7 @@ def test_a_client_that_repeats_a_failure_pays_once(client, provider, route, stre
 
 
 def test_a_failure_is_forgotten(monkeypatch):
-    monkeypatch.setattr(repeats, "REMEMBERED_S", 0)
-    failures = repeats.RecentFailures()
+    monkeypatch.setattr(memory, "REMEMBERED_S", 0)
+    failures = memory.RecentFailures()
     failures.add(b"key", "nobody answered")
     assert failures.message_for(b"key") is None

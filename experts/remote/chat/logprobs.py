@@ -1,18 +1,54 @@
 """Label probabilities, from the alternatives to the token that begins a model's answer."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
+
+from pydantic import BaseModel
 
 from experts.core.parsing.parser import OutputParser
+from experts.core.parsing.thinking import CLOSING
 from experts.core.types import Output
-from experts.remote.openai.events import MIN_LOGPROB, Token
 
+MIN_LOGPROB = -30.0  # -9999 stands for "very unlikely", and would swamp a mean
+_END_TOKEN = re.compile(r"<[^<>\s]+>")  # some servers list it among the tokens
 _DECORATION = " \t\r\n*\"'`()[].:$"
 
 
-class Lettering:
+class Token(BaseModel):
+    """One token of a reply, with its log-probability and its alternatives."""
+
+    token: str = ""
+    logprob: float | None = None
+    top_logprobs: list["Token"] | None = None
+
+    @property
+    def bounded_logprob(self) -> float:
+        is_real = self.logprob is not None and self.logprob > MIN_LOGPROB
+        return min(self.logprob or 0, 0) if is_real else MIN_LOGPROB
+
+
+def answer_tokens(tokens: list[Token], thinking: str | None, answer: str) -> list[Token]:
+    """Return the tokens of the answer. A reply's may cover its thinking, even if hidden."""
+    if thinking is not None and not answer:
+        return []
+    texts, answer = [token.token for token in tokens], answer.rstrip()
+    whole = "".join(texts)
+    unended = "".join(texts[:-1]) if texts and _END_TOKEN.fullmatch(texts[-1]) else whole
+    if answer and unended.rstrip().endswith(answer):
+        start = len(unended.rstrip()) - len(answer)
+    elif CLOSING in whole and CLOSING not in answer:  # tokens may spell half characters
+        start = whole.index(CLOSING) + len(CLOSING)
+    else:
+        return tokens if thinking is None else []
+    ends = accumulate(map(len, texts))
+    return [token for token, end in zip(tokens, ends, strict=True) if end > start]
+
+
+class LabelWeigher:
     """The spellings that one expert may give labels in."""
 
     def __init__(self, parser: OutputParser, mapped: Iterable[str]) -> None:

@@ -1,0 +1,1 @@
+"""The three chat APIs: a codec for each, and the dialects in which providers speak them."""

@@ -1,1 +1,0 @@
-"""The `openai` kind: any server that speaks OpenAI's chat completions."""

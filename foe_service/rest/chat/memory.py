@@ -1,0 +1,81 @@
+"""What the chat routes remember for a while, because some clients count on it."""
+
+import json
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from experts.chat import responses
+from experts.chat.common import OURS
+from experts.core.chat import Json
+from foe_service.core.errors import InputError
+
+REMEMBERED_S = 30  # clients' retries are over by then
+MAX_REMEMBERED = 10_000
+MAX_BYTES = 32_000_000
+FORGOTTEN = (
+    "an `item_reference` names an item that this server does not have: send whole items, "
+    "as clients do with `store: false`"
+)
+
+
+@dataclass
+class RecentFailures:
+    """Paid failures, by a digest of the request: some clients repeat a 503 whatever it says."""
+
+    _failures: dict[bytes, tuple[float, str]] = field(default_factory=dict)  # the oldest first
+
+    def __bool__(self) -> bool:
+        now = time.monotonic()
+        for key in list(takewhile(lambda key: self._failures[key][0] <= now, self._failures)):
+            del self._failures[key]
+        return bool(self._failures)
+
+    def add(self, key: bytes, message: str) -> None:
+        self._failures.pop(key, None)
+        if len(self._failures) < MAX_REMEMBERED:
+            self._failures[key] = time.monotonic() + REMEMBERED_S, message
+
+    def message_for(self, key: bytes) -> str | None:
+        if not self or key not in self._failures:
+            return None
+        until, message = self._failures[key]
+        return (
+            f"{message}. That was a moment ago, and this repeat asked nobody and is free; "
+            f"try again in {until - time.monotonic() + 0.5:.0f} s, or with another `foe.id`"
+        )
+
+
+@dataclass
+class RecentItems:
+    """The items of the responses that we wrote. Some clients send one back as its id alone.
+
+    Each key has its own. Those that have gone unused longest are forgotten.
+    """
+
+    _items: OrderedDict[tuple[str, str], str] = field(default_factory=OrderedDict)
+    _bytes: int = 0
+
+    def add(self, key: str, item: Json) -> None:
+        self._items[key, item["id"]] = text = json.dumps(item)
+        self._bytes += len(text)
+        while self._bytes > MAX_BYTES:
+            self._bytes -= len(self._items.popitem(last=False)[1])
+
+    def expanded(self, key: str, items: list[Json]) -> list[Json]:
+        """Return the items, with each reference to one of these as that item."""
+        whole, size = [], 0
+        for item in items:
+            place = key, str(item.get("id"))
+            if responses.is_reference(item) and place in self._items:
+                self._items.move_to_end(place)
+                # An id is short, so the limit on a body's size is no limit on what it stands for.
+                size += len(self._items[place])
+                if size > MAX_BYTES:
+                    raise InputError("the items that are referred to are too large", param="input")
+                item = json.loads(self._items[place])
+            elif responses.is_reference(item) and OURS in place[1]:
+                raise InputError(FORGOTTEN, param="input")
+            whole.append(item)
+        return whole
