@@ -11,7 +11,7 @@ PARTS = {
     **dict.fromkeys(["unlabelled", "labels", "abstention"], "quality"),
     **dict.fromkeys(["published", "pruning", "ablations", "guarantees", "steering"], "quality"),
     # Merging is last, since it stops without mergekit.
-    **dict.fromkeys(["speed", "store", "workers", "scaling"], "performance"),
+    **dict.fromkeys(["speed", "chat", "store", "workers", "scaling"], "performance"),
     **dict.fromkeys(["emr", "upcycling", "merging"], "performance"),
 }
 

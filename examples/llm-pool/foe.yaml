@@ -24,7 +24,6 @@ experts:
     url: ${POOL_URL}
     model: ${POOL_MEDIUM_MODEL}
     api_key_env: POOL_KEY  # remove these lines for a server that needs no key
-    max_output_tokens: 512
     cost: {per_million_input_tokens: 0.15, per_million_output_tokens: 0.6}
 
   large: &large
@@ -32,9 +31,6 @@ experts:
     url: ${POOL_URL}
     model: ${POOL_LARGE_MODEL}
     api_key_env: POOL_KEY
-    max_output_tokens: 512
     cost: {per_million_input_tokens: 2.5, per_million_output_tokens: 10}
 
-judge:  # a model tends to favour its own answers, so one from outside the pool is better
-  <<: *large
-  max_output_tokens: 8
+judge: *large  # a model tends to favour its own answers, so one from outside the pool is better

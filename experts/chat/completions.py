@@ -95,6 +95,8 @@ def read_request(body: Json) -> Chat:
 
 def read_message(message: Json) -> list[Part]:
     content = message.get("content")
+    if len(message) == 2 and "role" in message and content and isinstance(content, str):
+        return [Text(content)]  # as most of a long chat's messages are
     if isinstance(content, list):
         said = list(map(_read_part, content))
     else:

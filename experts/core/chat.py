@@ -8,6 +8,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from pydantic_core import PydanticSerializationError, to_json
+
 Json = dict[str, Any]
 COMMENT = ":"  # the name of an event that only keeps its connection open
 
@@ -184,3 +186,11 @@ class Update(NamedTuple):
     event: Event
     pieces: list[Part]
     is_closing: bool  # it ends the reply, or gives its usage
+
+
+def json_bytes(value: Any) -> bytes:
+    """Return JSON for the wire. Only the slower encoder can write half of a character."""
+    try:
+        return to_json(value)
+    except PydanticSerializationError:
+        return json.dumps(value).encode()

@@ -82,28 +82,36 @@ async def ask_within(
     patience_s: float = math.inf,
 ) -> Sequence[Outcome]:
     """Ask the expert. Give up after `timeout_s` of silence, or `patience_s` in its queue."""
-    loop = asyncio.get_running_loop()
-    began = time.monotonic()
-    timer: asyncio.TimerHandle
-
-    def check() -> None:
-        nonlocal timer
-        end = max(began, ticket.active_at) + ticket.timeout_s
-        if ticket.queued:
-            end = min(end, began + patience_s)
-        if end > time.monotonic():
-            timer = loop.call_later(end - time.monotonic(), check)
-        else:
-            timeout.reschedule(0)
-
     ticket.queued, ticket.written = False, 0
-    timer = loop.call_later(min(ticket.timeout_s, patience_s), check)
+    watchdog = _Watchdog(ticket, patience_s)
     try:
-        async with asyncio.timeout(None) as timeout:
+        async with watchdog.timeout:
             return await expert.ask(inputs, options, ticket)
     except TimeoutError:
         if ticket.queued:
             raise Failure.not_run("it waited too long in the expert's queue") from None
         raise Failure(Fault.TIMEOUT, f"no answer within {ticket.timeout_s:g} s") from None
     finally:
-        timer.cancel()
+        watchdog.timer.cancel()
+
+
+class _Watchdog:
+    """Lets its timeout expire once a call has been silent, or in a queue, for too long."""
+
+    def __init__(self, ticket: Ticket, patience_s: float) -> None:
+        self.timeout = asyncio.Timeout(None)
+        self._ticket, self._patience_s, self._began = ticket, patience_s, time.monotonic()
+        self._check_in(min(ticket.timeout_s, patience_s))
+
+    def _check_in(self, delay_s: float) -> None:
+        self.timer = asyncio.get_running_loop().call_later(delay_s, self._check)
+
+    def _check(self) -> None:
+        ticket = self._ticket
+        end = max(self._began, ticket.active_at) + ticket.timeout_s
+        if ticket.queued:
+            end = min(end, self._began + self._patience_s)
+        if end > time.monotonic():
+            self._check_in(end - time.monotonic())
+        else:
+            self.timeout.reschedule(0)

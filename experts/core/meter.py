@@ -7,14 +7,14 @@ makes more than one token of a byte.
 import json
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import model_validator
 from pydantic.dataclasses import dataclass as checked_dataclass
 
 from experts.core.chat import Usage
 from experts.core.errors import Failure
-from experts.core.inputs import PLACEHOLDER, media_in, messages_for
+from experts.core.inputs import PLACEHOLDER, as_messages, media_in
 from experts.core.types import STRICT, Amount, Input, Options, Output
 
 CHAT_TOKENS = 64  # for what a server's chat template adds, such as a default system message
@@ -29,32 +29,49 @@ SHORTEST_CAP = 16  # the least that every API takes
 MEDIA_BYTES = 4000  # the text that an image usually costs as much as
 
 
+class Size(NamedTuple):
+    """How large an input is, before any prompt template."""
+
+    most_tokens: int
+    input_bytes: int  # with no worst-case padding
+    feature_bytes: int  # of its tools and its format
+
+    @classmethod
+    def of(cls, item: Input, options: Options | None = None) -> Self:
+        if isinstance(item, list) and item and not isinstance(item[0], dict):
+            length, media = MESSAGE_TOKENS + NUMBER_BYTES * len(item), 0
+        else:
+            lengths, counts = zip(*map(_measure_message, as_messages(item)), strict=True)
+            length, media = sum(lengths), sum(counts)
+        features = _bytes(options.features) if options and options.features else 0
+        most = length + MEDIA_TOKENS * media + (features and FEATURE_TOKENS + features)
+        return cls(most, length + MEDIA_BYTES * media, features)
+
+    @property
+    def likely_tokens(self) -> float:
+        return (self.input_bytes + self.feature_bytes) / BYTES_PER_TOKEN
+
+
 def size_of(item: Input, options: Options | None = None) -> int:
     """Return the most tokens that an input makes, before any prompt template."""
-    if isinstance(item, list) and item and not isinstance(item[0], dict):
-        return MESSAGE_TOKENS + NUMBER_BYTES * len(item)
-    size = 0
-    for message in messages_for(None, item):
-        content = message.get("content")
-        parts = content if isinstance(content, list) else [{"text": content}]
-        others = (value for key, value in message.items() if key not in ("role", "content"))
-        size += sum(map(_bytes, [*(part.get("text") for part in parts), *others]))
-        size += MESSAGE_TOKENS + MEDIA_TOKENS * len(media_in(message))
-    if options and options.features:
-        size += FEATURE_TOKENS + _bytes(options.features)
-    return size
+    return Size.of(item, options).most_tokens
 
 
-def lengths_of(item: Input, options: Options | None = None) -> tuple[int, int]:
-    """Return the bytes of an input, and of its tools and format, with no worst-case padding."""
-    media = sum(len(media_in(message)) for message in messages_for(None, item))
-    features = _bytes(options.features) if options and options.features else 0
-    return size_of(item) - media * (MEDIA_TOKENS - MEDIA_BYTES), features
+def _measure_message(message: dict[str, Any]) -> tuple[int, int]:
+    """Return the bytes of a message's texts, and the number of its other parts."""
+    length, media = MESSAGE_TOKENS, 0
+    for key, value in message.items():
+        if key == "content" and isinstance(value, list):
+            media = len(media_in(message))
+            length += sum(_bytes(part.get("text")) + 1 for part in value) - 1
+        elif key != "role":
+            length += _bytes(value)
+    return length, media
 
 
 def _bytes(value: Any) -> int:
     text = value if isinstance(value, str) else json.dumps(value)
-    return len(text.encode(errors="surrogatepass"))
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
 
 
 @checked_dataclass(frozen=True, config=STRICT)

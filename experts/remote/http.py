@@ -6,7 +6,6 @@ its time, and cancelling a call closes its connection, which tells the server to
 
 import asyncio
 import io
-import json
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -15,6 +14,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
+from experts.core.chat import json_bytes
 from experts.core.errors import Failure, Fault
 from experts.remote.errors import ErrorReply
 from experts.specs.urls import is_loopback
@@ -114,7 +114,7 @@ async def whole(response: aiohttp.ClientResponse) -> bytes:
 
 
 def _encoded(body: Any) -> bytes:
-    return body if isinstance(body, bytes) else json.dumps(body).encode()
+    return body if isinstance(body, bytes) else json_bytes(body)
 
 
 def _proxy_for(url: SplitResult) -> str | None:

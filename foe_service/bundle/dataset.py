@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from experts.core.chat import Usage
-from experts.core.meter import lengths_of, size_of
+from experts.core.meter import Size
 from experts.core.types import Output
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
@@ -83,8 +83,7 @@ class Dataset:
         size, lengths = np.zeros(len(records)), np.zeros((len(records), 2))
         for row, record in enumerate(records):
             if (item := record.input) is not None:
-                size[row] = size_of(item, record.options)
-                lengths[row] = lengths_of(item, record.options)
+                size[row], *lengths[row] = Size.of(item, record.options)
         evidence = task.encode(outputs, blind, [record.input for record in records])
         return cls(Examples(evidence, truth, asked), reported, size, lengths, ~asked)
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from experts.core.calls import Call
-from experts.core.meter import BYTES_PER_TOKEN, Meter, Price, lengths_of, size_of
+from experts.core.meter import Meter, Price, Size
 from experts.core.types import Input, Options
 from experts.specs.base import Spec
 from foe_service.bundle.dataset import Dataset
@@ -32,10 +32,9 @@ class CostEstimate:
     @classmethod
     def of_one(cls, meter: Meter, item: Input, options: Options | None) -> Self:
         """Estimate for an expert that no record shows, so its writing is expected to be free."""
-        meter, size = meter.under(options), size_of(item, options)
-        tokens = sum(lengths_of(item, options)) / BYTES_PER_TOKEN
-        caps, prices, reserves = np.c_[[np.inf, meter.price.of(tokens, 0), meter.least(size)]]
-        return cls([meter], size, caps[None], prices[None], reserves[None])
+        meter, size = meter.under(options), Size.of(item, options)
+        price, reserve = meter.price.of(size.likely_tokens, 0), meter.least(size.most_tokens)
+        return cls([meter], size.most_tokens, *np.reshape([np.inf, price, reserve], (3, 1, 1)))
 
     @property
     def expected(self) -> Floats:
@@ -114,8 +113,7 @@ class CostModel:
     def estimate(self, item: Input | None = None, options: Options | None = None) -> CostEstimate:
         if self.flat:
             return self.flat
-        size = self.largest if item is None else size_of(item, options)
-        lengths = (np.nan, 0) if item is None else lengths_of(item, options)
+        size, *lengths = (self.largest, np.nan, 0) if item is None else Size.of(item, options)
         meters = [meter.under(options) for meter in self.meters]
         # A caller's own cap is the caller's affair: what it cuts off is an answer.
         caps = np.where(

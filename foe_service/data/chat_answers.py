@@ -10,7 +10,7 @@ from experts.chat.apis import MALFORMED
 from experts.chat.completions import Counts
 from experts.core.chat import Reply
 from experts.core.inputs import is_chat
-from experts.core.meter import BYTES_PER_TOKEN, lengths_of
+from experts.core.meter import BYTES_PER_TOKEN, Size
 from experts.core.parsing.answers import spelt_calls
 from experts.core.parsing.parser import OutputParser
 from experts.core.parsing.thinking import split_thinking
@@ -135,6 +135,6 @@ def _with_usage(output: Output, row: Row, warn: Warn) -> Output:
 
 
 def _estimate(output: Output, row: Row, warn: Warn) -> tuple[int, int]:
-    read = sum(lengths_of(row["input"], options_of(row, row["input"], warn)))
+    read = Size.of(row["input"], options_of(row, row["input"], warn)).likely_tokens
     written = len(f"{output.reasoning or ''}{output.text}".encode(errors="surrogatepass"))
-    return read // BYTES_PER_TOKEN, written // BYTES_PER_TOKEN or 1
+    return int(read), written // BYTES_PER_TOKEN or 1

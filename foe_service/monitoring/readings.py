@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from experts.core.meter import lengths_of
+from experts.core.meter import Size
 from experts.core.parsing.answers import canonical
 from experts.core.types import Output
 from foe_service.bundle.bundle import Bundle
@@ -183,7 +183,7 @@ class Expectations:
 
     def _inputs(self, state: State) -> dict[Alarm, Reading]:
         now = (
-            lengths_of(state.request.input or "")[0],
+            Size.of(state.request.input or "").input_bytes,
             float(np.linalg.norm(state.terms.input_features)),
         )
         readings = {}

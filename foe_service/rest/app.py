@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import json
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,6 +11,7 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 
+from experts.core.chat import json_bytes
 from foe_service.core.aio import in_order
 from foe_service.core.errors import InputError, LimitError, StoreError, suggestion
 from foe_service.core.inputs import check_input
@@ -51,7 +51,7 @@ UNANSWERED = _problems(_503="No expert answered. `cost` and `queried` say what w
 
 
 def _reply(body: Any) -> Response:
-    return Response(json.dumps(body), media_type="application/json")
+    return Response(json_bytes(body), media_type="application/json")
 
 
 def serve(gateway: Gateway, listener: socket.socket, access: Access) -> None:

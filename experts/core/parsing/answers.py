@@ -82,9 +82,12 @@ def option_in(text: str) -> str | None:
 
 
 def field_in(text: str) -> str:
-    """The `label` or `answer` of a JSON object. Any other text stays as it is."""
+    """Return the `label`, `answer` or only field of a JSON object. Leave any other text."""
     said = json_in(text)
-    return str(said.get("label", said.get("answer", ""))) if isinstance(said, dict) else text
+    if not isinstance(said, dict):
+        return text
+    only = next(iter(said.values())) if len(said) == 1 else ""
+    return str(said.get("label", said.get("answer", only)))
 
 
 def json_in(text: str) -> Any:

@@ -149,8 +149,10 @@ class Incoming:
             message = without(completions.write_assistant([Text(text), *others]), "role")
             text = whole_characters(spelt_calls(message["tool_calls"]))
         usage = _believable(reply.usage, wrote=bool(text or apart or tagged or reply.refusal))
-        # vLLM says `tool_calls` of a call that the cap cut off, and only the count shows it.
-        ran_out = reply.finish != "stop" and cap is not None and usage.output_tokens == cap
+        # Of a reply that the cap cut off, vLLM may say `tool_calls`, and `transformers serve` says
+        # that a response is `completed`. Only the count shows it.
+        is_doubtful = reply.finish != "stop" or self.api.NAME == "responses"
+        ran_out = is_doubtful and cap is not None and usage.output_tokens == cap
         return Output(
             text=text,
             confidence=fmean(t.bounded_logprob for t in self.tokens) if self.tokens else None,

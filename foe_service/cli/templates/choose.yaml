@@ -19,5 +19,4 @@ experts:
     model: some-model
     # api_key_env: LARGE_KEY  # the variable that holds the key; a local server needs none
     prompt: *prompt
-    max_output_tokens: 8
     cost: {per_million_input_tokens: 2.5, per_million_output_tokens: 10}

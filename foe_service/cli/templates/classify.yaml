@@ -17,7 +17,6 @@ experts:
     model: some-model
     # api_key_env: LARGE_KEY  # the variable that holds the key; a local server needs none
     prompt: "Is this text negative or positive? Answer in one word.\n\n{input}"
-    max_output_tokens: 8
     cost: {per_million_input_tokens: 2.5, per_million_output_tokens: 10}
 
   # rules:

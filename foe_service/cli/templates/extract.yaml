@@ -17,7 +17,6 @@ experts:
     url: http://127.0.0.1:8080/v1
     model: some-small-model
     prompt: &prompt "Reply with one JSON object that fits this schema:\n{schema}\n\n{input}"
-    max_output_tokens: 256
     cost: {per_million_input_tokens: 0.1, per_million_output_tokens: 0.4}
 
   large:
@@ -27,7 +26,6 @@ experts:
     # api_key_env: LARGE_KEY  # the variable that holds the key; a local server needs none
     # supports: [response_format]  # to have the server hold it to the schema
     prompt: *prompt
-    max_output_tokens: 256
     cost: {per_million_input_tokens: 2.5, per_million_output_tokens: 10}
 
   # rules:

@@ -10,7 +10,6 @@ metric: rougeL  # against `target`; or exact_match, rouge2, chrf, recorded, doma
 #   kind: openai
 #   url: http://127.0.0.1:8080/v1
 #   model: some-model
-#   max_output_tokens: 8
 #   cost: {per_million_input_tokens: 2.5, per_million_output_tokens: 10}
 
 experts:
@@ -18,7 +17,7 @@ experts:
     kind: transformers
     model: HuggingFaceTB/SmolLM2-135M-Instruct  # or a folder
     # prompt: "Answer briefly: {input}"
-    max_output_tokens: 256
+    # max_output_tokens: 256  # a local model sets memory aside for this many
     cost: {per_call: 0.00001}  # in any one unit, the same for all experts
 
   large:
@@ -27,6 +26,4 @@ experts:
     model: some-model
     # api_key_env: LARGE_KEY  # the variable that holds the key; a local server needs none
     # samples: 3  # may be asked up to three times, while its answers disagree
-    # temperature: 0.7  # so that the samples differ
-    max_output_tokens: 256
     cost: {per_million_input_tokens: 2.5, per_million_output_tokens: 10}

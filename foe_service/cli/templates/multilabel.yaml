@@ -10,7 +10,6 @@ experts:
     url: http://127.0.0.1:8080/v1
     model: some-small-model
     prompt: &prompt "Which of delivery, price and quality is this about? List them with commas, or say none.\n\n{input}"
-    max_output_tokens: 32
     cost: {per_million_input_tokens: 0.1, per_million_output_tokens: 0.4}
 
   large:
@@ -19,7 +18,6 @@ experts:
     model: some-model
     # api_key_env: LARGE_KEY  # the variable that holds the key; a local server needs none
     prompt: *prompt
-    max_output_tokens: 32
     cost: {per_million_input_tokens: 2.5, per_million_output_tokens: 10}
 
   # rules:

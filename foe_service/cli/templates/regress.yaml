@@ -18,7 +18,6 @@ experts:  # their scales may differ from each other's and from the target's
     model: some-model
     # api_key_env: LARGE_KEY  # the variable that holds the key; a local server needs none
     prompt: *prompt
-    max_output_tokens: 8
     cost: {per_million_input_tokens: 2.5, per_million_output_tokens: 10}
 
   # metric:

@@ -36,6 +36,7 @@ WATCHED = (*PROBES, "/metrics")
 OPEN = {"/docs", "/openapi.json", *PROBES, *page.FILES}
 
 _ID = re.compile(rb"[\w.:-]{1,128}")
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
@@ -196,6 +197,7 @@ def nests_deeper(body: bytes, limit: int) -> bool:
     """Whether JSON has more than so many levels, without the recursion of parsing it."""
     if body.count(b"[") + body.count(b"{") <= limit:
         return False
-    codes = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
+    codes = np.frombuffer(unescaped.translate(None, _NO_STRUCTURE), np.uint8)
     in_string = np.logical_xor.accumulate(codes == ord('"'))
     return bool(_NESTING[codes[~in_string]].cumsum(dtype=np.int32).max(initial=0) > limit)

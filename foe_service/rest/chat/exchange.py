@@ -18,7 +18,7 @@ from fastapi.responses import StreamingResponse
 
 from experts.chat.apis import MALFORMED, Api, ReplyWriter, data_of, reply_of
 from experts.chat.common import without
-from experts.core.chat import COMMENT, Event, Json, Text, Transcript, Update, Usage
+from experts.core.chat import COMMENT, Event, Json, Text, Transcript, Update, Usage, json_bytes
 from experts.core.errors import FLAGGED
 from experts.core.inputs import media_in, text_of
 from experts.core.types import Input, Options, Output
@@ -266,7 +266,7 @@ def _encoded(events: Iterable[Event]) -> str:
 
 
 def _json_reply(body: Any, status: int, headers: Mapping[str, str]) -> Response:
-    return Response(json.dumps(body), status, headers, "application/json")
+    return Response(json_bytes(body), status, headers, "application/json")
 
 
 def _stream_reply(events: Iterable[Event], headers: dict[str, str]) -> Response:

@@ -16,7 +16,7 @@ from experts.chat.apis import Api, ReplyWriter
 from experts.chat.common import without
 from experts.core.chat import Json, Reply
 from experts.core.errors import Failure
-from experts.core.meter import BYTES_PER_TOKEN, lengths_of
+from experts.core.meter import Size
 from foe_service.core.errors import InputError
 from foe_service.engine.route import Route
 from foe_service.rest.asgi.callers import KEY_NAME
@@ -150,7 +150,7 @@ async def _count_tokens(route: Route, chat: ChatRequest) -> Response:
                 async with asyncio.timeout(COUNT_WITHIN_S):
                     said = await client.count_tokens(chat.options.original)
                 return Response(said.body, said.status, said.headers, "application/json")
-    tokens = math.ceil(sum(lengths_of(chat.messages, chat.options)) / BYTES_PER_TOKEN)
+    tokens = math.ceil(Size.of(chat.messages, chat.options).likely_tokens)
     return JSONResponse({"input_tokens": tokens, "foe": {"estimated": True}})
 
 
