@@ -18,6 +18,7 @@ from tests.support.servers import serving
 PAGES = [
     ROOT / "README.md",
     ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
     *ROOT.glob("docs/**/*.md"),
     *ROOT.glob("examples/*/README.md"),
 ]
