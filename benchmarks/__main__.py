@@ -8,7 +8,7 @@ from pathlib import Path
 PAGE = Path(__file__).parents[1] / "docs/reference/benchmarks.md"
 PARTS = {
     **dict.fromkeys(["classification", "language", "matching", "targets"], "quality"),
-    **dict.fromkeys(["unlabelled", "labels", "abstention"], "quality"),
+    **dict.fromkeys(["unlabelled", "labels", "abstention", "conversations"], "quality"),
     **dict.fromkeys(["published", "pruning", "ablations", "guarantees", "steering"], "quality"),
     # Merging is last, since it stops without mergekit.
     **dict.fromkeys(["speed", "chat", "store", "workers", "scaling"], "performance"),

@@ -1,8 +1,9 @@
 """Measuring the curve for a given pool and prices. Nothing is trained here.
 
-The curve comes from training rows, each replayed by the planner of the fold that left it out. The
-planner that serves pools those folds, and is measured on held-out rows. Those trained no model and
-have no say in the cost weights, which is what gives `tolerance` its guarantee.
+The curve's quality comes from training rows, each replayed by the planner of the fold that left it
+out. The planner that serves pools those folds, and the curve's costs are its own. It is certified
+on held-out rows. Those trained no model and have no say in the cost weights, which is what gives
+`tolerance` its guarantee.
 """
 
 from dataclasses import dataclass, replace
@@ -12,17 +13,20 @@ from typing import Self
 
 import numpy as np
 
+from frugal.conversations import Turns
 from frugal.curve import Curve, Point
+from frugal.forecasters.knn import Knn
 from frugal.planner import EVERYONE, PLANNED, Planner
 from frugal.replay import Outcomes, Priced, cost_without_gaps, replay
-from fuser.arrays import Bools, Floats, Ints, standard_errors
+from fuser.arrays import Bools, Floats, Ints
+from fuser.scorers.neighbours import Neighbours
 from fuser.scorers.simple import solo_qualities
 from fuser.tasks.base import Task
 
 POINTS = 24
 MAX_GAP = 3  # the factor between neighbouring cost weights, but for the two ends
 PILOT_ROWS = 200
-MAX_SCALE = 3
+MAX_POOLED = 4000  # rows on which the planner that serves is priced
 # Standard errors of the paired difference from the best single expert. Two would let noise
 # through too often, since many points are tested.
 CLEAR_LEAD = 2.5
@@ -91,17 +95,13 @@ class OperatingPoints:
         """Cost is measured on all the trained rows, with or without a label."""
         cost_weights = _choose_cost_weights(folds, trained)
         outcomes = folds.replay_as_live(trained, cost_weights)
+        if not _remembers_rows(folds.pooled):
+            outcomes = _as_served(folds, trained, cost_weights, outcomes)
         quality_gaps: Floats = np.zeros((len(cost_weights), 0))
         if len(held_out):
             served = replay(folds.pooled, held_out, cost_weights)
             ideal = served.quality[-1] if labels.ideal is None else labels.ideal
-            quality_gaps = ideal - served.quality
-            # Only what is spent beyond the cheapest call can change, so that is what is scaled.
-            unpooled, least = folds.replay(held_out, cost_weights).cost, trained.least_cost
-            beyond = (unpooled - held_out.least_cost).mean(1)
-            scale = 1 + _cost_of_pooling(served.cost - unpooled) / np.maximum(beyond, 1e-300)
-            extra = (outcomes.cost - least) * scale.clip(0, MAX_SCALE)[:, None]
-            outcomes = replace(outcomes, cost=least + extra)
+            quality_gaps = (ideal - served.quality)[:, held_out.turns.independent()]
         return cls(_beside_singles(folds, trained, labels, cost_weights, outcomes), quality_gaps)
 
 
@@ -119,16 +119,28 @@ def _beside_singles(
     alone = folds.replay_as_live(trained, highest, first_experts)
 
     def leads(own: Outcomes) -> Bools:
-        return standard_errors((own.quality - alone.quality[best])[:, : labels.all]) > CLEAR_LEAD
+        turns = trained.turns.take(slice(labels.all))
+        gains = (own.quality - alone.quality[best])[:, : labels.all]
+        return turns.standard_errors(gains) > CLEAR_LEAD
 
     def tested(weights: Floats, own: Outcomes, gains: Bools) -> list[Point]:
         justified = gains | (own.cost.mean(1) <= alone.cost[best].mean() * (1 + 1e-9))
-        pairs = zip(curve_of(weights, own, labels.fair).points, justified.tolist(), strict=True)
-        return [replace(point, justified=is_so) for point, is_so in pairs]
+        curve = curve_of(weights, own, trained.turns, labels.fair)
+        each = zip(curve.points, justified.tolist(), _if_skipped(trained, own), strict=True)
+        return [replace(point, justified=is_so, if_skipped=more) for point, is_so, more in each]
 
     singles = zip(tested(highest, alone, leads(alone)), first_experts.tolist(), strict=True)
     points = tuple(tested(cost_weights, outcomes, in_company(leads(outcomes))))
     return Curve(points, tuple(replace(point, first_expert=k) for point, k in singles))
+
+
+def _if_skipped(rows: Priced, outcomes: Outcomes) -> list[tuple[float, ...]]:
+    """For each point: each expert's mean surprise on the rows where it is not asked in full."""
+    if rows.surprises is None:
+        return [()] * len(outcomes.cost)
+    skipped = rows.examples.asked & ((outcomes.turns == 0) | (outcomes.levels > 0))
+    means = (rows.surprises * skipped).sum(1) / skipped.sum(1).clip(min=1)
+    return list(map(tuple, means.tolist()))
 
 
 def in_company(passes: Bools) -> Bools:
@@ -140,20 +152,29 @@ def in_company(passes: Bools) -> Bools:
     return passes & (around[:-2] | around[2:])
 
 
-def _cost_of_pooling(differences: Floats) -> Floats:
-    """The pooled planner is surer than its folds, so at one cost weight it may spend less. This
-    is the mean of [points, rows] paired differences, shrunk to zero where it could be noise."""
-    mean = differences.mean(1)
-    noise = differences.var(1) / differences.shape[1]
-    return mean * np.maximum(0, 1 - noise / (mean * mean + 1e-300))
+def _as_served(folds: Folds, trained: Priced, cost_weights: Floats, outcomes: Outcomes) -> Outcomes:
+    """Move the folds' costs to those of the pooled planner, which is surer than they are."""
+    rows = trained.take(slice(MAX_POOLED))
+    run = partial(replay, folds.pooled, cost_weights=cost_weights)
+    served = cost_without_gaps(run, rows, run(rows).cost)
+    difference = (served - outcomes.cost[:, :MAX_POOLED]).mean(1, keepdims=True)
+    return replace(outcomes, cost=outcomes.cost + difference)
 
 
-def curve_of(cost_weights: Floats, outcomes: Outcomes, measured: int | None = None) -> Curve:
+def _remembers_rows(planner: Planner) -> bool:
+    """Return whether it would find a training row among its neighbours, and be too sure of it."""
+    return isinstance(planner.fuser.scorer, Neighbours) or isinstance(planner.forecaster, Knn)
+
+
+def curve_of(
+    cost_weights: Floats, outcomes: Outcomes, turns: Turns, measured: int | None = None
+) -> Curve:
     quality = outcomes.quality[:, :measured]
     # Two right answers and two wrong ones are added, so that a flawless few still have an error.
     extremes = np.tile([0, 0, 1, 1] if np.isin(quality, (0, 1)).all() else [], (len(quality), 1))
     padded = np.hstack([quality, extremes])
     errors = padded.std(1) / np.sqrt(padded.shape[1])
+    errors *= turns.take(slice(measured)).widening(quality)
     columns = (cost_weights, outcomes.cost.mean(1), quality.mean(1), outcomes.calls.mean(1), errors)
     points = [Point(*values) for values in np.stack(columns, axis=1).tolist()]
     if quality.shape != outcomes.quality.shape:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 
@@ -28,6 +28,9 @@ class Point:
     # With unlabelled rows, its quality by the fuser's own labels too. That is too high, so it is
     # never reported, but it is far less noisy.
     taught_quality: float | None = None
+    # For each expert: what it would have charged beyond the expected, where this point skips it.
+    # Those rows are the easy ones, on which a model writes less.
+    if_skipped: tuple[float, ...] = field(default=(), compare=False)
 
     @property
     def height(self) -> float:

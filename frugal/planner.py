@@ -141,6 +141,14 @@ def decide(state: StateEstimate, limits: Limits) -> Steps:
     return Steps(ask, levels, limits.price, graph, lengths, affordable, candidates)
 
 
+def barred(state: StateEstimate, limits: Limits) -> Bools:
+    """[rows, experts]: who would be asked now, but for being dearer than the money that is left."""
+    too_dear = limits.unasked & ~limits.affordable
+    if not too_dear.any():
+        return too_dear
+    return too_dear & decide(state, replace(limits, money_left=None)).ask
+
+
 @compiled
 def _weigh(cost_weight: Floats, price: Floats) -> Floats:
     """[rows, experts]: never quite free, so that an expert who gains nothing is not asked."""

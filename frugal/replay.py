@@ -1,11 +1,19 @@
-"""Running the planner over recorded outputs, at many cost weights at once."""
+"""Running the planner over recorded outputs, at many cost weights at once.
+
+A conversation is replayed turn by turn. An expert that the plan skipped has missed that turn, and
+pays for it when it is next asked. Where the turn before is not among the rows, a call is charged
+what its record was.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 
+from frugal.caching import Caches, Seen
+from frugal.conversations import Turns
 from frugal.limits import Limits
 from frugal.min_accuracy import prospects
 from frugal.planner import Planner, decide
@@ -24,6 +32,9 @@ class Priced:
     charges: Floats  # likewise, as charged after it
     reserves: Floats  # likewise, the worst cases
     missing: Bools  # [rows, experts]: never asked, though a live request could
+    turns: Turns
+    caches: Caches | None = None  # if any cached input has a price of its own
+    surprises: Floats | None = None  # [rows, experts]: for writing, beyond what was expected
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -38,12 +49,6 @@ class Priced:
         return self.charges[:, :, 0]
 
     @property
-    def least_cost(self) -> Floats:
-        """[rows]: the charge of the cheapest call, which no plan can go below."""
-        asked = self.examples.asked
-        return np.where(asked.any(1), np.where(asked, self.charges.min(2), np.inf).min(1), 0)
-
-    @property
     def gaps(self) -> Bools:
         """[rows, experts]: missing, with nothing standing in."""
         return self.missing & ~self.examples.asked
@@ -55,7 +60,11 @@ class Priced:
 
     def take(self, rows: Any) -> Self:
         tables = self.prices[rows], self.charges[rows], self.reserves[rows], self.missing[rows]
-        return type(self)(self.examples.take(rows), *tables)
+        caches = self.caches and self.caches.take(rows)
+        surprises = None if self.surprises is None else self.surprises[rows]
+        return type(self)(
+            self.examples.take(rows), *tables, self.turns.take(rows), caches, surprises
+        )
 
     def charged(self, rows: Ints, levels: Ints) -> Floats:
         """[rows, experts]: at these levels of the caps."""
@@ -89,11 +98,33 @@ def replay(
 ) -> Outcomes:
     """An expert that a row's record lacks is unavailable for that row, and free."""
 
-    def run(part: slice) -> Outcomes:
-        return _replay(planner, rows.take(part), cost_weights, first_experts, max_cost)
+    def run(rows: Priced, *surcharges: Floats) -> Outcomes:
+        def run_part(part: slice) -> Outcomes:
+            own = (each[:, part] for each in surcharges)
+            return _replay(planner, rows.take(part), cost_weights, first_experts, max_cost, *own)
 
-    size = max(rows.examples.evidence.numbers_per_row, 100 * len(cost_weights))
-    return Outcomes.joined(in_parallel(run, chunks(len(rows), size)))
+        size = max(rows.examples.evidence.numbers_per_row, 100 * len(cost_weights))
+        return Outcomes.joined(in_parallel(run_part, chunks(len(rows), size)))
+
+    if rows.caches is None or len(rows.turns.waves) == 1:
+        return run(rows)
+    return _turn_by_turn(run, rows, rows.caches)
+
+
+def _turn_by_turn(run: Callable[..., Outcomes], rows: Priced, caches: Caches) -> Outcomes:
+    """Replay all first turns together, then all second ones, and so on."""
+    turns, waves = rows.turns, rows.turns.waves
+    parts = [run(rows.take(waves[0]))]
+    seen = caches.take(waves[0]).unseen
+    for before, wave in pairwise(waves):
+        was_asked, places = parts[-1].turns > 0, np.searchsorted(before, turns.previous[wave])
+        length = np.where(was_asked, caches.length[before, None], seen.length)
+        age_s = np.where(was_asked, 0, seen.age_s)[:, places] + turns.gap_s[wave, None]
+        seen, own = Seen(seen.common[places], length[:, places], age_s), caches.take(wave)
+        on_prices = own.off_price(own.unseen) - own.off_price(seen)
+        on_charges = np.where(was_asked[:, places], 0, own.beyond_record(seen))
+        parts.append(run(rows.take(wave), on_prices, on_charges))
+    return Outcomes.joined(parts, np.concatenate(waves).argsort())
 
 
 def _replay(
@@ -102,7 +133,10 @@ def _replay(
     cost_weights: Floats,
     first_experts: Ints | None,
     max_cost: float | None,
+    on_prices: Floats | None = None,
+    on_charges: Floats | None = None,
 ) -> Outcomes:
+    """The surcharges are [points, rows, experts]."""
     examples = rows.examples
     row = np.tile(np.arange(len(examples)), len(cost_weights))
     cost_weight = cost_weights.repeat(len(examples))
@@ -117,13 +151,16 @@ def _replay(
         estimate = planner.look(examples.evidence.take(row[looked], asked[looked], cut[looked]))
         reached = planner.fuser.task.quality(estimate.belief, examples.truth[row[looked]])
         own = estimate.take(shared)
+        prices, place = rows.prices[row[going]], (going // len(examples), row[going])
+        if on_prices is not None:
+            prices = np.maximum(prices + on_prices[place][:, :, None], 0)
         limits = Limits(
             cost_weight[going],
             examples.asked[row[going]] & ~asked[going],
-            rows.prices[row[going]],
+            prices,
             rows.reserves[row[going]],
             money_left=None if max_cost is None else max_cost - cost[going],
-            first_expert=None if first_experts is None else first_experts[going // len(examples)],
+            first_expert=None if first_experts is None else first_experts[place[0]],
             cut=cut[going],
         )
         steps = decide(own, limits)
@@ -133,7 +170,10 @@ def _replay(
         value[going] = estimate.belief[shared, 0]
         asked[going] |= ask
         cut[going] = cut[going] & ~ask | is_cut
-        cost[going] += np.vecdot(ask, rows.charged(row[going], steps.levels))
+        charges = rows.charged(row[going], steps.levels)
+        if on_charges is not None:
+            charges = np.maximum(charges + on_charges[place], 0)
+        cost[going] += np.vecdot(ask, charges)
         calls[going] += ask.sum(1)
         turns[going] = np.where(ask, turns[going].max(1, keepdims=True) + 1, turns[going])
         levels[going] = np.where(ask, steps.levels, levels[going])

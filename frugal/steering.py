@@ -23,6 +23,7 @@ MEMORY = 300  # requests, after which an observation counts e times less
 MAX_DEBT = 3  # horizons' worth of budget: more would starve requests long after traffic has eased
 MAX_LAG = 4  # unsettled requests for each running one, beyond which the oldest is not waited for
 SLACK = 1.05
+FILE_SLACK, FILE_SLACK_ROWS = 0.03, 10  # a file may overspend this share, or these rows' budgets
 
 
 @dataclass(slots=True)
@@ -63,9 +64,9 @@ class AnswerRates:
 
 @dataclass
 class Steering:
-    """The account of one budget, and the cost that its next request should aim at."""
+    """The account of budgets that are about the same, and what the next request should aim at."""
 
-    budget: float
+    budget: float  # one of them, for scale
     curve: Curve
     answer_rates: AnswerRates
     debt: float = 0.0  # spent or expected so far, less what the budget allowed
@@ -83,23 +84,21 @@ class Steering:
         """What requests cost, as a multiple of what the curve says."""
         return (self._spent + self.budget) / (self._planned + self.budget)
 
-    @property
-    def aim(self) -> float:
-        return (self.budget - self.debt / self._horizon) / self.drift
+    def aim(self, budget: float) -> float:
+        return (budget - self.debt / self._horizon) / self.drift
 
-    @property
-    def is_stuck(self) -> bool:
-        """Even the cheapest plan now costs more than the budget."""
+    def is_stuck(self, budget: float) -> bool:
+        """Return whether even the cheapest plan now costs more than the budget."""
         least = self.curve.frontier[0].cost
-        return self.aim < least and least * self.drift > SLACK * self.budget
+        return self.aim(budget) < least and least * self.drift > SLACK * budget
 
     @property
     def _horizon(self) -> float:
         return MIN_HORIZON + 2 * len(self._unsettled)
 
-    def begin(self, planned: float) -> Pending:
+    def begin(self, planned: float, budget: float) -> Pending:
         self._unsettled.append(entry := Pending(planned, planned * self.drift))
-        self.debt += entry.expected - self.budget
+        self.debt += entry.expected - budget
         self._running += 1
         return entry
 
@@ -127,3 +126,35 @@ class Steering:
         self.debt += cost - entry.expected
         self._spent = self._spent * kept + cost
         self._planned = self._planned * kept + entry.planned
+
+
+@dataclass
+class Allowance:
+    """What is left of a file's budget. Its rows are not steered until they head for too much."""
+
+    budget: float
+    rows: int  # that are left
+
+    def __post_init__(self) -> None:
+        self._left = self.budget * (self.rows + max(FILE_SLACK * self.rows, FILE_SLACK_ROWS))
+        self._done: list[tuple[float, float]] = []
+
+    @property
+    def aim(self) -> float:
+        return min(self.budget, self._left / self.rows / self._drift)
+
+    @property
+    def _drift(self) -> float:
+        """What the latest rows have surely cost, as a multiple of what the curve says."""
+        if len(self._done) < MIN_HORIZON:
+            return 1.0
+        planned, cost = np.array(self._done).T
+        excess = cost - planned
+        sure = excess.mean() - excess.std() / np.sqrt(len(excess))
+        return float(1 + max(sure, 0) / (planned.mean() or 1))
+
+    def note(self, rows: Sequence[tuple[float, float]]) -> None:
+        """Take what the curve said that each row would cost, and what it did."""
+        self._left -= sum(cost for _, cost in rows)
+        self.rows -= len(rows)
+        self._done = [*self._done, *rows][-10 * MEMORY :]

@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -65,14 +66,18 @@ async def concurrently(caller: Callable[[Jobs, list], Awaitable[None]], work: Se
 
 
 @contextmanager
-def serving(command: list, variables: Mapping[str, str] | None = None) -> Iterator[Server]:
+def serving(
+    command: list, variables: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[Server]:
     """The command must take `--port` and answer `/readyz`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command, env = [*command, "--port", str(port)], {**os.environ, **(variables or {})}
     with (
         TemporaryFile("w+") as log,
-        subprocess.Popen(command, env=env, stdout=log, stderr=log, process_group=0) as process,
+        subprocess.Popen(
+            command, cwd=cwd, env=env, stdout=log, stderr=log, process_group=0
+        ) as process,
     ):
         try:
             until = time.monotonic() + PATIENCE_S

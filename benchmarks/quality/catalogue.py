@@ -13,12 +13,11 @@ class Entry:
     budgets: tuple[float, ...]
     floors: Targets
     goals: Targets
-    overspend: float = 0.05  # the share by which the mean cost may pass a target's budget
     # Rows whose ids are the same up to this character are not independent of each other.
     cluster_mark: str | None = None
 
 
-NOISY = 0.2  # the overspend allowed where a few rows decide the mean cost
+OVERSPEND = 0.05  # the share by which the mean cost may pass a target's budget
 
 CLASSIFICATION = {
     "cifar100": Entry((2, 3, 4, 4.5), {3: 94.5, 4.5: 97.2, ALL: 98.3}, {4: 98.0}),
@@ -28,15 +27,13 @@ CLASSIFICATION = {
 }
 LANGUAGE = {
     "mmlu-pro": Entry((35, 50, 70, 150), {35: 54.5, 70: 62.6, ALL: 63.6}, {50: 63.0, ALL: 66.0}),
-    "gsm8k": Entry((15, 30, 60, 120), {30: 94.0, 60: 95.5, ALL: 96.4}, {25: 95.5}, NOISY),
+    "gsm8k": Entry((15, 30, 60, 120), {30: 94.0, 60: 95.5, ALL: 96.4}, {25: 95.5}),
     "simpleqa": Entry(
-        (0.005, 0.01, 0.02, 0.05), {0.01: 67.8, 0.02: 69.8}, {0.015: 71.0, ALL: 74.0}, NOISY
+        (0.005, 0.01, 0.02, 0.05), {0.01: 67.8, 0.02: 69.8}, {0.015: 71.0, ALL: 74.0}
     ),
     "winogrande": Entry((1, 2, 4, 5), {2: 78.3, 4: 81.2}, {5: 83.4}),
-    "math500": Entry((2, 3, 4.5, 8), {4.5: 94.0}, {3: 95.0}, NOISY, cluster_mark="-"),
-    "factuality": Entry(
-        (20, 40, 65, 130), {65: 0.79, ALL: 0.81}, {40: 0.80}, NOISY, cluster_mark=":"
-    ),
+    "math500": Entry((2, 3, 4.5, 8), {4.5: 94.0}, {3: 95.0}, cluster_mark="-"),
+    "factuality": Entry((20, 40, 65, 130), {65: 0.79, ALL: 0.81}, {40: 0.80}, cluster_mark=":"),
     "translation": Entry((1, 3, 6), {ALL: -1.10}, {ALL: -0.85}),
 }
 MULTILABEL = {"pascal": Entry((6, 10, 16, 21), {6: 76.0, 16: 81.0, ALL: 81.8}, {10: 81.0})}

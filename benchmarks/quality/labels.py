@@ -8,7 +8,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.quality.catalogue import FEW_LABELS, SETS
+from benchmarks.quality.catalogue import FEW_LABELS, OVERSPEND
 from benchmarks.quality.contest.intervals import Bootstrap, Result
 from benchmarks.quality.contest.plots import DOCS
 from benchmarks.quality.contest.units import UNITS
@@ -52,7 +52,7 @@ def run(data: Path) -> str:
             result = ways[RANDOM + BESIDE][FLOOR_LABELS].result
         else:
             result = _trial(data / name, first_labelled(_pool(data / name), FLOOR_LABELS)).result
-        met = verdict(result, floor / PERCENT.scale, budget * (1 + SETS[name].overspend))
+        met = verdict(result, floor / PERCENT.scale, budget * (1 + OVERSPEND))
         figures = PERCENT.with_margin(result.quality), mean_cost(result)
         floors.append([name, f"{budget:g}", f"{floor:.1f}", *figures, met])
     lines = [[f"{count:,}", *(str(way[count]) for way in ways.values())] for count in COUNTS]

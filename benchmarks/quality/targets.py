@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.quality.catalogue import ALL, SETS
+from benchmarks.quality.catalogue import ALL, OVERSPEND, SETS
 from benchmarks.quality.contest.intervals import Result, interval
 from benchmarks.quality.contest.run import Contest, contests
 from benchmarks.sets import table
@@ -30,7 +30,7 @@ def report(held: list[Contest]) -> str:
 
 def _line(contest: Contest, kind: str, budget: float | None, wanted: float) -> list[str]:
     result, unit = contest.served[budget], contest.unit
-    limit = None if budget is ALL else budget * (1 + contest.entry.overspend)
+    limit = None if budget is ALL else budget * (1 + OVERSPEND)
     return [
         contest.name,
         kind,

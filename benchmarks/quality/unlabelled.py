@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.quality.catalogue import SETS, UNLABELLED, Unlabelled
+from benchmarks.quality.catalogue import OVERSPEND, UNLABELLED, Unlabelled
 from benchmarks.quality.contest.intervals import Bootstrap, Result
 from benchmarks.quality.contest.units import UNITS
 from benchmarks.quality.targets import MET, mean_cost, verdict
@@ -49,7 +49,7 @@ def _line(folder: Path, entry: Unlabelled) -> list[str]:
     bundle = train(blind).bundle
     accuracy, reference = _on_test(bundle, folder, entry)
     agreement, _ = _on_test(bundle, blind, entry)
-    cost_limit = entry.budget * (1 + SETS[folder.name].overspend)
+    cost_limit = entry.budget * (1 + OVERSPEND)
     return [
         folder.name,
         entry.reference,

@@ -5,7 +5,7 @@ import json
 import uuid
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from experts.core.chat import Chat, Json, Message, Opaque, Part, Thinking, ToolResult
 
@@ -124,3 +124,17 @@ def note_other_tools(chat: Chat) -> None:
     for tool in chat.settings.get("tools") or ():
         if tool["type"] != "function":
             chat.untranslatable["tools"] = str(tool["type"])
+
+
+def billed_cost(usage: Json) -> float | None:
+    """Return what the provider says that it has billed, as OpenRouter and Perplexity do."""
+    cost = usage.get("cost")
+    cost = cost.get("total_cost") if isinstance(cost, dict) else cost
+    if usage.get("is_byok"):  # then that is only the aggregator's fee
+        upstream = (usage.get("cost_details") or {}).get("upstream_inference_cost")
+        return cost + upstream if _is_amount(cost) and _is_amount(upstream) else None
+    return cost if _is_amount(cost) else None
+
+
+def _is_amount(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float) and 0 <= value < 1e15

@@ -14,6 +14,7 @@ from experts.chat.common import (
     ENVELOPE,
     SAMPLING,
     as_text,
+    billed_cost,
     given,
     is_sealed,
     new_call_id,
@@ -70,6 +71,12 @@ class Counts(BaseModel):
         default=None,
         validation_alias=AliasChoices(
             AliasPath("prompt_tokens_details", "cached_tokens"), "prompt_cache_hit_tokens"
+        ),
+    )
+    cache_write_tokens: int | None = Field(
+        default=None,
+        validation_alias=AliasChoices(
+            AliasPath("prompt_tokens_details", "cache_write_tokens"), "cache_creation_input_tokens"
         ),
     )
 
@@ -235,15 +242,16 @@ def read_reply(body: Json) -> Reply:
     )
     finish = (choice.get("finish_reason") or "stop").lower()
     notes = (note.get("url_citation") for note in message.get("annotations") or ())
-    usage = _read_usage(Counts.model_validate(body.get("usage") or {}))
+    usage = read_usage(body.get("usage") or {})
     return Reply(parts, _FINISHES.get(finish, finish), usage, list(filter(None, notes)), is_mended)
 
 
-def _read_usage(counts: Counts) -> Usage:
+def read_usage(usage: Json) -> Usage:
+    counts = Counts.model_validate(usage)
     read, written = counts.prompt_tokens, counts.completion_tokens
     if read and counts.total_tokens:  # some servers count thinking only in the total
         written = max(written or 0, counts.total_tokens - read)
-    return Usage(None, read, written, counts.cached_tokens)
+    return Usage(billed_cost(usage), read, written, counts.cached_tokens, counts.cache_write_tokens)
 
 
 def error_in(data: Json) -> Any:
@@ -441,6 +449,7 @@ def _write_citations(reply: Reply) -> list[Json]:
 
 
 def _write_usage(usage: Usage) -> Json:
-    read, written, cached = (count or 0 for count in usage[1:])
+    read, written, cached, stored = usage.counts
     counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return counts | ({"prompt_tokens_details": {"cached_tokens": cached}} if cached else {})
+    details = {"cached_tokens": cached} | given({"cache_write_tokens": stored or None})
+    return counts | ({"prompt_tokens_details": details} if cached or stored else {})

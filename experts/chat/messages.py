@@ -12,6 +12,7 @@ from typing import Any
 from experts.chat.common import (
     ENVELOPE,
     as_text,
+    billed_cost,
     given,
     is_sealed,
     new_id,
@@ -275,10 +276,11 @@ def without_thinking(body: Json, is_unwanted: Callable[[Json], bool]) -> Json:
 def read_reply(body: Json) -> Reply:
     counts, reason = body.get("usage") or {}, body.get("stop_reason") or "end_turn"
     cached = counts.get("cache_read_input_tokens") or 0
+    stored = counts.get("cache_creation_input_tokens") or 0
+    long = (counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens")
     # Here the input's count leaves out what was read from the cache or written to it.
-    read = (counts.get("input_tokens") or 0) + cached
-    read += counts.get("cache_creation_input_tokens") or 0
-    usage = Usage(None, read, counts.get("output_tokens"), cached)
+    read = (counts.get("input_tokens") or 0) + cached + stored
+    usage = Usage(billed_cost(counts), read, counts.get("output_tokens"), cached, stored, long)
     notes = (note for block in body["content"] for note in block.get("citations") or ())
     citations = [picked(note, ["url", "title"]) for note in notes if note.get("url")]
     return Reply(_read_content(body["content"]), _FINISHES.get(reason, reason), usage, citations)
@@ -441,6 +443,6 @@ def _write_citations(reply: Reply) -> list[Json]:
 
 
 def _write_usage(usage: Usage) -> Json:
-    read, written, cached = (tokens or 0 for tokens in usage[1:])
-    counts = {"input_tokens": max(read - cached, 0), "output_tokens": written}
-    return counts | {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
+    read, written, cached, stored = usage.counts
+    counts = {"input_tokens": max(read - cached - stored, 0), "output_tokens": written}
+    return counts | {"cache_read_input_tokens": cached, "cache_creation_input_tokens": stored}

@@ -12,6 +12,7 @@ from experts.chat.common import (
     OURS,
     SAMPLING,
     as_text,
+    billed_cost,
     given,
     is_sealed,
     new_id,
@@ -224,8 +225,14 @@ def read_reply(body: Json) -> Reply:
         reason = (body.get("incomplete_details") or {}).get("reason")
         finish = next((ours for ours, theirs in _INCOMPLETE.items() if theirs == reason), finish)
     counts = body.get("usage") or {}
-    cached = (counts.get("input_tokens_details") or {}).get("cached_tokens")
-    usage = Usage(None, counts.get("input_tokens"), counts.get("output_tokens"), cached)
+    details = counts.get("input_tokens_details") or {}
+    tokens = counts.get("input_tokens"), counts.get("output_tokens")
+    usage = Usage(
+        billed_cost(counts),
+        *tokens,
+        details.get("cached_tokens"),
+        details.get("cache_write_tokens"),
+    )
     said = (part for item in body["output"] for part in item.get("content") or ())
     notes = (note for part in said for note in part.get("annotations") or ())
     citations = [without(note, "type") for note in notes if note.get("type") == "url_citation"]
@@ -409,10 +416,10 @@ class Writer:
         return Event.of(data | {"sequence_number": next(self._numbers)}, data["type"])
 
     def _ended(self, reply: Reply, foe: Json) -> Json:
-        read, written, cached = (tokens or 0 for tokens in reply.usage[1:])
+        read, written, cached, stored = reply.usage.counts
         usage = {
             "input_tokens": read,
-            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": stored},
             "output_tokens": written,
             "output_tokens_details": {"reasoning_tokens": 0},  # they are not counted apart
             "total_tokens": read + written,

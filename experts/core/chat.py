@@ -20,7 +20,14 @@ class Usage(NamedTuple):
     cost: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
-    cached_input_tokens: int | None = None
+    cached_input_tokens: int | None = None  # among the input's
+    cache_write_tokens: int | None = None  # likewise
+    hour_cache_write_tokens: int | None = None  # among those
+
+    @property
+    def counts(self) -> list[int]:
+        """The tokens that were read, written, read from the cache and written to it."""
+        return [count or 0 for count in self[1:5]]
 
 
 class Event(NamedTuple):

@@ -33,7 +33,7 @@ class Ticket:
     queued: bool = False  # the expert holds it in a queue, and has run none of it
     left_queue: float = -math.inf
     heard_at: float = -math.inf  # when the last of its reply came, if that comes piece by piece
-    written: int = 0  # the characters of it so far
+    written: int = 0  # the bytes of it so far
 
     @property
     def active_at(self) -> float:

@@ -7,15 +7,13 @@ makes more than one token of a byte.
 import json
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
-
-from pydantic import model_validator
-from pydantic.dataclasses import dataclass as checked_dataclass
+from typing import Any, NamedTuple, Self, cast
 
 from experts.core.chat import Usage
 from experts.core.errors import Failure
 from experts.core.inputs import PLACEHOLDER, as_messages, media_in
-from experts.core.types import STRICT, Amount, Input, Options, Output
+from experts.core.price import Price
+from experts.core.types import Input, Options, Output
 
 CHAT_TOKENS = 64  # for what a server's chat template adds, such as a default system message
 MESSAGE_TOKENS = 8  # for each message's role and markers
@@ -25,6 +23,7 @@ FEATURE_TOKENS = 512  # for the instructions that a server wraps tools or a sche
 BYTES_PER_TOKEN = 4  # usually, in English
 USUAL_REPLY = 1024  # the tokens that a limit must afford, for an expert with no cap to be planned
 LONGEST_REPLY = 128_000  # the tokens that such an expert is taken to write at most
+LIKELY_REPLY = 256  # the tokens that it is taken to write, until it has written anything
 SHORTEST_CAP = 16  # the least that every API takes
 MEDIA_BYTES = 4000  # the text that an image usually costs as much as
 
@@ -33,7 +32,7 @@ class Size(NamedTuple):
     """How large an input is, before any prompt template."""
 
     most_tokens: int
-    input_bytes: int  # with no worst-case padding
+    input_bytes: float  # with no worst-case padding
     feature_bytes: int  # of its tools and its format
 
     @classmethod
@@ -48,13 +47,12 @@ class Size(NamedTuple):
         return cls(most, length + MEDIA_BYTES * media, features)
 
     @property
+    def length(self) -> float:
+        return self.input_bytes + self.feature_bytes
+
+    @property
     def likely_tokens(self) -> float:
-        return (self.input_bytes + self.feature_bytes) / BYTES_PER_TOKEN
-
-
-def size_of(item: Input, options: Options | None = None) -> int:
-    """Return the most tokens that an input makes, before any prompt template."""
-    return Size.of(item, options).most_tokens
+        return self.length / BYTES_PER_TOKEN
 
 
 def _measure_message(message: dict[str, Any]) -> tuple[int, int]:
@@ -74,52 +72,16 @@ def _bytes(value: Any) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
 
 
-@checked_dataclass(frozen=True, config=STRICT)
-class Price:
-    """What a call costs, in any one unit."""
+class Charge(NamedTuple):
+    """What a call is booked at."""
 
-    per_call: Amount = 1.0
-    per_million_input_tokens: Amount | None = None
-    per_million_output_tokens: Amount | None = None
-    per_million_cached_input_tokens: Amount | None = None  # without it, they cost as other input
-
-    @model_validator(mode="after")
-    def _cache_is_cheaper(self) -> Self:
-        """A reservation counts every token at the full price."""
-        if (self.per_million_cached_input_tokens or 0) > (self.per_million_input_tokens or 0):
-            raise ValueError(
-                "`per_million_cached_input_tokens` should be at most `per_million_input_tokens`"
-            )
-        return self
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tokens_replace_the_call(cls, data: Any) -> Any:
-        """With a token price, `per_call` is 0 unless it is given."""
-        given = None if getattr(data, "args", ()) else getattr(data, "kwargs", data)
-        if isinstance(given, dict) and any(price is not None for price in given.values()):
-            given = {"per_call": 0} | given
-            return given if isinstance(data, dict) else type(data)((), given)
-        return data
-
-    @property
-    def by_token(self) -> bool:
-        return bool(self.per_million_input_tokens or self.per_million_output_tokens)
-
-    def of(self, input_tokens: Any, output_tokens: Any, cached_tokens: Any = 0) -> Any:
-        """For counts, or for arrays of them. The cached tokens are among the input's."""
-        full, cached = self.per_million_input_tokens or 0, self.per_million_cached_input_tokens
-        reading = input_tokens * full - cached_tokens * (0 if cached is None else full - cached)
-        writing = output_tokens * (self.per_million_output_tokens or 0)
-        return self.per_call + (reading + writing) / 1e6
-
-    def to_json(self) -> dict[str, float]:
-        return {name: price for name, price in vars(self).items() if price is not None}
+    cost: float
+    is_estimated: bool = False  # its tokens were not reported
 
 
 @dataclass(frozen=True)
 class Meter:
-    """One expert's price, with the bounds on its tokens. A `size` may also be an array of sizes."""
+    """One expert's price, with the bounds on its tokens. A `bound` may also be an array of them."""
 
     price: Price
     max_output_tokens: int
@@ -130,6 +92,7 @@ class Meter:
     # affords, and `max_output_tokens` is only what a plan sets aside.
     ceiling: int | None = field(default=None, compare=False)
     choices: int = field(default=1, metadata={"derived": True})
+    # The input's tokens beyond its size's bound, or below it where a provider has counted some.
     hidden_tokens: int = field(default=0, metadata={"derived": True})
 
     @classmethod
@@ -162,81 +125,98 @@ class Meter:
             return self
         return replace(self, max_output_tokens=token_cap, ceiling=None)
 
-    def cut_at(self, output: Output, token_cap: int, size: int) -> Output:
+    def cut_at(self, output: Output, token_cap: int, size: Size) -> Output:
         """Return a longer recorded output with the usage that it would have had under this cap."""
         share = token_cap / (output.output_tokens or token_cap)
+        usage = self.completed(output.usage, size.likely_tokens, output.bytes_written)
         return replace(
             output,
             truncated=True,
             output_tokens=token_cap,
-            cost=output.cost and float(self.costs(output.usage, size, token_cap)),
+            cost=output.cost and float(self.costs(usage, token_cap)),
             latency_ms=output.latency_ms and output.latency_ms * share,
         )
 
-    def max_input_tokens(self, size: Any) -> Any:
-        return CHAT_TOKENS + self.prompt_bytes + self.copies * size + self.hidden_tokens
+    def max_input_tokens(self, bound: Any) -> Any:
+        """Return the most tokens that a call reads, given its input's `most_tokens`."""
+        return CHAT_TOKENS + self.prompt_bytes + self.copies * bound + self.hidden_tokens
 
-    def worst(self, size: Any, tokens: Any = None) -> Any:
+    def likely_input_tokens(self, tokens: Any) -> Any:
+        """Likewise, the likely number, given the input's `likely_tokens`."""
+        return self.prompt_bytes / BYTES_PER_TOKEN + self.copies * tokens
+
+    def worst(self, bound: Any, tokens: Any = None) -> Any:
         """Return the most that a call can cost, if it writes `max_output_tokens` or that many."""
         tokens = self.max_output_tokens if tokens is None else tokens
-        return self.price.of(self.max_input_tokens(size), self.choices * tokens)
+        return self.price.at_most(self.max_input_tokens(bound), self.choices * tokens)
 
-    def least(self, size: int) -> float:
+    def least(self, bound: int) -> float:
         """Return the least money under which a call can be made at all."""
-        return self.worst(size, SHORTEST_CAP if self.ceiling else None)
+        return self.worst(bound, SHORTEST_CAP if self.ceiling else None)
 
-    def largest_cap(self, money: float, size: int) -> int:
+    def largest_cap(self, money: float, bound: int) -> int:
         """Return the most output tokens that this much pays for."""
-        per_token = self.choices * (self.price.per_million_output_tokens or 0) / 1e6
-        if not per_token:
+        reading = self.worst(bound, 0)
+        writing = self.worst(bound, self.longest) - reading
+        if not writing:
             return self.longest
-        return min(int((money - self.worst(size, 0)) / per_token + 1e-6), self.longest)
+        return min(int((money - reading) / writing * self.longest + 1e-6), self.longest)
 
-    def charge(self, result: Output | Failure | None, size: int, written: int = 0) -> float:
-        """Return what one call costs. None stands for a call that was given up.
+    def charge(self, result: Output | Failure | None, size: Size, written: float = 0) -> Charge:
+        """Return what one call costs. None stands for a call that gave nothing, or was given up.
 
-        `written` is how many characters of the reply had come, in case no usage has.
+        `written` is the bytes of a reply that did not become an output.
         """
         if isinstance(result, Failure) and not result.billed:
-            return 0.0
+            return Charge(0.0)
         usage = Usage() if result is None else result.usage
-        if usage.cost is None and not self.price.by_token:
-            return self.price.per_call
-        if self.ceiling and usage.output_tokens is None:
-            tokens = min(max(written // BYTES_PER_TOKEN, self.max_output_tokens), self.ceiling)
-            usage = usage._replace(output_tokens=self.choices * tokens)
-        return float(self.costs(usage, size))
+        if usage.cost is not None or not self.price.by_token:
+            return Charge(self.price.per_call if usage.cost is None else usage.cost)
+        is_estimated = usage.input_tokens is None or usage.output_tokens is None
+        if is_estimated and isinstance(result, Output):
+            written = result.bytes_written
+        cost = self.costs(self.completed(usage, size.likely_tokens, written))
+        return Charge(float(cost), is_estimated)
 
-    def costs(self, usage: Any, size: Any, token_cap: Any = math.inf) -> Any:
-        """Return what calls cost, or would have cost had they been cut off at `token_cap`.
+    def completed(self, usage: Any, likely_tokens: Any, written: Any) -> Usage:
+        """Return a usage, with an estimate in the place of each count that was not reported.
 
-        `usage` is a `Usage`, or an array whose first axis is one. A reported cost is believed.
-        Tokens that are not reported count at their bound.
+        `usage` may be an array whose first axis is one. `written` is the reply's bytes, and NaN
+        stands for as many as it may write.
         """
         import numpy as np
 
-        cost, read, written, cached = np.asarray(usage, float)
-        cached = np.nan_to_num(np.minimum(cached, read))
-        is_cut = written > token_cap
-        bound = self.max_input_tokens(size) - self.hidden_tokens if self.price.by_token else 0
-        read = np.where(np.isnan(read), bound, read)
-        written = np.where(
-            np.isnan(written), self.choices * np.minimum(self.max_output_tokens, token_cap), written
-        )
+        cost, read, wrote, *parts = np.asarray(usage, float)
+        read = np.where(np.isnan(read), self.likely_input_tokens(likely_tokens), read)
+        most = np.where(np.isnan(written), self.max_output_tokens, self.longest)
+        guess = self.choices * np.fmin(np.ceil(written / BYTES_PER_TOKEN), most)
+        cached = np.minimum(np.fmax(parts[0], 0), read)
+        stored = np.minimum(np.fmax(parts[1], 0), read - cached)
+        long = np.minimum(np.fmax(parts[2], 0), stored)
+        counts: Any = read, np.where(np.isnan(wrote), guess, wrote), cached, stored, long
+        return Usage(cost, *counts)
+
+    def costs(self, completed: Usage, token_cap: Any = math.inf) -> Any:
+        """Return what calls cost, or would have cost had they been cut off at `token_cap`.
+
+        A reported cost is believed.
+        """
+        import numpy as np
+
+        cost, read, written, *parts = cast(Any, completed)
         kept = np.minimum(written, token_cap)
-        written = written.clip(min=1)
         if self.price.by_token:
             share = self.price.of(read, kept) / (self.price.of(read, written) + 1e-300)
         else:
-            share = (read + kept) / (read + written)
-        reported = cost * np.where(is_cut, share, 1)
-        return np.where(np.isnan(cost), self.price.of(read, kept, cached), reported)
+            share = (read + kept) / (read + written + 1e-300)
+        reported = cost * np.where(written > token_cap, share, 1)
+        return np.where(np.isnan(cost), self.price.of(read, kept, *parts), reported)
 
-    def exceeded_by(self, output: Output, size: int) -> str | None:
+    def exceeded_by(self, output: Output, bound: int) -> str | None:
         """Say how the reported usage broke the bounds that reservations rest on, if it did."""
         if (output.output_tokens or 0) > self.choices * self.longest:
             return f"wrote {output.output_tokens} tokens, over its cap of {self.longest}"
-        most = self.max_input_tokens(size)
+        most = self.max_input_tokens(bound)
         if (output.input_tokens or 0) > most:
             return f"counted {output.input_tokens} input tokens, over the {most} reserved"
         return None

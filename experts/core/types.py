@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import field
 from decimal import Decimal
+from operator import attrgetter
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -36,6 +37,7 @@ TOOL_SETTINGS = frozenset({"tools", "tool_choice", "parallel_tool_calls"})
 READ_FROM_TEXT = ("label", "value", "labels", "fields")  # the keys that a parser may fill
 
 _NOTHING = (None,) * 5
+_USAGE_OF = attrgetter(*Usage._fields)
 
 # Text, chat messages, a list of numbers, {"image": "data:…"}, or several texts by name.
 Input = str | list[dict[str, Any]] | list[float] | dict[str, str]
@@ -104,6 +106,8 @@ class Output:
     agrees: bool | None = None  # with the reference, in the judge's view; like `score`, it teaches
     labels: list[Name] | None = None  # those that it names, which may be none
     fields: Annotated[dict[str, JsonValue], BeforeValidator(as_json)] | None = None  # unchecked
+    cache_write_tokens: Count | None = None  # among `input_tokens`
+    hour_cache_write_tokens: Count | None = None  # among those
     # For relaying to the caller of a chat route. It is in no record.
     transcript: SkipJsonSchema[InstanceOf[Transcript] | None] = Field(
         default=None, exclude=True, repr=False
@@ -137,7 +141,13 @@ class Output:
 
     @property
     def usage(self) -> Usage:
-        return Usage(self.cost, self.input_tokens, self.output_tokens, self.cached_input_tokens)
+        return Usage(*_USAGE_OF(self))
+
+    @property
+    def bytes_written(self) -> int:
+        """The length of its reply, from which its tokens are estimated if none were reported."""
+        words = filter(None, [self.text or self.label, self.reasoning, self.refusal])
+        return len("".join(words).encode(errors="replace"))
 
     @property
     def declined(self) -> bool:

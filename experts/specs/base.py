@@ -9,7 +9,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from experts.core.errors import Failure
-from experts.core.meter import USUAL_REPLY, Meter, Price
+from experts.core.meter import USUAL_REPLY, Meter
+from experts.core.price import Price
 from experts.core.types import PENALTIES, Options
 from experts.specs.urls import Urls
 
@@ -48,6 +49,8 @@ class Spec(BaseModel):
     max_queue: Annotated[int, Field(ge=1)] = 256  # inputs that may wait for it in a worker
     warm_up: str | None = None  # a text that it can answer, for warming up and for probes
 
+    _price_entry: str | None = None
+
     @field_validator("worker")
     @classmethod
     def _can_be_hosted(cls, urls: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
@@ -63,6 +66,16 @@ class Spec(BaseModel):
             fix = "set `temperature` above 0" if self.takes_options else "leave it out"
             raise ValueError(f"`samples` would pay for the same answer again; {fix}")
         return self
+
+    @property
+    def price_entry(self) -> str | None:
+        """The catalogue's entry that its `cost` comes from, if it does."""
+        return self._price_entry
+
+    def priced(self, cost: Price, entry: str) -> Self:
+        spec = self.model_copy(update={"cost": cost})
+        spec._price_entry = entry
+        return spec
 
     @property
     def may_be_cut_off(self) -> bool:

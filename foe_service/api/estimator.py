@@ -98,7 +98,11 @@ class FusionClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 f"X has {probs.shape[1]} experts, and fit saw {len(self._bundle.names)}"
             )
         return Model(self._bundle, None).predict_records(
-            _rows(probs), budget=self.budget, max_cost=self.max_cost, all=self.budget is None
+            _rows(probs),
+            steer=False,  # in scikit-learn, a row's prediction does not depend on the others
+            budget=self.budget,
+            max_cost=self.max_cost,
+            all=self.budget is None,
         )
 
     def _probabilities(self, X: Any) -> Floats:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from threading import Lock
@@ -11,13 +11,14 @@ from typing import Any, Unpack
 from foe_service.bundle.bundle import Bundle
 from foe_service.bundle.dataset import read_collected
 from foe_service.config.loader import Config
-from foe_service.core.aio import AT_ONCE, in_order, run_alone, run_shared
+from foe_service.core.aio import run_alone, run_shared
 from foe_service.core.inputs import checked_inputs
 from foe_service.core.policy import Policy, PolicyArguments
 from foe_service.core.prediction import NoAnswerError, Prediction
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Columns, Rows, Source
 from foe_service.engine.engine import Engine
+from foe_service.engine.files import FileRun
 from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import cross_validate, evaluate
 from foe_service.evaluation.report.page import check_report_path, write_report
@@ -67,10 +68,11 @@ class Model:
         rows: Rows,
         *,
         columns: Columns | None = None,
+        steer: bool = True,
         **policy: Unpack[PolicyArguments],
     ) -> Iterator[Prediction]:
         """A row with `outputs` is replayed from them, and any other goes to the experts."""
-        return self._predictions(Source.of(rows, columns), policy)
+        return self._predictions(Source.of(rows, columns), policy, steer)
 
     def evaluate(
         self,
@@ -94,17 +96,20 @@ class Model:
         """Quality and cost as training measured them."""
         return self._cross_validated or cross_validate(self._recorded.bundle).evaluation
 
-    def _predictions(self, source: Source, policy: PolicyArguments) -> Iterator[Prediction]:
+    def _predictions(
+        self, source: Source, policy: PolicyArguments, steer: bool = False
+    ) -> Iterator[Prediction]:
         chosen = Policy.of(**policy)
         engine, records = self._prepare(source, chosen, is_async=False)
-        groups = (records[i : i + AT_ONCE] for i in range(0, len(records), AT_ONCE))
-        return (p for group in groups for p in run_shared(_predict, engine, group, chosen))
+        run = FileRun(engine, records, chosen, steer)
+        return (r.prediction() for group in run.groups() for r in run_shared(run.answer, group))
 
     async def _apredict(self, source: Source, policy: PolicyArguments) -> list[Prediction]:
         chosen = Policy.of(**policy)
         # Starting the experts would hold up the caller's loop.
         engine, records = await asyncio.to_thread(self._prepare, source, chosen, is_async=True)
-        return await _predict(engine, records, chosen)
+        results = await FileRun(engine, records, chosen, steer=False).answer_all()
+        return [result.prediction() for result in results]
 
     def _prepare(
         self, source: Source, policy: Policy, is_async: bool
@@ -129,11 +134,6 @@ class Model:
 def _source_of(inputs: Iterable[Any], id: str | None = None) -> Source:
     rows = [{"input": item, "id": id} for item in checked_inputs(inputs)]
     return replace(Source.of(rows), reads_answers=False)
-
-
-async def _predict(engine: Engine, records: Sequence[Record], policy: Policy) -> list[Prediction]:
-    answers = in_order(engine.predict_record(record, policy) for record in records)
-    return [answer.prediction() async for answer in answers]
 
 
 def _answered(prediction: Prediction) -> Prediction:

@@ -16,6 +16,7 @@ from foe_service.config.settings import Settings
 from foe_service.core.inputs import InputKind
 from foe_service.data.records import Record
 from frugal.calibration import Folds, LabelledRows, OperatingPoints
+from frugal.conversations import NONE
 from fuser.input_encoder import InputEncoder
 from fuser.input_measures import Embed
 from fuser.roster import Roster
@@ -168,6 +169,11 @@ class Bundle:
     @cached_property
     def task(self) -> Task:
         return self.folds.task
+
+    @cached_property
+    def continuing(self) -> float:
+        """The share of the trained rows that continue another."""
+        return float((self.trained.turns.previous != NONE).mean())
 
     @property
     def measured(self) -> Dataset:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from heapq import nlargest
 from pathlib import Path
 from typing import Any, Self
@@ -11,14 +11,16 @@ from typing import Any, Self
 import numpy as np
 
 from experts.core.chat import Usage
-from experts.core.meter import Size
+from experts.core.meter import BYTES_PER_TOKEN, Meter, Size
 from experts.core.types import Output
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
+from foe_service.data.conversations import turns_of
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Source
 from foe_service.data.traffic import without_partial_requests
 from foe_service.data.unread import report_unread
+from frugal.conversations import Turns
 from fuser.arrays import Bools, Floats
 from fuser.evidence import Evidence
 from fuser.input_measures import Query
@@ -36,13 +38,31 @@ class Dataset:
     size: Floats  # [rows]: the most tokens that the input makes; 0 where there is none
     lengths: Floats  # [rows, 2]: the bytes of the input, and of its tools and format
     missing: Bools  # [rows, experts]: never asked, though a live request could ask it
+    written: Floats  # [rows, experts]: the bytes of each reply; NaN where they were not kept
+    turns: Turns
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def take(self, rows: Any) -> Self:
         tables = self.reported[rows], self.size[rows], self.lengths[rows], self.missing[rows]
-        return type(self)(self.examples.take(rows), *tables)
+        return type(self)(
+            self.examples.take(rows), *tables, self.written[rows], self.turns.take(rows)
+        )
+
+    @cached_property
+    def usual_bytes(self) -> float:
+        """The mean length of the inputs, which stands in for one that is not given."""
+        return float(self.lengths[self.size > 0, 0].mean()) if self.size.any() else 0.0
+
+    def lengths_or(self, usual_bytes: float) -> Floats:
+        return np.where(self.size[:, None] > 0, self.lengths, [usual_bytes, 0])
+
+    def usage(self, column: int, meter: Meter, usual_bytes: float) -> Any:
+        """Return an expert's `Usage` in arrays of [rows, 1], with estimates where it gave none."""
+        tokens = self.lengths_or(usual_bytes).sum(1, keepdims=True) / BYTES_PER_TOKEN
+        reported = self.reported[:, column].T[:, :, None]
+        return meter.completed(reported, tokens, self.written[:, column, None])
 
     def changed(self, change: Callable[[Evidence], Evidence]) -> Self:
         return replace(
@@ -66,7 +86,7 @@ class Dataset:
 
     def costliest(self) -> Self:
         """The rows on which each expert reported its most money, input tokens and output tokens."""
-        beyond_size = self.reported - self.size[:, None, None] * [0, 1, 0, 0]
+        beyond_size = self.reported[:, :, :4] - self.size[:, None, None] * [0, 1, 0, 0]
         return self.take(np.unique(np.nan_to_num(beyond_size, nan=-1e300).argmax(0)))
 
     @classmethod
@@ -76,16 +96,19 @@ class Dataset:
         asked = np.array([[name in (r.outputs or ()) for name in names] for r in records])
         truth = task.truth([record.target for record in records], outputs)
         reported = np.full((*asked.shape, len(Usage._fields)), np.nan)
+        written = np.zeros(asked.shape)
         for row, record in enumerate(records):
             for expert, output in enumerate(map((record.outputs or {}).get, names)):
                 if output:
                     reported[row, expert] = output.usage
+                    written[row, expert] = output.bytes_written
         size, lengths = np.zeros(len(records)), np.zeros((len(records), 2))
         for row, record in enumerate(records):
             if (item := record.input) is not None:
                 size[row], *lengths[row] = Size.of(item, record.options)
         evidence = task.encode(outputs, blind, [record.input for record in records])
-        return cls(Examples(evidence, truth, asked), reported, size, lengths, ~asked)
+        examples = Examples(evidence, truth, asked)
+        return cls(examples, reported, size, lengths, ~asked, written, turns_of(records))
 
 
 def queries_in(records: Iterable[Record]) -> Iterator[Query]:
@@ -116,7 +139,7 @@ def read_collected(source: Source, config: Config) -> list[Record]:
 
 def _trimmed(output: Output) -> Output:
     """Drop what encoding will drop, early: a thousand probabilities an output would fill memory."""
-    if output.reasoning:
+    if output.reasoning and output.output_tokens is not None:
         output = replace(output, reasoning="")
     if output.probs is None or len(output.probs) <= MAX_LABELS_KEPT:
         return output

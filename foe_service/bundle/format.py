@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from experts.core.meter import Meter, Price
+from experts.core.meter import Meter
+from experts.core.price import Price
 from foe_service.bundle.bundle import Bundle, Profile
 from foe_service.bundle.dataset import Dataset
 from foe_service.bundle.reply_form import ReplyForm
 from frugal.calibration import Folds, OperatingPoints
+from frugal.conversations import Turns
 from frugal.curve import Curve, Point
 from frugal.forecasters.knn import Knn
 from frugal.forecasters.lookahead import Lookahead
@@ -129,10 +131,12 @@ STORED = {
     "Price": stored(
         Price,
         "per_call per_million_input_tokens per_million_output_tokens "
-        "per_million_cached_input_tokens",
+        "per_million_cached_input_tokens per_million_cache_write_tokens "
+        "per_million_hour_cache_write_tokens cache_ttl_s tiers above_input_tokens",
     ),
     "ReplyForm": stored(ReplyForm, "frame by_label"),
-    "Dataset": stored(Dataset, "examples reported size lengths missing"),
+    "Dataset": stored(Dataset, "examples reported size lengths missing written turns"),
+    "Turns": stored(Turns, "conversation number follows gap_s is_opening"),
     "Examples": stored(Examples, "evidence truth asked output_tokens"),
     "Evidence": stored(
         Evidence,
@@ -182,7 +186,7 @@ STORED = {
     "Curve": stored(Curve, "points singles"),
     "Point": stored(
         Point,
-        "rate cost quality calls error opener justified taught_quality",
+        "rate cost quality calls error opener justified taught_quality if_skipped",
         rate="cost_weight",
         opener="first_expert",
     ),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from foe_service.bundle.format import Arrays
+from fuser.arrays import Array
 
 Node = dict[str, Any]
 
@@ -55,11 +56,37 @@ def _from_1(tree: Node, arrays: Arrays) -> None:
 
 
 def _from_2(tree: Node, arrays: Arrays) -> None:
-    """Version 2 has no form of the reference's replies, and every expert has a token cap."""
+    """Version 2 has no reply form, cache writes, tiers or conversations, and no uncapped expert."""
     tree["reply_form"] = None
-    for node in _nodes(tree):
+    unpriced = ["per_million_cache_write_tokens", "per_million_hour_cache_write_tokens"]
+    for node in list(_nodes(tree)):
         if node["type"] == "Meter":
             node["ceiling"] = None
+        if node["type"] == "Point":
+            node["if_skipped"] = []
+        if node["type"] == "Price":
+            node |= dict.fromkeys([*unpriced, "above_input_tokens"])
+            node |= {"cache_ttl_s": 300, "tiers": []}
+        if node["type"] == "Dataset":
+            _add_turns(node, arrays, tree["training"]["plain"]["on_chats"])
+
+
+def _add_turns(dataset: Node, arrays: Arrays, on_chats: bool) -> None:
+    place = dataset["reported"]["array"]
+    reported, size = arrays[place], arrays[dataset["size"]["array"]]
+    arrays[place] = np.pad(reported, [(0, 0), (0, 0), (0, 2)], constant_values=np.nan)
+    rows = np.arange(len(size))
+    # Which chats opened a conversation was not kept. The shortest are the likeliest to have.
+    longest_opening = np.quantile(size, 0.1) if on_chats and len(size) else np.inf
+    turns: Arrays = {"conversation": rows, "number": rows, "is_opening": size <= longest_opening}
+    turns |= {"follows": np.full(len(rows), -1), "gap_s": np.zeros(len(rows))}
+
+    def stored(name: str, array: Array) -> Node:
+        arrays[f"{place}.{name}"] = array
+        return {"array": f"{place}.{name}"}
+
+    dataset["written"] = stored("written", np.full(reported.shape[:2], np.nan))
+    dataset["turns"] = {"type": "Turns"} | {key: stored(key, each) for key, each in turns.items()}
 
 
 # Entry n rewrites the tree and the arrays of version n, in place, as those of version n + 1.

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from foe_service.core.errors import InputError
 from foe_service.core.files import suffix_of, write_json_lines
 from foe_service.core.text_table import aligned
 from foe_service.data.store_rows import stored_rows
-from foe_service.store.accounts import Spend, read_totals
+from foe_service.store.accounts import Spend, read_currency, read_totals
 from foe_service.store.address import Address
 from foe_service.store.database import Store
 
@@ -22,7 +23,22 @@ def read_spend(address: Address, month: str | None) -> Spend:
         raise InputError(f"--month should have the form 2026-12, not {month!r}")
     days = (f"{month}-01", f"{month}-31") if month else ()
     with Store.open(address) as store, store.reading() as connection:
-        return Spend.of(read_totals(connection, *days))
+        return replace(Spend.of(read_totals(connection, *days)), currency=read_currency(connection))
+
+
+def release(address: Address) -> None:
+    from foe_service.store.limits import release_abandoned
+
+    with Store.open(address) as store:
+        released = release_abandoned(store)
+    for key, amount in released.items():
+        log.warning(
+            "Released %.8g of the key %r; any calls that it was for are not in the spend",
+            amount,
+            key,
+        )
+    if not released:
+        log.warning("No killed process has left anything reserved")
 
 
 def spend_table(spend: Spend) -> str:
@@ -30,9 +46,10 @@ def spend_table(spend: Spend) -> str:
     sections = {
         "By key": spend.keys | own,
         "By expert": spend.experts,
-        "Reserved, for calls in flight or in a killed process": spend.reserved,
-        f"{spend.requests:,} requests": {
+        "Reserved, for calls in flight or in a killed process (see --release)": spend.reserved,
+        f"{spend.requests:,} requests" + (f", in {spend.currency}" if spend.currency else ""): {
             "total": spend.total,
+            **({"of that, estimated": spend.estimated} if spend.estimated else {}),
             "the reference alone": spend.baseline,
             "saved, net of audits": spend.saved,
         },

@@ -91,6 +91,9 @@ def make_parser() -> argparse.ArgumentParser:
     predict = command("predict", "Print a prediction for each row of a file.", "bundle", "file")
     flags.add_policy(predict)
     predict.add_argument("--explain", action="store_true", help="show the planner's steps")
+    predict.add_argument(
+        "--no-steer", action="store_true", help="don't steer the file's spend toward a budget"
+    )
     flags.add_columns(predict)
 
     serve = command(
@@ -126,6 +129,9 @@ def make_parser() -> argparse.ArgumentParser:
     spend = command("spend", "Show what was spent and saved, by key and by expert.", config=False)
     flags.add_store(spend)
     spend.add_argument("--month", metavar="YYYY-MM", help="default: all time")
+    spend.add_argument(
+        "--release", action="store_true", help="first free what killed processes left reserved"
+    )
     spend.add_argument("--json", action="store_true")
 
     export = command("export", "Write a store's requests as records.", "store", config=False)

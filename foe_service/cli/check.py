@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from experts.core.calls import Call
 from experts.core.errors import Failure
 from experts.core.expert import Outcome
-from experts.core.meter import size_of
+from experts.core.meter import Size
 from experts.core.types import Input, Options, Output
 from foe_service.config.abilities import able_experts
 from foe_service.config.loader import JUDGE, Config
@@ -27,7 +27,7 @@ class Finding:
     """How one expert did."""
 
     name: str
-    state: str  # ok, failed or skipped
+    state: str  # ok, failed, skipped or price
     detail: str
     output: Output | None = None
 
@@ -76,6 +76,10 @@ async def _check(
     except InputError as error:
         yield Finding(name, "failed", str(error))
         return
+    spec = replica_set.spec
+    if spec.price_entry:
+        listed = f"the catalogue's {spec.price_entry}, in {config.settings.currency}"
+        yield Finding(name, "price", f"{listed}: {json.dumps(spec.cost.to_json())}")
     yield (first := await _ask(replica_set, name, item, options))
     if first.output and replica_set.spec.samples > 1:
         again = Call(name, 2)
@@ -103,7 +107,7 @@ async def _ask(replica_set: ReplicaSet, name: str, item: Input, options: Options
             "failed",
             f"{took}  {result}  [fault: {'' if result.certain else 'probably '}{result.fault}]",
         )
-    cost = replica_set.spec.meter.under(options).charge(result, size_of(item, options))
+    cost = replica_set.spec.meter.under(options).charge(result, Size.of(item, options)).cost
     detail = f"{took}  cost {cost:.6g}  {_brief(result)}"
     if not result.usable:
         return Finding(name, "failed", f"{detail}  {why_unread(result)}")

@@ -137,7 +137,7 @@ def run_predict(args: Namespace) -> None:
     stdout = sys.stdout.buffer
     with redirect_stdout(sys.stderr):  # an expert's own prints are not predictions
         for prediction in model.predict_records(
-            _rows(args.file, args), columns=_columns(args), **policy
+            _rows(args.file, args), columns=_columns(args), steer=not args.no_steer, **policy
         ):
             stdout.write(json_line(prediction.to_json()))
     stdout.flush()
@@ -173,9 +173,11 @@ def run_rollback(args: Namespace) -> None:
 
 
 def run_spend(args: Namespace) -> None:
-    from foe_service.cli.accounts import read_spend, spend_table
+    from foe_service.cli.accounts import read_spend, release, spend_table
     from foe_service.store.address import Address
 
+    if args.release:
+        release(Address.of(args.store))
     spend = read_spend(Address.of(args.store), args.month)
     print(json.dumps(spend.to_json()) if args.json else spend_table(spend))
 

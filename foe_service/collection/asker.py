@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from tqdm import tqdm
@@ -13,7 +13,7 @@ from experts.core.calls import Call
 from experts.core.errors import Failure, Fault
 from experts.core.expert import Ticket
 from experts.core.inputs import is_chat
-from experts.core.meter import size_of
+from experts.core.meter import Size
 from experts.core.types import Input, Options, Output
 from foe_service.collection.table import Cell
 from foe_service.collection.triage import Triage
@@ -41,6 +41,7 @@ class Asker:
     account: Account
     save: Save
     has_answered: bool  # in an earlier run
+    previous: Mapping[str, str]  # the turn before each question that continues a conversation
     answers: int = 0
     abstentions: int = 0
     left: set[Cell] = field(default_factory=set)  # failed, and not stored
@@ -51,7 +52,8 @@ class Asker:
         self._meter, self._triage = self.expert.spec.meter, Triage()
         self._queue: deque[Cell] = deque()
         self._alone: deque[Cell] = deque()
-        self._sizes: dict[str, int] = {}
+        self._later_turns: dict[str, list[Cell]] = {}  # by the question that they wait for
+        self._sizes: dict[str, Size] = {}
         self._unreadable: dict[str, Output] = {}  # by the question on which it has abstained
         self._failed_batches = self._logged = 0
         self._probing = asyncio.Lock()
@@ -59,10 +61,16 @@ class Asker:
 
     def worst(self, cell: Cell) -> float:
         meter = self._meter.under(self._options(cell))
-        return meter.worst(self._size(cell.key)) + self.expert.overrun
+        return meter.worst(self._size(cell.key).most_tokens) + self.expert.overrun
 
-    async def ask(self, cells: Iterable[Cell] = ()) -> None:
-        self._queue.extend(cells)
+    async def ask(self, cells: Collection[Cell] = ()) -> None:
+        """Ask side by side, but a conversation turn by turn, so that a provider's cache serves."""
+        keys = {cell.key for cell in cells} if self.expert.spec.takes_options else set()
+        for cell in cells:
+            if (before := self.previous.get(cell.key, "")) in keys:
+                self._later_turns.setdefault(before, []).append(cell)
+            else:
+                self._queue.append(cell)
         await asyncio.gather(*(self._work() for _ in range(self.expert.spec.max_concurrency)))
 
     async def finish(self) -> None:
@@ -107,6 +115,8 @@ class Asker:
                 self._enter(final, len(receipts))
             if self.stopped:
                 ticket.cancel()
+        for key in inputs:
+            self._queue.extendleft(self._later_turns.pop(key, []))
 
     def _enter(self, receipts: Mapping[Cell, Receipt], batch_size: int) -> None:
         outputs = {}
@@ -170,7 +180,7 @@ class Asker:
         usual = self.expert.control or next(iter(self.questions.values())).input
         if isinstance(usual, list) and not is_chat(usual):
             item = [1.0] * len(usual)
-        call = PricedInput(item, size_of(item), self._meter)
+        call = PricedInput(item, Size.of(item), self._meter)
         failure = Failure.not_run("the cap affords no probe")
         async for (receipt,) in paid_attempts(self.expert, [call], self.account, Ticket()):
             if isinstance(receipt.outcome, Output) or receipt.outcome.fault is Fault.BAD_OUTPUT:
@@ -185,9 +195,9 @@ class Asker:
             with tqdm.external_write_mode(sys.stderr):
                 log.warning("%s:%d: expert %s failed: %s", row.path, row.line, cell.name, cause)
 
-    def _size(self, key: str) -> int:
+    def _size(self, key: str) -> Size:
         if key not in self._sizes:
-            self._sizes[key] = size_of(self.questions[key].input or "", self.questions[key].options)
+            self._sizes[key] = Size.of(self.questions[key].input or "", self.questions[key].options)
         return self._sizes[key]
 
     def _options(self, cell: Cell) -> Options | None:

@@ -16,6 +16,7 @@ from foe_service.collection.judge import JudgeQueue
 from foe_service.collection.table import Cell, RecordTable
 from foe_service.config.loader import JUDGE
 from foe_service.core.constants import ROUNDING
+from foe_service.data.conversations import previous_turns
 from foe_service.pool.payment import Account
 from foe_service.pool.pool import Pool
 
@@ -51,16 +52,22 @@ class Run:
         self._table, self._journal = table, journal
         self._progress, self._refresh = progress, refresh
         self._account = Account(max_spend * ROUNDING)
+        previous = previous_turns(table.questions)
         self._askers = {
             name: Asker(
-                expert, table.questions, self._account, self._enter, table.has_answers(name)
+                expert,
+                table.questions,
+                self._account,
+                self._enter,
+                table.has_answers(name),
+                previous,
             )
             for name, expert in pool.items()
         }
 
     @property
     def _money_left(self) -> float:
-        return max(self._account.cap - self._account.spent, 0)
+        return max(self._account.left, 0)
 
     async def ask(self, wanted: Wanted) -> None:
         await self._ask_all({name: list(own.values()) for name, own in wanted.items()})

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from experts.core.calls import Call, samples_of
-from experts.core.meter import Price
 from experts.core.parsing.parser import OutputParser
+from experts.core.price import Price
 from experts.core.types import as_name
 from experts.specs.base import Spec
 from experts.specs.kinds import KINDS
 from foe_service.config.extraction import read_schema, with_schema
+from foe_service.config.prices import with_prices
 from foe_service.config.settings import Key, Settings, read_keys
 from foe_service.config.yaml_reader import MAPPING, Place, YamlReader, error_at
 from foe_service.core.errors import InputError, suggestion
@@ -122,9 +123,12 @@ def _config(document: YamlReader, data: Any) -> Config:
         raise document.error(
             ("experts",), "`experts` should map each expert's name to its settings"
         )
-    experts = {name: _spec(document, ("experts", name), entry) for name, entry in listed.items()}
-    experts = {name: with_schema(settings.json_schema, spec) for name, spec in experts.items()}
-    judge = None if judge is None else _spec(document, (JUDGE,), judge)
+    entries: dict[Place, Any] = {("experts", name): entry for name, entry in listed.items()}
+    entries |= {} if judge is None else {(JUDGE,): judge}
+    specs = {place: _spec(document, place, entry) for place, entry in entries.items()}
+    settings, specs = with_prices(document, settings, specs)
+    experts = {name: with_schema(settings.json_schema, specs["experts", name]) for name in listed}
+    judge = specs.get((JUDGE,))
     if reference not in (None, *experts):
         hint = suggestion(str(reference), experts)
         raise document.error(("reference",), f"reference: no expert is called {reference!r}{hint}")
@@ -137,10 +141,12 @@ def _config(document: YamlReader, data: Any) -> Config:
     return config
 
 
-def _spec(document: YamlReader, place: tuple[str, ...], entry: Any) -> Spec:
+def _spec(document: YamlReader, place: Place, entry: Any) -> Spec:
     entry = entry or {}
     if not isinstance(entry, dict):
-        raise document.error(place, f"{'.'.join(place)} should hold settings, such as `kind`")
+        raise document.error(
+            place, f"{'.'.join(map(str, place))} should hold settings, such as `kind`"
+        )
     kind, kinds = entry.get("kind"), [known for known in KINDS if known]
     if kind not in (None, *kinds):
         message = f"unknown kind {kind!r}: the kinds are {', '.join(kinds)}"

@@ -46,6 +46,7 @@ class Settings(BaseModel):
     loss_range: Annotated[float, Field(gt=0)] | None = None
     read_input: bool = True
     encoder: Annotated[str, Field(min_length=1)] | None = None  # a name on the hub, or a folder
+    currency: Annotated[str, Field(pattern=r"^[^\s<>]{1,12}$")] | None = None  # for display
 
     @model_validator(mode="before")
     @classmethod

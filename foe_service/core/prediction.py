@@ -37,6 +37,7 @@ class Prediction(BaseModel):
     token_caps: dict[str, int] | None = Field(None, description="The calls whose cap was lowered.")
     interval: list[float] | None = Field(None, description="For `regress`.")
     input_truncated: list[str] | None = Field(None, description="Who read only the input's start.")
+    cost_estimated: bool | None = Field(None, description="A call did not report its tokens.")
     note: str | None = None
     explain: list[dict[str, Any]] | None = None
     request_id: str | None = Field(None, description="From a server: what feedback refers to.")

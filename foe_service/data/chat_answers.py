@@ -7,10 +7,10 @@ from pydantic import ValidationError
 
 from experts.chat import completions
 from experts.chat.apis import MALFORMED
-from experts.chat.completions import Counts
+from experts.chat.completions import read_usage
 from experts.core.chat import Reply
 from experts.core.inputs import is_chat
-from experts.core.meter import BYTES_PER_TOKEN, Size
+from experts.core.meter import BYTES_PER_TOKEN
 from experts.core.parsing.answers import spelt_calls
 from experts.core.parsing.parser import OutputParser
 from experts.core.parsing.thinking import split_thinking
@@ -18,7 +18,7 @@ from experts.core.types import Output
 from foe_service.core.errors import InputError, describe, shorten
 from foe_service.core.inputs import check_input
 from foe_service.core.prediction import Answer
-from foe_service.data.chats import Row, Warn, options_of, parsed
+from foe_service.data.chats import Row, Warn, parsed
 from foe_service.data.targets import read_target
 
 SET_ASIDE = "logged_answer"
@@ -116,25 +116,15 @@ def _with_output(row: Row, name: str, output: Output) -> Row:
 
 
 def _with_usage(output: Output, row: Row, warn: Warn) -> Output:
-    """Without counts, every logged call would be priced at its worst case."""
     try:
-        usage = Counts.model_validate(parsed(row.get("usage")) or {})
-        read, written = usage.prompt_tokens, usage.completion_tokens
-        if not read or written is None or (output.text and not written):  # 0 is no count
-            warn(
-                f"it has no `usage` with `prompt_tokens` and `completion_tokens`, so they are "
-                f"estimated at {BYTES_PER_TOKEN} bytes each, which leaves out any hidden thinking"
-            )
-            read, written = _estimate(output, row, warn)
-        # Some providers count thinking only in the total.
-        written = max(written, (usage.total_tokens or 0) - read)
-        cached = usage.cached_tokens or None
-        return replace(output, input_tokens=read, output_tokens=written, cached_input_tokens=cached)
+        usage = read_usage(parsed(row.get("usage")) or {})
+        read, written = usage.input_tokens, usage.output_tokens
+        if read and written is not None and (written or not output.text):  # 0 is no count
+            return replace(output, **usage._asdict())
     except ValidationError as failure:
         raise InputError(f"usage: {describe(failure.errors()[0])}") from None
-
-
-def _estimate(output: Output, row: Row, warn: Warn) -> tuple[int, int]:
-    read = Size.of(row["input"], options_of(row, row["input"], warn)).likely_tokens
-    written = len(f"{output.reasoning or ''}{output.text}".encode(errors="surrogatepass"))
-    return int(read), written // BYTES_PER_TOKEN or 1
+    warn(
+        f"it has no `usage` with `prompt_tokens` and `completion_tokens`, so they are "
+        f"estimated at {BYTES_PER_TOKEN} bytes each, which leaves out any hidden thinking"
+    )
+    return replace(output, cost=usage.cost)

@@ -12,7 +12,7 @@ from foe_service.engine.explain import explain_step
 from foe_service.engine.request import Decision, State
 from frugal.limits import Limits
 from frugal.min_accuracy import prospects
-from frugal.planner import EVERYONE, PLANNED, Planner, StateEstimate, Steps, decide
+from frugal.planner import EVERYONE, PLANNED, Planner, StateEstimate, Steps, barred, decide
 from fuser.arrays import Array, Floats
 from fuser.roster import Roster
 
@@ -53,10 +53,14 @@ class PlanBatcher:
             if state.streamed or state.refusal:
                 steps.ask[row] = False
         abstains = _abstains(states, estimate, steps)
-        return [
+        decisions = [
             _decision(state, steps, row, estimate.belief[row], abstains[row])
             for row, state in enumerate(states)
         ]
+        if limits.money_left is not None:
+            for row, column in np.argwhere(barred(estimate, limits)).tolist():
+                decisions[row].barred = *decisions[row].barred, states[row].terms.calls.at(column)
+        return decisions
 
     def _with_others(self, state: State) -> asyncio.Future[Decision]:
         loop = asyncio.get_running_loop()

@@ -3,13 +3,16 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from experts.chat.common import without
+from experts.core.inputs import is_chat
 from experts.core.types import Input, Options, Output
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
+from foe_service.engine.conversations import Conversations, Turn
 from foe_service.engine.executors import FINISHING_MS, Executor, LiveExecutor, ReplayExecutor
 from foe_service.engine.explain import explain_outputs
 from foe_service.engine.request import Attempt, Caller, Decision, Request, Result, State
@@ -28,6 +31,9 @@ class Engine:
     # Told of each live request as it ends, without a result if its caller has hung up.
     observe: Callable[[Route, State, Result | None], None] | None = None
 
+    conversations: Conversations = field(default_factory=Conversations)
+    running: set[asyncio.Task[Any] | None] = field(default_factory=set)  # live requests' tasks
+
     def __post_init__(self) -> None:
         self.config = self.route.config
         self._in_flight = 0
@@ -40,26 +46,33 @@ class Engine:
         id: str | None = None,
         options: Options | None = None,
         caller: Caller | None = None,
+        aim: float | None = None,
     ) -> Result:
         """Answer one live request. Raises LimitError if the key can't pay for any answer."""
         if policy.deadline_ms is not None:
             await self._prepare_for(policy.deadline_ms)
-        request = Request(item, policy, id, options, caller)
         executor = LiveExecutor(self.route, uses_breakers=self.monitor is not None)
+        turn = await self._turn_of(item, options, caller)
+        request = Request(item, policy, id, options, caller, turn, aim)
         state = State.start(request, await self.route.admit(request, self.ceiling, self.steer))
         if state.terms.options and state.terms.options.is_direct:
             executor.uses_breakers = False  # there is nobody else to ask
         result = None
+        self.running.add(task := asyncio.current_task())
         try:
             with _steered(state):
                 result = await self._answer(state, executor)
         finally:
+            self.running.discard(task)
+            if turn:
+                self.conversations.file(turn, state.counted(), is_final=True)
             if self.observe:
                 self.observe(self.route, state, result)
         if refusal := state.refusal:
             if not result.answered:
                 raise refusal
-            result.notes.append(str(refusal))
+            unasked = ", ".join(a.call.name for a in state.attempts if not (a.ran or a.failure))
+            result.notes.append(f"{refusal}, which barred {unasked}" if unasked else str(refusal))
         if executor.down:
             result.notes.append(f"out of service: {', '.join(executor.down)}")
         if self.monitor and executor.failures:
@@ -67,12 +80,14 @@ class Engine:
             self.monitor.look_over(self.route.pool)
         return result
 
-    async def predict_record(self, record: Record, policy: Policy) -> Result:
+    async def predict_record(
+        self, record: Record, policy: Policy, turn: Turn | None = None, aim: float | None = None
+    ) -> Result:
         """Replay a row that has outputs, and ask the live experts about any other."""
         item = record.load_input()
         if record.outputs is None:
-            return await self.predict(item or "", policy, record.id, record.options)
-        request = Request(item, policy, record.id, record.options)
+            return await self.predict(item or "", policy, record.id, record.options, aim=aim)
+        request = Request(item, policy, record.id, record.options, None, turn, aim)
         state = State.start(request, await self.route.admit_recorded(request))
         return await self._answer(state, ReplayExecutor(self.route, record.outputs))
 
@@ -96,10 +111,18 @@ class Engine:
         state.spent = replaced_cost
         for name, output in outputs.items():
             call = self.config.calls[name]._replace(token_cap=(token_caps or {}).get(name))
-            state.absorb([Attempt(call, output, terms.charge(call, output)).as_capped()])
+            state.absorb([Attempt(call, output, *terms.charge(call, output)).as_capped()])
         if policy.deadline_ms is not None:
             state.latency_ms = ReplayExecutor(self.route, outputs).latency_ms()
-        return self._result(state, await self.route.decide(state))
+        return self._result(state, await self._decide(state))
+
+    async def _turn_of(
+        self, item: Input, options: Options | None, caller: Caller | None
+    ) -> Turn | None:
+        if not (is_chat(item) or (options and options.original)):
+            return None
+        about = (caller.key, caller.request_id, caller.time) if caller else ("", None, None)
+        return await self.conversations.turn_of(item, options, *about)
 
     async def _warm_up(self) -> None:
         """Load or compile the planner's code, which no request should wait for."""
@@ -115,15 +138,25 @@ class Engine:
                 state.latency_ms = executor.latency_ms()
             while True:
                 state.elapsed_ms = executor.elapsed_ms()
-                decision = await self.route.decide(state, is_alone=self._in_flight == 1)
+                decision = await self._decide(state)
                 if not decision.ask:
                     return self._result(state, decision)
+                if state.request.caller and (turn := state.request.turn):
+                    # Now, so that another process knows of it before the next turn can come.
+                    asked = dict.fromkeys(call.expert for call in decision.ask)
+                    self.conversations.file(turn, asked | state.counted(), is_final=False)
                 attempts = await executor.ask(state, decision)
                 state.absorb(attempts)
                 if decision.explanation:
                     state.steps.append(decision.explanation | explain_outputs(attempts))
         finally:
             self._in_flight -= 1
+
+    async def _decide(self, state: State) -> Decision:
+        decision = await self.route.decide(state, is_alone=self._in_flight <= 1)
+        for call in decision.barred:
+            state.barred[call.name] = state.terms.reserve(call)
+        return decision
 
     def _result(self, state: State, decision: Decision) -> Result:
         if decision.explanation:
@@ -143,8 +176,13 @@ class Engine:
         if parts and state.outputs and decision.stop == "no_answer":
             reasons += filter(None, [parts.shortfall(list(state.outputs.values()))])
         cut = [attempt.call.name for attempt in state.attempts if attempt.is_cut_by_limit]
+        barred = without(state.barred, *(attempt.call.name for attempt in state.attempts))
         notes = [
             *state.terms.notes,
+            *(
+                f"`max_cost` barred {name}, whose worst case is {n:.3g}"
+                for name, n in barred.items()
+            ),
             *(f"the money left cut the reply of {name} short" for name in cut),
         ]
         return Result(state, decision, answer, reasons, notes, self.route.checksum)
@@ -166,7 +204,7 @@ def _steered(state: State) -> Iterator[None]:
     if steering is None:
         yield
         return
-    entry = steering.begin(state.terms.point.cost)
+    entry = steering.begin(state.terms.point.cost, state.request.policy.budget or 0)
     try:
         yield
     finally:

@@ -117,7 +117,9 @@ class _LiveStep:
             self._note(call, receipt)
 
     def _note(self, call: Call, receipt: Receipt) -> None:
-        outcome, attempt = receipt.outcome, Attempt(call, None, receipt.cost, receipt.took_s)
+        outcome = receipt.outcome
+        attempt = Attempt(call, None, receipt.cost, receipt.is_estimated, receipt.took_s)
+        attempt.doubt = receipt.doubt
         if receipt.is_overrun:
             message = "%s cost %g, more than was reserved; that is reserved from now on"
             log.warning(message, call.expert, receipt.cost)
@@ -139,8 +141,11 @@ class _LiveStep:
             attempts += self._attempts[call]
             if ticket.started is not None and not ticket.queued:
                 took_s = time.monotonic() - ticket.started
-                cost = min(self._state.terms.charge(call, None, ticket.written), ticket.max_cost)
-                attempts.append(Attempt(call, None, cost, took_s))
+                written = self._route.pool[call.expert].written_by(ticket)
+                cost, is_estimated = self._state.terms.charge(call, None, written)
+                attempts.append(
+                    Attempt(call, None, min(cost, ticket.max_cost), is_estimated, took_s)
+                )
             elif not self._attempts[call]:
                 attempts.append(Attempt(call, None, 0.0, ran=False))
         return attempts
@@ -208,7 +213,11 @@ class ReplayExecutor:
         if took_ms is None:
             took_ms = self.route.profiles[call.expert].latency_ms or 0.0
         arrived = output if took_ms <= state.time_left_ms else None
-        attempt = Attempt(call, arrived, terms.charge(call, output), took_ms / 1000)
+        cost, is_estimated = terms.charge(call, output)
+        turn = state.request.turn
+        if turn and turn.is_behind(call.expert):  # the record's own cache is not this replay's
+            cost = max(cost + terms.estimate.beyond(terms.calls.column(call), output), 0)
+        attempt = Attempt(call, arrived, cost, is_estimated, took_ms / 1000)
         return attempt.as_capped() if is_cut else attempt
 
 

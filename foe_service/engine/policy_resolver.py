@@ -10,14 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from experts.core.calls import Call
+from experts.core.meter import Size
 from experts.core.types import Input, Options
 from foe_service.bundle.bundle import Bundle, labels_of
-from foe_service.bundle.pricing import CostEstimate
+from foe_service.bundle.pricing import CostEstimate, CostModel
 from foe_service.config.abilities import Able, able_experts
 from foe_service.config.loader import Config
 from foe_service.core.constants import ROUNDING
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy, check_affords
+from foe_service.engine.baseline import Baseline
+from foe_service.engine.conversations import Turn
 from foe_service.engine.thresholds import Thresholds
 from frugal.calibration import OperatingPoints, curve_of
 from frugal.curve import Curve, Point, aims
@@ -29,6 +32,7 @@ from fuser.arrays import Bools
 log = logging.getLogger(__name__)
 
 
+BUDGET_STEP = 1.2  # the factor between the budgets that have accounts
 MAX_REPLAYED = 2000  # rows, for the curve under a ceiling
 
 
@@ -52,10 +56,14 @@ class PolicyResolver:
         self.bundle = bundle
         known = [expert for expert in bundle.experts if expert.name in config.experts]
         self.baseline = config.reference or max(known, key=lambda e: e.solo_quality).name
-        self._baseline_meter = config.experts[self.baseline].meter
-        self._all_prices = bundle.cost_model(config)
+        all_prices = bundle.cost_model(config)
+        self._baseline_model = CostModel.of_one(config.experts[self.baseline].meter)
+        self._baseline_column = 0
+        if self.baseline in bundle.names:
+            self._baseline_model = all_prices
+            self._baseline_column = bundle.calls.column(Call(self.baseline))
         self._config = config.only(config.experts.keys() - without) if without else config
-        self.cost_model = bundle.cost_model(self._config) if without else self._all_prices
+        self.cost_model = bundle.cost_model(self._config) if without else all_prices
         self.operating_points = bundle.operating_points
         if self.cost_model != bundle.cost_model(bundle.own_config()):
             log.info("Measuring the curve again, for these experts and prices")
@@ -81,16 +89,28 @@ class PolicyResolver:
         whole = {name: spec.model_copy(update={"cut_off": False}) for name, spec in specs}
         return PolicyResolver(self.bundle, replace(self._config, experts=whole))
 
-    def baseline_price(
-        self, estimate: CostEstimate, item: Input | None, options: Options | None
-    ) -> float:
-        """Return what the reference, or else the best single expert, is expected to charge."""
-        if self.baseline not in self.bundle.names:
-            return CostEstimate.of_one(self._baseline_meter, item or "", options).expected.item()
-        column = self.bundle.calls.column(Call(self.baseline))
-        if not self.cost_model.available[column]:
-            estimate = self._all_prices.estimate(item, options)
-        return estimate.prices.item(column, 0)
+    def price(
+        self, item: Input | None, options: Options | None, turn: Turn | None
+    ) -> tuple[CostEstimate, Baseline]:
+        """Price each call, and the reference as if it had been asked about every turn."""
+        model, size = self.cost_model, turn.size if turn else None
+        if size is None and item is not None and not (model.flat and self._baseline_model.flat):
+            size = Size.of(item, options)
+        if turn and not model.flat:
+            experts = [call.expert for call in self.bundle.calls]
+            estimate = model.estimate(
+                size, options, turn.seen(model.cache, experts), turn.spared(experts)
+            )
+        else:
+            estimate = model.estimate(size, options)
+        whole, column = self._baseline_model, self._baseline_column
+        is_unknown = self.baseline not in self.bundle.names
+        if not (turn and turn.previous_length and whole.has_caches):
+            own = estimate if whole is model else whole.estimate(size, options)
+            return estimate, Baseline(own, column, lacks_writing=is_unknown)
+        own = whole.estimate(size, options, turn.seen_by_all(whole.cache))
+        is_behind = turn.previous_time is None or turn.is_behind(self.baseline)
+        return estimate, Baseline(own, column, is_behind, is_unknown)
 
     def check(self, policy: Policy, estimate: CostEstimate, able: Bools) -> None:
         """Refuse a policy that affords no expert, naming the least that would do."""
@@ -106,7 +126,7 @@ class PolicyResolver:
         self, policy: Policy, item: Input | None, options: Options | None = None, live: bool = True
     ) -> None:
         able, (_, sent, _) = self.able(options, live)
-        self.check(policy, self.cost_model.estimate(item, sent), able)
+        self.check(policy, self.price(item, sent, None)[0], able)
 
     def able(
         self, options: Options | None, live: bool, unable: Container[str] = ()
@@ -119,15 +139,16 @@ class PolicyResolver:
         return np.array([name in able.calls for name in self.bundle.columns]), able
 
     def point(
-        self, policy: Policy, draw: float, steering: Steering | None
+        self, policy: Policy, draw: float, steering: Steering | None, aim: float | None = None
     ) -> tuple[Point, str | None]:
         """Return the point to plan by, and a note where the policy is not met in the plain way."""
         if policy.budget is not None:
-            point = self.curve.for_budget(steering.aim if steering else policy.budget, draw)
+            aim = steering.aim(policy.budget) if steering else aim
+            point = self.curve.for_budget(policy.budget if aim is None else aim, draw)
             least = self.curve.frontier[0].cost
             if least > policy.budget * SLACK:
                 return point, f"over budget: this planner's cheapest policy costs {least:.3g}"
-            if steering and steering.is_stuck:
+            if steering and steering.is_stuck(policy.budget):
                 return point, "over budget: even the cheapest plan now costs more"
             most = self.curve.frontier[-1].cost
             if most * SLACK < min(policy.budget, self.curve.everyone.cost):
@@ -135,22 +156,23 @@ class PolicyResolver:
             return point, None
         if policy.tolerance is not None:
             return self.certify(policy.tolerance)
-        if policy.all or policy.max_cost is not None:
+        if policy.all:
             return self.curve.everyone, None
         default = self.curve.default
         return default, _no_gain(default.cost) if self.curve.holds_back else None
 
-    def steering(self, policy: Policy) -> Steering | None:
-        """Return the account of the policy's budget, if it has one.
+    def steering(self, policy: Policy, key: str) -> Steering | None:
+        """Return the key's account of the policy's budget, if it has one.
 
-        Limits make requests cheaper, which must not be credit for callers who have none. Caps
-        within a factor of two share an account, since a caller may vary its cap.
+        Limits make requests cheaper, which must not be credit for callers who have none. A caller
+        may compute its budget and its cap anew each time, so those that are near share an account.
         """
         if not policy.budget:
             return None
         binds = policy.max_cost is not None and policy.max_cost < self.curve.everyone.cost
         cap = math.frexp(policy.max_cost or 0)[1] if binds else None
-        return self._accounts(policy.budget, cap, policy.deadline_ms is not None)
+        budget = BUDGET_STEP ** round(math.log(policy.budget, BUDGET_STEP))
+        return self._accounts(budget, key, cap, policy.deadline_ms is not None)
 
     def _promise(self, ceiling: float | None) -> Promise:
         """Return the curve's points. Under a ceiling that binds, they are replayed with it."""
@@ -163,7 +185,7 @@ class PolicyResolver:
             return promise
         cost_weights, first_experts = aims([curve.default, curve.everyone, *curve.frontier])
         outcomes = self.bundle.folds.replay(rows, cost_weights, first_experts, ceiling * ROUNDING)
-        default, everyone, *frontier = curve_of(cost_weights, outcomes).points
+        default, everyone, *frontier = curve_of(cost_weights, outcomes, rows.turns).points
         return Promise(default, everyone, Curve(tuple(frontier)).frontier)
 
     def _new_steering(self, budget: float, *limits: object) -> Steering:

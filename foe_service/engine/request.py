@@ -5,6 +5,7 @@ Neither changes. The `State` is its progress, and the `Result` is where it ends.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -12,12 +13,14 @@ import numpy as np
 
 from experts.core.calls import Call, CallTable
 from experts.core.errors import Failure
-from experts.core.meter import Meter
+from experts.core.meter import Charge, Meter
 from experts.core.types import Input, Options, Output
 from foe_service.bundle.pricing import CostEstimate
 from foe_service.core.constants import ROUNDING
 from foe_service.core.policy import Policy
 from foe_service.core.prediction import NO_ANSWER, Prediction
+from foe_service.engine.baseline import Baseline
+from foe_service.engine.conversations import Turn
 from foe_service.pool.payment import Limit
 from frugal.curve import Point
 from frugal.steering import Steering
@@ -34,6 +37,7 @@ class Caller:
     key: str  # its name
     time: float
     limit: Limit | None = None
+    conversation: str | None = None  # as the caller has named it
 
 
 class Request(NamedTuple):
@@ -44,6 +48,13 @@ class Request(NamedTuple):
     id: str | None = None
     options: Options | None = None
     caller: Caller | None = None
+    turn: Turn | None = None  # if it is a chat
+    aim: float | None = None  # a mean cost below its budget, where a file has overspent
+
+    @property
+    def conversation(self) -> str | None:
+        named = self.caller.conversation if self.caller else None
+        return named or (self.turn.history.root if self.turn else None)
 
 
 class Terms(NamedTuple):
@@ -54,7 +65,7 @@ class Terms(NamedTuple):
     options: Options | None  # as the experts get them
     estimate: CostEstimate
     max_cost: float | None  # the caller's, or the server's if that is lower
-    baseline_price: float  # of the expert that savings are stated against
+    baseline: Baseline
     point: Point
     notes: tuple[str, ...] = ()
     input_features: Floats = NOTHING
@@ -74,7 +85,7 @@ class Terms(NamedTuple):
     def reserve(self, call: Call) -> float:
         return self.estimate.reserves.item(self.calls.column(call), self.calls.level(call))
 
-    def charge(self, call: Call, output: Output | None, written: int = 0) -> float:
+    def charge(self, call: Call, output: Output | None, written: float = 0) -> Charge:
         return self.meter(call).charge(output, self.estimate.size, written)
 
 
@@ -85,11 +96,13 @@ class Attempt:
     call: Call
     output: Output | None
     cost: float
+    is_estimated: bool = False  # its tokens were not reported
     took_s: float = 0.0
     ran: bool = True  # if not, it is free
     cut: bool = False  # the planner's cap cut its text off
     is_cut_by_limit: bool = False  # the largest cap that the money afforded did
     failure: Failure | None = None
+    doubt: float = 0.0  # what was reserved for it beyond such an estimate
 
     def as_capped(self) -> "Attempt":
         """Drop a text that the planner's cap cut off, so that no caller can get it."""
@@ -118,6 +131,7 @@ class Decision:
     belief: Floats
     explanation: dict[str, Any] | None
     final: bool  # the one call to be made gives the answer, whatever it says
+    barred: Sequence[Call] = ()  # those that it wanted, and that `max_cost` does not afford
 
 
 @dataclass(slots=True)
@@ -130,6 +144,8 @@ class State:
     attempts: list[Attempt] = field(default_factory=list)
     outputs: dict[int, Output] = field(default_factory=dict)  # the usable ones, by column
     spent: float = 0.0  # on its attempts, and on any that a caller of /v1/plan no longer lists
+    doubt: float = 0.0
+    barred: dict[str, float] = field(default_factory=dict)  # with what each call needed
     streamed: bool = False  # the caller has some of an expert's reply, which commits us to it
     latency_ms: Floats | None = None  # [columns], under a deadline
     elapsed_ms: float = 0.0
@@ -151,7 +167,7 @@ class State:
     @property
     def money_left(self) -> float:
         max_cost = self.terms.max_cost
-        return math.inf if max_cost is None else max_cost * ROUNDING - self.spent
+        return math.inf if max_cost is None else max_cost * ROUNDING - self.spent - self.doubt
 
     @property
     def time_left_ms(self) -> float:
@@ -173,15 +189,22 @@ class State:
         return cut
 
     def baseline_cost(self, baseline: str) -> float:
-        """Return what that expert did cost, or would have."""
-        own = [a.cost for a in self.attempts if a.ran and a.call == Call(baseline)]
-        return math.fsum(own) if own or not self.outputs else self.terms.baseline_price
+        """Return what that expert would have cost, had it been asked about every turn."""
+        own = [(a.output, a.cost) for a in self.attempts if a.ran and a.call == Call(baseline)]
+        if own or not self.outputs:
+            return self.terms.baseline.if_asked(own)
+        return self.terms.baseline.if_not_asked(list(self.outputs.values()), self.terms.point)
+
+    def counted(self) -> dict[str, int | None]:
+        """Return the experts that have answered, with the input tokens that each reported."""
+        return {a.call.expert: a.output.input_tokens for a in self.attempts if a.output}
 
     def absorb(self, attempts: list[Attempt]) -> None:
         self.attempts += attempts
         for attempt in attempts:
             column = self.terms.calls.column(attempt.call)
             self.spent += attempt.cost
+            self.doubt += attempt.doubt
             self.unasked[column] = False
             if attempt.output and attempt.output.usable:
                 self.outputs[column] = attempt.output
@@ -239,6 +262,7 @@ class Result:
         optional = {
             "input_truncated": [names[k] for k, o in state.outputs.items() if o.input_truncated],
             "token_caps": {call.name: call.token_cap for call in made if call.token_cap},
+            "cost_estimated": any(attempt.is_estimated for attempt in state.attempts),
             "note": "; ".join(self.notes + self.reasons),
             "explain": state.steps,
         }

@@ -13,15 +13,18 @@ from typing import Any, Self
 import numpy as np
 
 from experts.core.calls import Call
+from experts.core.meter import Size
 from experts.core.types import Input, Options
 from experts.specs.kinds import ChatSpec
 from foe_service.bundle.bundle import Bundle, Profile, TrainingSummary, calls_of, untrained_summary
-from foe_service.bundle.pricing import CostEstimate
+from foe_service.bundle.pricing import CostEstimate, CostModel
 from foe_service.config.abilities import able_experts
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy, check_affords, under_ceiling
 from foe_service.data.judging import judge_config, judges_agreement
+from foe_service.engine.baseline import Baseline
+from foe_service.engine.conversations import Turn
 from foe_service.engine.explain import explain_choice
 from foe_service.engine.policy_resolver import Promise
 from foe_service.engine.request import NOTHING, Decision, Request, State, Terms
@@ -154,7 +157,7 @@ class PassThroughRoute(Route):
         profile = Profile(name, spec.meter, spec.label_map, spec.domain, spec.fingerprint, None, 1)
         super().__init__(config, [profile], start, audits, before)
         self.baseline, self.training = name, untrained_summary(name)
-        self._meter = profile.meter
+        self._cost_model = CostModel.of_one(profile.meter)
         self._point = Point(EVERYONE, spec.cost.per_call, quality=1, calls=1, error=0)
 
     async def admit(
@@ -167,14 +170,14 @@ class PassThroughRoute(Route):
         if options and options.original and isinstance(self._spec, ChatSpec):
             options = replace(options, is_direct=True)
         _, options, left_out = able_experts(self.config, [self.baseline], options, has_form=False)
-        estimate = self._estimate(request.input, options)
+        estimate = self._estimate(request.input, options, request.turn)
         check_affords("max_cost", policy.max_cost, estimate.reserve.item())
         max_cost, notes = under_ceiling(policy.max_cost, ceiling, estimate.reserve.item())
         if policy.budget is not None:
             notes += ("there is no bundle yet, so the reference answers whatever the `budget`",)
         notes += left_out
-        price, able = estimate.expected.item(), np.ones(1, bool)
-        return Terms(self.calls, able, options, estimate, max_cost, price, self._point, notes)
+        baseline, able = Baseline(estimate, 0), np.ones(1, bool)
+        return Terms(self.calls, able, options, estimate, max_cost, baseline, self._point, notes)
 
     async def admit_recorded(self, request: Request, lowers_caps: bool = True) -> Terms:
         return await self.admit(request)
@@ -199,10 +202,17 @@ class PassThroughRoute(Route):
         return {"output": parser.answer_of(output), "confidence": None} | probs
 
     def check(self, policy: Policy) -> None:
-        check_affords("max_cost", policy.max_cost, self._estimate("", None).reserve.item())
+        check_affords("max_cost", policy.max_cost, self._estimate("", None, None).reserve.item())
 
     def curve(self, ceiling: float | None = None) -> Promise:
         return Promise(self._point, self._point, [self._point])
 
-    def _estimate(self, item: Input | None, options: Options | None) -> CostEstimate:
-        return self.allowing_for_overruns(CostEstimate.of_one(self._meter, item or "", options))
+    def _estimate(
+        self, item: Input | None, options: Options | None, turn: Turn | None
+    ) -> CostEstimate:
+        """Reserve little: with nobody else to ask, a short reply is better than none."""
+        size = turn.size if turn else Size.of(item or "", options)
+        spared = turn.spared([self.baseline]) if turn else ()
+        estimate = self._cost_model.estimate(size, options, spared=spared)
+        least = np.full((1, 1), estimate.meters[0].least(size.most_tokens))
+        return self.allowing_for_overruns(replace(estimate, reserves=least))

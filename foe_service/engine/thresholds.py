@@ -64,7 +64,9 @@ class Thresholds:
         if not len(bundle.held_out):
             return trained, (np.zeros(0), np.zeros(0, bool))
         held_out = self._cost_model.apply(bundle.held_out)
-        return trained, self._judged(replay(bundle.folds.pooled, held_out, *aims([point]), cap))
+        confidence, right = self._judged(replay(bundle.folds.pooled, held_out, *aims([point]), cap))
+        drawn = held_out.turns.independent()
+        return trained, (confidence[drawn], right[drawn])
 
     def _judged(self, outcomes: Outcomes) -> Judged:
         if not is_right_or_wrong(self._bundle.task, outcomes.quality):

@@ -129,7 +129,7 @@ class TrainedRoute(Route):
         """Price the input, check the policy, and pick the point to plan by."""
         item, policy = request.input, request.policy
         able, (_, options, left_out) = resolver.able(request.options, live, self._unable(request))
-        estimate = resolver.cost_model.estimate(item, options)
+        estimate, baseline = resolver.price(item, options, request.turn)
         if live:
             estimate = self.allowing_for_overruns(estimate)
         resolver.check(policy, estimate, able)
@@ -137,9 +137,10 @@ class TrainedRoute(Route):
         max_cost, notes = under_ceiling(policy.max_cost, ceiling, least)
         input_features = await self._read(item, request.options)
 
-        steering = resolver.steering(policy) if steer else None
+        key = request.caller.key if request.caller else ""
+        steering = resolver.steering(policy, key) if steer else None
         draw = 0.0 if policy.budget is None else draw_of(self.bundle, item, request.id)
-        point, note = resolver.point(policy, draw, steering)
+        point, note = resolver.point(policy, draw, steering, request.aim)
         threshold, why_none = await resolver.thresholds.under(policy, max_cost, point)
         terms = Terms(
             calls=self.calls,
@@ -147,7 +148,7 @@ class TrainedRoute(Route):
             options=options,
             estimate=estimate,
             max_cost=max_cost,
-            baseline_price=resolver.baseline_price(estimate, item, options),
+            baseline=baseline,
             point=point,
             notes=tuple(filter(None, [note, *left_out, *notes, why_none])),
             input_features=input_features,

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from experts.core.meter import size_of
+from experts.core.meter import Size
 from experts.local.merge_files import merge_seconds, weight_files
 from experts.specs.kinds import TransformersSpec
 from foe_service.bundle.bundle import Bundle
 from foe_service.config.loader import Config
-from foe_service.core.aio import in_order
 from foe_service.core.policy import Policy
 from foe_service.core.text_table import aligned
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
+from foe_service.engine.files import FileRun
 from foe_service.engine.trained import TrainedRoute
 from foe_service.training.targets import labelled
 from foe_service.training.truth import choose_truth, with_truth
@@ -111,8 +111,8 @@ async def compare(
     for title, engine in engines.items():
         pool = list(engine.config.experts)
         for method, policy in policies.items():
-            jobs = (engine.predict_record(record, policy) for record in records)
-            said = [result.prediction() async for result in in_order(jobs)]
+            results = await FileRun(engine, records, policy).answer_all()
+            said = [result.prediction() for result in results]
             answers, costs = [p.output for p in said], [p.cost for p in said]
             calls = [len(p.queried) for p in said]
             lines.append(scorer.line(f"{title}: {method}", answers, pool, calls, costs))
@@ -166,7 +166,7 @@ class _Scorer:
                 if (output := record.outputs[name]) and output.usable:
                     said = output.probs or {output.label or "": 1.0}
                     probs[row, k] = [said.get(label, 0) for label in labels]
-                charges[row, k] = meter.charge(output, size_of(record.input or ""))
+                charges[row, k] = meter.charge(output, Size.of(record.input or "")).cost
         return probs, charges
 
     def line(self, method: str, answers: Any, experts: list[str], calls: Any, cost: Any) -> Line:

@@ -9,10 +9,11 @@ import numpy as np
 
 from foe_service.bundle.bundle import Bundle, Truth
 from foe_service.config.loader import Config
-from foe_service.core.aio import in_order
 from foe_service.core.policy import Policy
+from foe_service.data.conversations import in_conversations, turns_of
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
+from foe_service.engine.files import FileRun
 from foe_service.engine.request import Result
 from foe_service.engine.trained import TrainedRoute, draw_of
 from foe_service.evaluation.scores import Evaluation, Score, regression_measures
@@ -84,6 +85,7 @@ def cross_validate(bundle: Bundle, domains: Sequence[str | None] = ()) -> Evalua
         curve=[Score.of_point(point) for point in curve.frontier],
         reference=bundle.training["reference"],
         notes=training_notes(bundle, rows),
+        currency=config.settings.currency,
     )
     turns = outcomes.turns[0]
     crossfit = CrossFit(rows.examples, tuple(planner.fuser for planner in bundle.folds.planners))
@@ -112,6 +114,7 @@ async def evaluate(
     records = with_truth(truth, config, records)
     route.check_records(records, policy)
     records = _fully_scored(records, config, bundle, truth)
+    records = [records[row] for rows in in_conversations(turns_of(records)) for row in rows]
     rows = resolver.cost_model.apply(bundle.encode(records, route.encoder))
     able = dict(zip(config.calls, able_for(config, records).T, strict=True))
     unable = np.zeros(len(records), bool)
@@ -123,8 +126,7 @@ async def evaluate(
     cost_weights, first_experts = aims([*resolver.curve.frontier, resolver.curve.everyone])
     outcomes = replay(bundle.folds.pooled, rows, cost_weights, first_experts)
     given = policy.model_dump(exclude_defaults=True).items()
-    engine = Engine(route)
-    served = [c async for c in in_order(engine.predict_record(r, policy) for r in records)]
+    served = await FileRun(Engine(route), records, policy).answer_all()
     answers = _answers(bundle.task, rows, served)
     evaluation = Evaluation(
         len(rows),
@@ -133,9 +135,13 @@ async def evaluate(
         all=_replayed(bundle.task, rows, outcomes, -1),
         policy=_served(bundle.task, rows, answers, served),
         policy_name=", ".join(k if v is True else f"{k} {v:g}" for k, v in given) or DEFAULT_POLICY,
-        curve=[Score.of_point(point) for point in curve_of(cost_weights, outcomes).points[:-1]],
+        curve=[
+            Score.of_point(point)
+            for point in curve_of(cost_weights, outcomes, rows.turns).points[:-1]
+        ],
         reference=config.reference,
         notes=[*gap_notes(bundle, rows), *_abstention_notes(served)],
+        currency=config.settings.currency,
     )
     domains, pooled = [record.domain for record in records], Folds((bundle.folds.pooled,))
     draws = np.array([draw_of(bundle, c.state.request.input, c.state.request.id) for c in served])
@@ -185,10 +191,12 @@ def _answers(task: Task, rows: Priced, served: Sequence[Result]) -> Answers:
 
 def _served(task: Task, rows: Priced, answers: Answers, served: Sequence[Result]) -> Score:
     belief, truth = answers.belief, rows.examples.truth
-    score = Score.of_rows(answers.quality, answers.cost, [len(c.state.attempts) for c in served])
+    calls = [len(c.state.attempts) for c in served]
+    score = Score.of_rows(answers.quality, answers.cost, calls, rows.turns)
     if served[0].state.request.policy.min_accuracy is not None:
         given = answers.answered & [not result.abstained for result in served]
-        own = Score.of_rows(answers.quality[given] if given.any() else np.zeros(1), answers.cost, 0)
+        quality = answers.quality[given] if given.any() else np.zeros(1)
+        own = Score.of_rows(quality, answers.cost, 0, rows.turns.take(given))
         return replace(score, quality=own.quality, error=own.error, answered=float(given.mean()))
     if isinstance(task, RegressionTask):
         score.measures["coverage"] = float(np.mean(abs(belief[:, 0] - truth) <= belief[:, 1]))
@@ -201,7 +209,9 @@ def _abstention_notes(served: Sequence[Result]) -> list[str]:
 
 
 def _replayed(task: Task, rows: Priced, outcomes: Outcomes, place: int) -> Score:
-    score = Score.of_rows(outcomes.quality[place], outcomes.cost[place], outcomes.calls[place])
+    score = Score.of_rows(
+        outcomes.quality[place], outcomes.cost[place], outcomes.calls[place], rows.turns
+    )
     return _measured(score, task, outcomes.value[place], rows.examples.truth)
 
 
@@ -212,7 +222,9 @@ def _baselines(bundle: Bundle, rows: Priced) -> tuple[dict[str, Score], str, Sco
     for k, asked in enumerate((examples.asked & ~rows.stand_ins).T):
         if asked.any() and bundle.calls.at(k).sample == 1:
             belief, truth = task.alone(examples.evidence, k)[asked], examples.truth[asked]
-            score = Score.of_rows(task.quality(belief, truth), rows.charge[asked, k], 1)
+            score = Score.of_rows(
+                task.quality(belief, truth), rows.charge[asked, k], 1, rows.turns.take(asked)
+            )
             experts[bundle.columns[k]] = _measured(score, task, belief[:, 0], truth)
     best = max(
         (e for e in bundle.experts if e.name in experts), key=lambda expert: expert.solo_quality
@@ -223,7 +235,9 @@ def _baselines(bundle: Bundle, rows: Priced) -> tuple[dict[str, Score], str, Sco
     quality = np.where(
         examples.evidence.answerable, task.quality(belief, examples.truth), task.worst
     )
-    vote = Score.of_rows(quality, (rows.charge * examples.asked).sum(1), examples.asked.sum(1))
+    vote = Score.of_rows(
+        quality, (rows.charge * examples.asked).sum(1), examples.asked.sum(1), rows.turns
+    )
     return experts, best.name, _measured(vote, task, belief[:, 0], examples.truth)
 
 

@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 
 from foe_service.core.errors import InputError
 from foe_service.core.text_table import aligned
+from frugal.conversations import Turns
 from frugal.curve import Point
 from fuser.arrays import Array, Floats
 
@@ -58,6 +59,10 @@ class Estimate:
         ratio = float(values.mean() / others.mean())
         return cls(ratio, cls.of((values - ratio * others) / others.mean()).margin)
 
+    def within(self, turns: Turns, values: Array) -> Self:
+        """Widen the margin as far as the values of one conversation's turns are alike."""
+        return type(self)(self.mean, self.margin * float(turns.widening(values)))
+
     @property
     def low(self) -> float:
         return self.mean - self.margin
@@ -83,8 +88,8 @@ class Score:
     answered: float | None = None  # under `min_accuracy`: the share of rows that `quality` covers
 
     @classmethod
-    def of_rows(cls, quality: Floats, cost: Floats, calls: Any) -> Self:
-        error = Estimate.of_quality(quality).margin / Z
+    def of_rows(cls, quality: Floats, cost: Floats, calls: Any, turns: Turns) -> Self:
+        error = Estimate.of_quality(quality).within(turns, quality).margin / Z
         return cls(float(quality.mean()), float(error), float(cost.mean()), float(np.mean(calls)))
 
     @classmethod
@@ -123,6 +128,7 @@ class Evaluation:
     curve: list[Score]
     reference: str | None = None
     notes: list[str] = field(default_factory=list)  # on what the figures cover
+    currency: str | None = None
 
     @property
     def baseline(self) -> str:
@@ -163,7 +169,7 @@ class Evaluation:
             self.policy_name: self.policy,
         }
         heads = [self.metric, "Pearson", "Spearman"] if self.all.measures else [self.metric, "95%"]
-        rows = [["", *heads, "cost", "calls"]]
+        rows = [["", *heads, f"cost in {self.currency}" if self.currency else "cost", "calls"]]
         rows += [
             [name, *self._cells(s), f"{s.cost:.4g}", f"{s.calls:.2f}"] for name, s in lines.items()
         ]

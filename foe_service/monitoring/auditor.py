@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +13,7 @@ from functools import partial
 
 from experts.chat.common import without
 from experts.core.expert import Ticket
-from experts.core.meter import size_of
+from experts.core.meter import Size
 from experts.core.types import Input, Options, Output
 from foe_service.config.abilities import able_experts
 from foe_service.core.errors import InputError, LimitError
@@ -63,7 +64,8 @@ class AuditCalls:
         wanted = {name: config.calls[name] for name in able if name not in outputs}
         if self.limit:  # all or none, so that no money goes on half a row
             specs = (config.experts[sample.expert] for sample in wanted.values())
-            worst = sum(spec.meter.under(options).worst(size_of(item, options)) for spec in specs)
+            bound = Size.of(item, options).most_tokens
+            worst = sum(spec.meter.under(options).worst(bound) for spec in specs)
             if not await self.limit.reserve(worst):
                 return None
             self.limit.settle(worst, 0)
@@ -99,7 +101,7 @@ class AuditCalls:
                 await asyncio.sleep(LOOK_EVERY_S)
         account = Account(math.inf, self.limit)
         self._accounts.append((expert.name, account))
-        call = PricedInput(item, size_of(item, options), expert.spec.meter.under(options))
+        call = PricedInput(item, Size.of(item, options), expert.spec.meter.under(options))
         ticket, output = Ticket(uses_breakers=True), None
         async for (receipt,) in paid_attempts(expert, [call], account, ticket, options):
             if isinstance(receipt.outcome, Output) and not receipt.is_cut_by_limit:
@@ -182,7 +184,8 @@ class Auditor:
         if audit.agreement is not None:
             total = partial(Total, caller.key, day_of(caller.time))
             self.writer.add({total(Measure.AUDITED): 1, total(Measure.AGREEMENT): audit.agreement})
-        if route.bundle:
+        # The alarms' tests assume unrelated requests, so they get about one turn of a conversation.
+        if route.bundle and random.random() >= route.bundle.continuing:
             if not self._expectations or self._expectations.bundle is not route.bundle:
                 self._expectations = Expectations(route.bundle)
             readings = self._expectations.readings(audit)

@@ -22,6 +22,8 @@ def amounts_of(state: State, baseline: str, key: str, day: str) -> Amounts:
     amounts[_line(key, day, Measure.BASELINE)] = state.baseline_cost(baseline)
     for attempt in state.attempts:
         amounts[_line(key, day, Measure.SPEND, attempt.call.expert)] += attempt.cost
+        if attempt.is_estimated:
+            amounts[_line(key, day, Measure.ESTIMATED)] += attempt.cost
     return amounts
 
 
@@ -54,6 +56,8 @@ def record_of(
         judged = (n for n, o in outputs.items() if o.score is not None or o.agrees is not None)
         record["fingerprints"] |= dict.fromkeys(map(judge_mark, judged), fingerprints[JUDGE])
     record["answer"] = answer
+    if state.request.conversation:
+        record["conversation"] = state.request.conversation
     if state.request.id is not None:
         record["caller_id"] = state.request.id
     return json.dumps(record | more)

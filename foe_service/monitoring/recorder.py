@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -15,12 +17,14 @@ from sqlalchemy import Connection
 
 from foe_service.config.settings import Key
 from foe_service.core.errors import StoreError
+from foe_service.core.inputs import digest
 from foe_service.engine.request import Result, State
 from foe_service.engine.route import Route
 from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.entries import amounts_of, outputs_of, record_of
-from foe_service.store.accounts import DAY_S, PROBES, Measure, Total, day_of
-from foe_service.store.events import Alarm, note_bundle, raised_alarms
+from foe_service.store.accounts import DAY_S, PROBES, Measure, Total, Transaction, day_of
+from foe_service.store.events import Alarm, note_bundle, note_currency, raised_alarms
+from foe_service.store.histories import delete_histories, find_histories
 from foe_service.store.limits import Reservation
 from foe_service.store.requests import DELETED_AT_ONCE, delete_some
 from foe_service.store.writer import Writer
@@ -30,13 +34,14 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DELETE_EVERY_S = 600
+FIND_WITHIN_S, MAX_LOOKUPS = 0.1, 32
 
 in_background = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)  # the store may hang
 
 
 @dataclass
 class Recorder:
-    """Hands requests to the writer. No method that a request calls waits for the store."""
+    """Hands requests to the writer. A request waits for the store only to find its history."""
 
     writer: Writer
     auditor: Auditor
@@ -44,6 +49,7 @@ class Recorder:
     keeps_inputs: bool
     keep_days: float | None
     alarms: dict[Alarm, float] = field(default_factory=dict)  # each with its time
+    _lookups: set[asyncio.Future[dict[str, str]]] = field(default_factory=set)
     _loans: dict[str, list[asyncio.Event]] = field(default_factory=lambda: defaultdict(list))
 
     def __post_init__(self) -> None:
@@ -84,13 +90,33 @@ class Recorder:
         self.writer.add(
             amounts_of(state, route.baseline, caller.key, day_of(caller.time)) | released, row
         )
-        if result and state.outputs and random.random() < self.audit_share:
+        if result and state.outputs and _draw_for(state) < self.audit_share:
             self.auditor.submit(route, result, caller)
+
+    async def find_histories(self, digests: Collection[str]) -> dict[str, str]:
+        """Look in the store, unless it is slow or down: a turn is then priced as a first one."""
+        if self.writer.failure or len(self._lookups) >= MAX_LOOKUPS:
+            return {}
+        lookup = asyncio.create_task(self._find(digests))
+        self._lookups.add(lookup)
+        lookup.add_done_callback(self._lookups.discard)
+        await asyncio.wait([lookup], timeout=FIND_WITHIN_S)
+        return lookup.result() if lookup.done() else {}
+
+    async def _find(self, digests: Collection[str]) -> dict[str, str]:
+        with suppress(StoreError):
+            return await self.read(partial(find_histories, digests))
+        return {}
+
+    def file_history(self, digest: str, history: str, is_final: bool) -> None:
+        self.writer.file(digest, history, is_urgent=is_final)
 
     def probed(self, name: str, cost: float) -> None:
         self.writer.add({Total(PROBES, day_of(time.time()), Measure.SPEND, name): cost})
 
-    def took_up(self, checksum: str | None) -> None:
+    def took_up(self, checksum: str | None, currency: str | None) -> None:
+        if currency:
+            self.writer.change(lambda transaction: note_currency(transaction.connection, currency))
         self.writer.change(lambda transaction: note_bundle(transaction.connection, checksum))
 
     def read_now(self, question: Callable[[Connection], T]) -> T:
@@ -110,16 +136,30 @@ class Recorder:
         self.auditor.degraded = [alarm.subject for alarm in alarms if alarm.kind == "expert"]
 
     async def delete_old_traffic(self) -> None:
-        while self.keep_days is not None:
-            delete = partial(delete_some, time.time() - self.keep_days * DAY_S)
+        keep_s = math.inf if self.keep_days is None else self.keep_days * DAY_S
+        while True:
             try:
-                while await asyncio.wrap_future(self.writer.ask(delete)) == DELETED_AT_ONCE:
-                    pass
-                await in_background(self.writer.store.forget_deleted)
+                await self._delete(partial(delete_histories, time.time() - min(keep_s, DAY_S)))
+                if self.keep_days is not None:
+                    await self._delete(partial(delete_some, time.time() - keep_s))
+                    await in_background(self.writer.store.forget_deleted)
             except StoreError as error:
                 log.error("Old traffic could not be deleted, and will be tried again: %s", error)
-            await asyncio.sleep(min(DELETE_EVERY_S, max(self.keep_days * DAY_S / 2, 1)))
+            await asyncio.sleep(min(DELETE_EVERY_S, max(keep_s / 2, 1)))
+
+    async def _delete(self, some: Callable[[Transaction], int]) -> None:
+        while await asyncio.wrap_future(self.writer.ask(some)) == DELETED_AT_ONCE:
+            pass
 
     async def close(self) -> None:
         await self.auditor.close()
         await asyncio.to_thread(self.writer.close)
+
+
+def _draw_for(state: State) -> float:
+    """Draw a number from [0, 1), the same for a whole conversation.
+
+    Its turns can then be replayed in order, and the audits' own calls find their caches warm.
+    """
+    turn = state.request.turn
+    return int.from_bytes(digest(turn.history.root)[:6]) / 2**48 if turn else random.random()

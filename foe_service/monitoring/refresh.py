@@ -27,7 +27,7 @@ from foe_service.store.requests import moment
 from foe_service.training import pipeline
 from foe_service.training.truth import choose_truth, is_labelled, with_truth
 from frugal.curve import DEFAULT_SLACK
-from fuser.arrays import Floats, standard_errors
+from fuser.arrays import Floats
 
 log = logging.getLogger(__name__)
 
@@ -183,6 +183,7 @@ def _compare(old: EvaluationRun, new: EvaluationRun, served: EvaluationRun | Non
     gain, saving = new.answers.quality - old.answers.quality, old.answers.cost - new.answers.cost
     is_as_good = _above_floor(new, old).mean() >= 0
     is_cheaper = new.answers.cost.mean() < CHEAPER * old.answers.cost.mean()
+    standard_errors = new.rows.turns.standard_errors
     replaced, why = False, "the new one is not clearly better"
     if served and standard_errors(_above_floor(new, served)) < -CLEAR_LEAD:
         why = "the new one is worse than the old one as it is served, without what is degraded"

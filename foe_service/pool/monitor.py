@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 from experts.core.errors import Failure
 from experts.core.expert import Ticket
-from experts.core.meter import size_of
+from experts.core.meter import Size
 from foe_service.pool.blame import blames_input
 from foe_service.pool.pool import STALL_TIMES, Pool, ReplicaSet
 from foe_service.pool.replica import Replica
@@ -69,6 +69,11 @@ class Monitor:
                 is_due = health.doubtful or (has_waited and now >= health.opened_at + wait_s)
                 if health.is_open and is_due and not health.unreachable:
                     self._probe_soon(expert, replica)
+
+    async def close(self) -> None:
+        """Wait for the probes that are under way, so that they are booked."""
+        if tasks := [check.task for check in self._probes.values() if check.task]:
+            await asyncio.wait(tasks, timeout=PROBE_GAP_S + PROBE_WITHIN_S)
 
     async def excuse(self, failed: Sequence[FailedCall], may_wait: bool) -> bool:
         """Return whether the input caused these failures. Those don't count toward a breaker."""
@@ -128,7 +133,7 @@ class Monitor:
         finally:
             replica.release()
         outcome = said if isinstance(said, Failure) else expert.aligned(said[0])
-        self._on_probe(expert.name, expert.spec.meter.charge(outcome, size_of(item)))
+        self._on_probe(expert.name, expert.spec.meter.charge(outcome, Size.of(item)).cost)
         if not isinstance(outcome, Failure):
             health.note_answer(started)
             return

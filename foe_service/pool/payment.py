@@ -1,7 +1,8 @@
 """Paying for calls, for requests, audits and `collect` alike: reserve, call, settle, and retry.
 
 Invariant: what is settled, plus a reservation for every call in flight or waiting to be retried, is
-within the account's cap. A call that never starts costs nothing.
+within the account's cap. A call that never starts costs nothing. One that reports no usage is
+charged an estimate, and the rest of its reservation stays set aside in that account.
 
 An expert with no token cap has no small worst case. Beyond its reservation, such a call borrows
 what its longest reply would cost, or as much of that as there is. If that falls short, the call
@@ -17,9 +18,9 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
-from experts.core.errors import Failure
+from experts.core.errors import Failure, Fault
 from experts.core.expert import Outcome, Ticket
-from experts.core.meter import Meter
+from experts.core.meter import Meter, Size
 from experts.core.types import Input, Options, Output
 from foe_service.core.constants import ROUNDING
 from foe_service.pool.pool import ReplicaSet
@@ -48,10 +49,15 @@ class Account:
     limit: Limit | None = None
     spare: float = math.inf  # the most that one call may borrow, so that others can be made too
     spent: float = 0.0  # with the reservations that are still open
+    doubt: float = 0.0  # what was reserved beyond the charges that are only estimates
     refused: bool = False  # a reservation did not fit
 
+    @property
+    def left(self) -> float:
+        return self.cap - self.spent - self.doubt
+
     def reserve(self, amount: float) -> bool:
-        if self.spent + amount > self.cap:
+        if self.spent + self.doubt + amount > self.cap:
             self.refused = True
             return False
         self.spent += amount
@@ -60,7 +66,7 @@ class Account:
     @asynccontextmanager
     async def borrow(self, wanted: float) -> AsyncIterator[float]:
         """Hold as much of this amount as both caps allow, for the time of one call."""
-        own = max(min(wanted, self.spare, self.cap - self.spent), 0)
+        own = max(min(wanted, self.spare, self.left), 0)
         self.spent += own
         try:
             async with self.limit.borrow(own) if self.limit and own else nullcontext(own) as held:
@@ -74,13 +80,17 @@ class PricedInput:
     """One input for one expert, and what it may cost."""
 
     input: Input
-    size: int
+    size: Size
     meter: Meter
     reserved: float = 0.0  # what a plan has set aside for it, if any; and then what was reserved
 
     @property
+    def bound(self) -> int:
+        return self.size.most_tokens
+
+    @property
     def most(self) -> float:
-        return self.meter.worst(self.size, self.meter.longest)
+        return self.meter.worst(self.bound, self.meter.longest)
 
 
 class Receipt(NamedTuple):
@@ -89,12 +99,18 @@ class Receipt(NamedTuple):
     call: PricedInput
     outcome: Outcome
     cost: float
+    is_estimated: bool
     started: float
     took_s: float
     in_failed_batch: bool  # several inputs failed as a whole, so this one may be sound
     is_cut_by_limit: bool  # by the token cap that the money afforded
     is_overrun: bool  # it cost more than its worst case
     retried: bool = False
+
+    @property
+    def doubt(self) -> float:
+        """How much more than its estimate it may have cost."""
+        return max(self.call.reserved - self.cost, 0) if self.is_estimated else 0.0
 
 
 async def paid_attempts(
@@ -107,7 +123,7 @@ async def paid_attempts(
     """Give the receipts of each attempt. The calls that the account affords go as one batch."""
 
     def reserve(call: PricedInput) -> bool:
-        own = call.meter.least(call.size) if call.reserved else call.meter.worst(call.size)
+        own = call.meter.least(call.bound) if call.reserved else call.meter.worst(call.bound)
         call.reserved = max(call.reserved, own + expert.overrun)
         return account.reserve(call.reserved)
 
@@ -149,7 +165,7 @@ async def _attempt(
         cap = None
         if borrowed < wanted:
             share = borrowed / len(calls) - expert.overrun
-            cap = min(call.meter.largest_cap(call.reserved + share, call.size) for call in calls)
+            cap = min(call.meter.largest_cap(call.reserved + share, call.bound) for call in calls)
             options = replace(options or Options(), max_output_tokens=cap)
             ticket.max_cost = reserved + borrowed
         try:
@@ -167,16 +183,21 @@ async def _attempt(
             meter = (
                 call.meter.capped(cap) if cap and cap < call.meter.max_output_tokens else call.meter
             )
-            cost = meter.charge(outcome, call.size, ticket.written // len(calls))
-            beyond = cost - meter.worst(call.size, cap or meter.longest)
+            is_late = isinstance(outcome, Failure) and outcome.fault is Fault.TIMEOUT
+            written = expert.written_by(ticket) if is_late else ticket.written
+            cost, is_estimated = meter.charge(outcome, call.size, written)
+            beyond = cost - meter.worst(call.bound, cap or meter.longest)
             is_overrun = beyond > expert.overrun + cost * (ROUNDING - 1) and cost > call.reserved
             expert.overrun = max(expert.overrun, beyond)
             is_cut = bool(cap and isinstance(outcome, Output) and outcome.truncated)
             receipts.append(
-                Receipt(call, outcome, cost, started, took_s, is_whole, is_cut, is_overrun)
+                Receipt(
+                    call, outcome, cost, is_estimated, started, took_s, is_whole, is_cut, is_overrun
+                )
             )
         cost = sum([receipt.cost for receipt in receipts])
         account.spent += cost
+        account.doubt += sum([receipt.doubt for receipt in receipts])
         if account.limit:
             account.limit.settle(reserved, cost)
     return receipts

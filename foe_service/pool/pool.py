@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from experts import factory
 from experts.core.errors import Failure, Fault, SetupError
 from experts.core.expert import Expert, Outcome, Ticket
-from experts.core.meter import size_of
+from experts.core.meter import BYTES_PER_TOKEN, LIKELY_REPLY, Size
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Options, Output
 from experts.specs.base import Spec
@@ -46,6 +46,7 @@ class ReplicaSet:
     control_s: float = 0.0  # how long that took
     failed_alone: bool = False  # it has failed on an input that another expert answered
     usual_s: float = math.inf  # how long its last answer took
+    usual_reply: float = LIKELY_REPLY  # a fading mean of its output tokens
     refused_tools_at: float = -math.inf
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
 
@@ -120,6 +121,10 @@ class ReplicaSet:
                 self.refused_tools_at = started if result.refuses_tools else self.refused_tools_at
         return outcome
 
+    def written_by(self, ticket: Ticket) -> float:
+        """Estimate the bytes of a reply that was given up: what came, or else a usual reply's."""
+        return ticket.written or self.usual_reply * BYTES_PER_TOKEN
+
     def latency_ms(self) -> float | None:
         """What nine in ten recent calls stayed within, or more if it has been silent for longer."""
         since = time.monotonic() - LATENCY_MEMORY_S
@@ -184,9 +189,14 @@ class ReplicaSet:
         if self.control is None or self.usual_s < self.control_s / 2:
             sample = self.parser.task.sample if self.spec.takes_any_text else None
             self.control, self.control_s = self.spec.warm_up or sample or item, self.usual_s
+        if output.output_tokens is not None:
+            self.usual_reply += (output.output_tokens - self.usual_reply) / min(
+                max(self.calls, 1), 50
+            )
         if self.warned or not self.spec.cost.by_token:
             return
-        if excess := self.spec.meter.under(options).exceeded_by(output, size_of(item, options)):
+        bound = Size.of(item, options).most_tokens
+        if excess := self.spec.meter.under(options).exceeded_by(output, bound):
             self.warned = True
             log.warning(
                 "%s %s, so a cap on cost may not hold; check its `max_output_tokens` and, for the "

@@ -86,7 +86,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     @app.post("/v1/predict", response_model=Prediction, responses=REFUSED | UNANSWERED)
     async def predict(body: Annotated[PredictBody, for_predict]) -> Response:
         """Answer one input under a policy."""
-        item, caller = check_input(body.input), gateway.caller()
+        item, caller = check_input(body.input), gateway.caller(body.conversation)
         result = await gateway.engine.predict(item, body.policy(), body.id, caller=caller)
         if result.bad_input:
             return problem_reply(422, result.bad_input, None, **result.to_json())

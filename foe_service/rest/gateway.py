@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from experts.core.types import Input
 from foe_service.bundle.bundle import Bundle
@@ -21,6 +21,7 @@ from foe_service.config.loader import Config, load_config
 from foe_service.core.aio import run_alone
 from foe_service.core.errors import InputError, StoreError
 from foe_service.core.policy import Policy
+from foe_service.engine.conversations import Conversations
 from foe_service.engine.engine import Engine
 from foe_service.engine.request import Caller, Result, State
 from foe_service.engine.route import PassThroughRoute, Route
@@ -29,7 +30,7 @@ from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.recorder import Recorder
 from foe_service.pool.monitor import Monitor
 from foe_service.pool.pool import Start, start_replicas
-from foe_service.rest.asgi.callers import KEY_NAME, named_keys, next_request_id
+from foe_service.rest.asgi.callers import CONVERSATION, KEY_NAME, named_keys, next_request_id
 from foe_service.rest.metrics import Metrics
 from foe_service.rest.options import GatewayOptions
 from foe_service.store.address import Address
@@ -40,6 +41,7 @@ from foe_service.store.writer import Writer
 log = logging.getLogger(__name__)
 
 
+END_WITHIN_S = 5
 LOOK_EVERY_S, CHECK_EVERY_S = 1, 0.25
 Stamps = set[tuple[str, int, int]]
 
@@ -59,6 +61,8 @@ class Gateway:
         self._refused, self._swapping = False, asyncio.Lock()
         self.monitor = Monitor(self._probed)
         self.recorder = _recorder(options, self.metrics)
+        self._conversations = Conversations(self.recorder)
+        self._running: set[asyncio.Task[Any] | None] = set()
         self.engine = self._engine_for(route)
         self._took_up()
 
@@ -73,12 +77,12 @@ class Gateway:
         bundle = load_bundle(folder) if folder and not is_day_zero else None
         return cls(_route(bundle, config, options, start), options, start)
 
-    def caller(self) -> Caller:
+    def caller(self, conversation: str | None = None) -> Caller:
         """For one prediction of the HTTP request that is being served."""
         name, now = KEY_NAME.get(), time.time()
         key = self.engine.config.keys.get(name)
         limit = self.recorder.reservation(name, key, now) if self.recorder else None
-        return Caller(next_request_id(), name, now, limit)
+        return Caller(next_request_id(), name, now, limit, conversation or CONVERSATION.get())
 
     async def watch(self) -> None:
         jobs = [self._watch_bundle(), self._watch_experts()]
@@ -87,6 +91,12 @@ class Gateway:
         await asyncio.gather(*jobs)
 
     async def close(self) -> None:
+        """End the requests that are still running, so that their spend is written too."""
+        if running := list(filter(None, self._running)):
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running, timeout=END_WITHIN_S)
+        await self.monitor.close()
         if self.recorder:
             await self.recorder.close()
 
@@ -149,13 +159,21 @@ class Gateway:
         if route.pool and ceiling is not None:
             route.check(Policy.of(max_cost=ceiling))
         self._degraded = self.recorder.auditor.degraded if self.recorder else ()
-        engine = Engine(route.without(self._degraded), steer, ceiling, self.monitor, self._finished)
+        engine = Engine(
+            route.without(self._degraded),
+            steer,
+            ceiling,
+            self.monitor,
+            self._finished,
+            self._conversations,
+            self._running,
+        )
         run_alone(engine.plan({}, None, Policy.of(), None))
         return engine
 
     def _took_up(self) -> None:
         if self.recorder:
-            self.recorder.took_up(self.route.checksum)
+            self.recorder.took_up(self.route.checksum, self.route.config.settings.currency)
 
     def _finished(self, route: Route, state: State, result: Result | None) -> None:
         stop = (result and result.decision.stop) or "abandoned"

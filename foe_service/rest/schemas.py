@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from experts.core.types import Amount, Input, Name, Output
 from foe_service.core.policy import PolicyFields
 from foe_service.core.prediction import EXAMPLE, Prediction
+from foe_service.rest.asgi.callers import MAX_CONVERSATION
 
 MAX_INPUTS = 1000
 
@@ -18,6 +19,10 @@ AnyInput = Annotated[
     ),
 ]
 Id = Annotated[Name | None, Field(description="Echoed in the reply, and seeds a budget's draw.")]
+Conversation = Annotated[
+    Annotated[Name, Field(max_length=MAX_CONVERSATION)] | None,
+    Field(description="Names the conversation that this is a turn of."),
+]
 
 
 class PredictBody(PolicyFields):
@@ -25,6 +30,7 @@ class PredictBody(PolicyFields):
 
     input: AnyInput
     id: Id = None
+    conversation: Conversation = None
 
 
 class BatchBody(PolicyFields):

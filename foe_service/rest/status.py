@@ -68,6 +68,7 @@ def describe_bundle(route: Route, ceiling: float | None) -> dict[str, Any]:
     return {
         "checksum": route.checksum,
         "task": settings["task"],
+        "currency": route.config.settings.currency,
         "labels": settings["labels"],
         "schema": settings.get("json_schema"),
         "experts": list(route.profiles),
@@ -93,6 +94,7 @@ def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
                 "name": profile.name,
                 "kind": spec and spec.kind,
                 "cost": spec.cost.to_json() if spec else None,
+                "price_entry": spec and spec.price_entry,
                 "quality": profile.solo_quality,
                 "samples": min(profile.samples, spec.samples) if spec else 0,
                 "token_caps": [cap for cap in profile.token_caps if cap < highest],

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import sqlalchemy as sa
 
 from foe_service.store.database import upsert
-from foe_service.store.schema import totals
+from foe_service.store.schema import events, totals
 
 DAY_S = 86_400
 
@@ -24,6 +24,7 @@ class Measure(StrEnum):
     REQUESTS = "requests"
     SPEND = "spend"
     RESERVED = "reserved"  # under a limit, and not yet settled
+    ESTIMATED = "estimated"  # of the spend, for calls that did not report their tokens
     BASELINE = "baseline"  # what the reference alone would have cost
     AUDITED = "audited"
     AGREEMENT = "agreement"  # of the audited answers
@@ -45,6 +46,7 @@ Amounts = dict[Total, float]
 _COUNTED = Measure.SPEND, Measure.RESERVED  # against a limit
 _USED = sa.select(sa.func.sum(totals.c.amount)).where(
     totals.c.key == sa.bindparam("key"),
+    totals.c.amount > 0,  # below it, a reservation was released while its process was cut off
     totals.c.day >= sa.bindparam("since"),
     sa.or_(*(totals.c.measure == measure for measure in _COUNTED)),
 )
@@ -105,6 +107,8 @@ class Spend:
     baseline: float  # what the reference, or else the best single expert, would have cost
     saved: float
     reserved: dict[str, float]  # by key: for calls in flight, or those of a killed process
+    estimated: float  # of the total
+    currency: str | None = None
 
     @classmethod
     def of(cls, amounts: Amounts) -> Self:
@@ -114,7 +118,7 @@ class Spend:
                 keys[total.key] += amount
                 experts[total.expert] += amount
             elif total.measure == Measure.RESERVED:
-                reserved[total.key] += amount
+                reserved[total.key] += max(amount, 0)
             elif total.measure == Measure.REQUESTS:
                 keys[total.key] += 0  # lists a key whose requests were all free
         whole = sum(keys.values())
@@ -130,6 +134,7 @@ class Spend:
             baseline=_rounded(baseline),
             saved=_rounded(_rounded(baseline) - _rounded(whole)),
             reserved=_largest_first({k: n for k, n in reserved.items() if n > 1e-9 * (1 + whole)}),
+            estimated=_rounded(_sum(amounts, Measure.ESTIMATED)),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -170,3 +175,8 @@ def _largest_first(amounts: dict[str, float]) -> dict[str, float]:
 def _rounded(amount: float) -> float:
     """Round away the error that a million additions leave."""
     return float(f"{amount:.10g}")
+
+
+def read_currency(connection: sa.Connection) -> str | None:
+    named = sa.select(events.c.subject).where(events.c.kind == "currency")
+    return connection.scalar(named.order_by(events.c.number.desc()).limit(1))

@@ -11,11 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
+from foe_service.store.accounts import read_currency
 from foe_service.store.database import upsert
 from foe_service.store.schema import alarms, events
 from frugal.alarms import Detector, Reading
 
-Kind = Literal["alarm", "cleared", "bundle", "lost"]
+Kind = Literal["alarm", "cleared", "bundle", "lost", "currency"]
 
 
 def add_event(connection: sa.Connection, kind: Kind, subject: str, message: str) -> None:
@@ -35,6 +36,11 @@ def note_bundle(connection: sa.Connection, checksum: str | None) -> None:
         verb = "went back to"
     what = f"the bundle {subject[:12]}" if subject else "no bundle"
     add_event(connection, "bundle", subject, f"the gateway {verb} {what}")
+
+
+def note_currency(connection: sa.Connection, currency: str) -> None:
+    if currency != read_currency(connection):
+        add_event(connection, "currency", currency, f"amounts are in {currency} from here on")
 
 
 def read_events(connection: sa.Connection, since: float, most: int) -> list[dict[str, Any]]:

@@ -2,10 +2,13 @@
 
 Invariant: before a call starts, its worst case is committed to the store as reserved, and what is
 spent and reserved in the period is within the limit. A reservation is released in the transaction
-that records the real charge. So one that a killed process leaves behind still counts.
+that records the real charge. So one that a killed process leaves behind still counts, until
+an operator releases it.
 """
 
 import asyncio
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -16,9 +19,12 @@ from foe_service.config.settings import Period
 from foe_service.core.constants import ROUNDING
 from foe_service.core.errors import LimitError, StoreError
 from foe_service.store.accounts import Amounts, Measure, Total, Transaction
-from foe_service.store.writer import Writer
+from foe_service.store.database import Store
+from foe_service.store.schema import totals, writers
+from foe_service.store.writer import HEARTBEAT_S, Writer
 
 CHECK_WITHIN_S = 5
+SILENT_S = 5 * HEARTBEAT_S  # a process that holds reservations and writes nothing so long is dead
 _PER = {"day": "a day", "month": "a month", "total": "in all"}
 
 
@@ -84,11 +90,12 @@ class Reservation:
     def release(self) -> Amounts:
         """Return what to write with the real charges."""
         self._released = True
+        self.writer.holders.discard(id(self))
         return {self._total: -self._held}
 
     @property
     def _total(self) -> Total:
-        return Total(self.key, self.day, Measure.RESERVED)
+        return Total(self.key, self.day, Measure.RESERVED, self.writer.name)
 
     def _adjust(self, amount: float) -> None:
         if amount and not self._released:
@@ -97,6 +104,8 @@ class Reservation:
 
     async def _take(self, least: float, most: float) -> float | None:
         """Reserve an amount between these in the store. None if not even the least fits."""
+        if not self._released:
+            self.writer.holders.add(id(self))
         asked = self.writer.ask(partial(self._grant, least, most))
         try:
             async with asyncio.timeout(CHECK_WITHIN_S):
@@ -127,3 +136,18 @@ class Reservation:
     def _give_back(self, asked: Future[float | None]) -> None:
         if not asked.cancelled() and not asked.exception() and asked.result():
             self.writer.add({self._total: -(asked.result() or 0.0)})
+
+
+def release_abandoned(store: Store) -> dict[str, float]:
+    """Free the reservations of processes that have died. Returns the amounts, by key."""
+    with store.reading() as connection:
+        before = set(connection.execute(writers.select()))
+    time.sleep(SILENT_S)
+    with store.writing() as connection:
+        alive = {name for name, _ in set(connection.execute(writers.select())) - before}
+        abandoned = (totals.c.measure == Measure.RESERVED) & totals.c.expert.not_in(alive)
+        released: dict[str, float] = defaultdict(float)
+        for row in connection.execute(totals.select().where(abandoned)):
+            released[row.key] += row.amount
+        connection.execute(totals.delete().where(abandoned))
+    return {key: amount for key, amount in released.items() if amount > 1e-9}

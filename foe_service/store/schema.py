@@ -20,9 +20,7 @@ from sqlalchemy import (
     Text,
 )
 
-VERSION = 1
-# Entry n rewrites a store of version n as one of version n + 1, inside a transaction.
-MIGRATIONS: dict[int, Callable[[Connection], None]] = {}
+VERSION = 2
 
 _SERIAL = BigInteger().with_variant(Integer, "sqlite")
 
@@ -53,7 +51,7 @@ totals = Table(
     Column("key", Text, primary_key=True),
     Column("day", Text, primary_key=True),  # in UTC, as 2026-12-31
     Column("measure", Text, primary_key=True),
-    Column("expert", Text, primary_key=True),  # empty but for spend
+    Column("expert", Text, primary_key=True),  # of spend, or who holds a reservation
     Column("amount", Double, nullable=False),
 )
 
@@ -83,3 +81,16 @@ writers = Table(
     Column("writer", Text, primary_key=True),
     Column("batch", BigInteger, nullable=False),
 )
+
+
+# What each expert has seen of a conversation, under the digest of a turn. No text is in it.
+histories = Table(
+    "foe_histories",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("time", Double, nullable=False, index=True),
+    Column("history", Text, nullable=False),  # JSON
+)
+
+# Entry n rewrites a store of version n as one of version n + 1, inside a transaction.
+MIGRATIONS: dict[int, Callable[[Connection], None]] = {1: histories.create}

@@ -29,6 +29,8 @@ Change = Callable[[Transaction], object]
 
 GATHER_S = 0.1
 RETRY_S = 0.5
+HEARTBEAT_S = 1
+MAX_HISTORIES = 20_000  # in a batch
 CLOSE_WITHIN_S = 15
 REMIND_S = 60
 MAX_WAITING_BYTES = 200_000_000
@@ -43,6 +45,7 @@ class _Batch:
     number: int
     requests: list[dict[str, Any]] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
+    histories: dict[str, dict[str, Any]] = field(default_factory=dict)  # by digest
     amounts: Amounts = field(default_factory=lambda: defaultdict(float))
     size: int = 0
     lost: int = 0
@@ -60,7 +63,9 @@ class Writer:
         self.store = store
         self.failure: str | None = None  # why the store cannot be written to just now
         self.lost = 0
-        self._name = secrets.token_hex(8)
+        self.name = secrets.token_hex(8)
+        self.holders: set[object] = set()  # while any holds a reservation, it writes every second
+        self._written_at = -float("inf")
         self._numbers = count(1)
         self._batches: deque[_Batch] = deque()
         self._questions: list[tuple[Change, Future[Any]]] = []
@@ -92,6 +97,17 @@ class Writer:
             batch = self._open_batch()
             if self._admit(batch, size):
                 batch.changes.append(change)
+
+    def file(self, digest: str, history: str, is_urgent: bool) -> None:
+        """Queue a conversation's history. While the store is down, those are not worth keeping."""
+        if not self.failure:
+            row = {"digest": digest, "time": time.time(), "history": history}
+            with self._lock:
+                batch = self._open_batch()
+                if len(batch.histories) < MAX_HISTORIES:
+                    batch.histories[digest] = row
+            if is_urgent:
+                self._wake.set()
 
     def ask(self, question: Callable[[Transaction], T]) -> Future[T]:
         """Run a function after all that is waiting. Its result comes once it is committed."""
@@ -143,10 +159,11 @@ class Writer:
 
     def _write_next(self) -> bool:
         with self._lock:
-            if not self._batches and not self._questions:
+            shows_life = self.holders and time.monotonic() > self._written_at + HEARTBEAT_S
+            if not (self._batches or self._questions or shows_life):
                 return True
             batch = self._batches[0] if self._batches else self._open_batch()
-            batch.closed = True
+            batch.closed, self._written_at = True, time.monotonic()
             asked = []
             if len(self._batches) == 1 or self.failure:
                 asked, self._questions = self._questions, []
@@ -173,6 +190,7 @@ class Writer:
             if self._is_new(transaction, batch):
                 transaction.amounts |= batch.amounts
                 insert(connection, schema.requests, batch.requests)
+                upsert(connection, schema.histories, list(batch.histories.values()))
                 for change in batch.changes:
                     change(transaction)
                 if batch.lost:
@@ -185,11 +203,11 @@ class Writer:
     def _is_new(self, transaction: Transaction, batch: _Batch) -> bool:
         writers, connection = schema.writers, transaction.connection
         if self.failure:
-            last = writers.select().where(writers.c.writer == self._name)
+            last = writers.select().where(writers.c.writer == self.name)
             row = connection.execute(last).first()
             if row and row.batch == batch.number:
                 return False
-        upsert(connection, writers, [{"writer": self._name, "batch": batch.number}])
+        upsert(connection, writers, [{"writer": self.name, "batch": batch.number}])
         return True
 
     def _note_failure(self, error: Exception) -> None:

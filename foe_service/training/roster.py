@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from experts.core.meter import Meter
+from experts.core.meter import BYTES_PER_TOKEN, Meter
 from foe_service.bundle.dataset import Dataset
 from foe_service.config.abilities import able_experts
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
 from foe_service.data.records import Record
-from fuser.arrays import Bools, Floats
+from fuser.arrays import Bools
 from fuser.roster import Roster
 
 # A cap is tried if it lets most calls finish, and saves this share of what the next looser costs.
@@ -49,31 +50,29 @@ def samples_in(config: Config) -> tuple[int, ...]:
 def roster_of(config: Config, dataset: Dataset) -> Roster:
     caps = []
     owners = np.array([sample.expert for sample in config.calls.values()])
-    size = np.broadcast_to(dataset.size[:, None], dataset.examples.asked.shape)
+    tokens = dataset.lengths_or(dataset.usual_bytes).sum(1, keepdims=True) / BYTES_PER_TOKEN
     for name, spec in config.experts.items():
         own = dataset.examples.asked & (owners == name)
         is_tried = spec.may_be_cut_off and len(owners) > 1  # a cap needs a fallback
-        caps.append(
-            worthwhile_caps(spec.meter, dataset.reported[own], size[own]) if is_tried else ()
-        )
+        usage = spec.meter.completed(dataset.reported.transpose(2, 0, 1), tokens, dataset.written)
+        is_counted = own & np.isfinite(dataset.reported[:, :, 2])
+        caps.append(worthwhile_caps(spec.meter, np.array(usage)[:, is_counted]) if is_tried else ())
     return Roster(samples_in(config), tuple(caps) if any(caps) else ())
 
 
-def worthwhile_caps(meter: Meter, reported: Floats, size: Floats) -> tuple[int, ...]:
-    """Return the token caps that would save money on these [calls, usage], the loosest first.
+def worthwhile_caps(meter: Meter, usage: Any) -> tuple[int, ...]:
+    """Return the token caps that would save money on these [Usage, calls], the loosest first.
 
     Whether they are worth the answers that they lose is for the planner to learn.
     """
-    written = reported[:, 2][np.isfinite(reported[:, 2])]
+    written = usage[2]
     ladder = [
         cap
         for cap in LADDER
         if cap < meter.longest
         and MIN_CUT <= (written > cap).sum() <= (1 - MIN_FINISHING) * len(written)
     ]
-    paid, *capped = meter.costs(
-        reported.T[:, :, None], size[:, None], np.array([np.inf, *ladder])
-    ).mean(0)
+    paid, *capped = meter.costs(usage[:, :, None], np.array([np.inf, *ladder])).sum(0)
     caps = []
     for cap, cost in zip(ladder, capped, strict=True):
         if cost < (1 - MIN_SAVING) * paid:

@@ -6,6 +6,7 @@ that it knows nothing. Its outputs for other rows stand in, which are right only
 """
 
 import logging
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -16,10 +17,12 @@ from foe_service.bundle.bundle import HELD_OUT_SHARE, MIN_HELD_OUT
 from foe_service.bundle.dataset import Dataset, usable
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError, suggestion
+from foe_service.data.conversations import in_conversations, turns_of
 from foe_service.data.labels import fair_sample
 from foe_service.data.records import Record
 from fuser.arrays import Bools
 from fuser.scorers.simple import qualities_alone
+from fuser.selection import FOLDS
 from fuser.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -60,17 +63,71 @@ def split(
             "Few labelled rows were picked at random, so the reported quality may be biased"
         )
         is_fair[:] = True
-    fair, others = list(compress(shuffled, is_fair)), list(compress(shuffled, ~is_fair))
-    held = min(int(len(fair) * HELD_OUT_SHARE), MAX_HELD_OUT)
-    held = held if held >= MIN_HELD_OUT else 0
-
     spare = [record for record in unlabelled if usable(record, names)]
-    spare = [spare[i] for i in rng.permutation(len(spare))[:MAX_UNLABELLED]]
+    spare = [spare[i] for i in rng.permutation(len(spare))]
+    dealer = _Dealer([*answered, *spare], rng)
+    fair = list(compress(shuffled, is_fair))
+    held = min(int(len(fair) * HELD_OUT_SHARE), MAX_HELD_OUT)
+    held_out = dealer.hold_out(fair, held if held >= MIN_HELD_OUT else 0)
+    fair, others = dealer.deal(fair), dealer.deal(list(compress(shuffled, ~is_fair)))
+    spare = dealer.deal(spare)[:MAX_UNLABELLED]
     if unlabelled:
         message = "%d rows have a label and %d have none; %d of those are learnt from too"
         log.warning(message, len(labelled), len(unlabelled), len(spare))
     spare = [replace(record, target=fair[0].target) for record in spare]
-    return Split([*fair[held:], *others], len(fair) - held, spare, fair[:held], unanswered)
+    return Split([*fair, *others], len(fair), spare, held_out, unanswered)
+
+
+class _Dealer:
+    """Orders rows so that a conversation is held out whole, or else is all in one fold.
+
+    Row i is in fold i % FOLDS, so the folds are equally large. To make them so, the ends of the
+    last few conversations may go to another fold.
+    """
+
+    def __init__(self, records: Sequence[Record], rng: np.random.Generator) -> None:
+        turns = turns_of(records)
+        self._are_apart, self._rng = turns.are_apart, rng
+        self._places = {
+            id(records[row]): (conversation, turn)
+            for conversation, rows in enumerate(in_conversations(turns))
+            for turn, row in enumerate(rows)
+        }
+        self._folds: dict[int, int] = {}  # by conversation
+        self._held_out: set[int] = set()
+        self._dealt = 0
+
+    def hold_out(self, records: Sequence[Record], most: int) -> list[Record]:
+        """Take whole conversations, with up to so many rows in all."""
+        held: list[Record] = []
+        for conversation, rows in self._by_conversation(records).items():
+            if len(held) + len(rows) <= most:
+                held += rows
+                self._held_out.add(conversation)
+        return held
+
+    def deal(self, records: Sequence[Record]) -> list[Record]:
+        """Order the rows that are not held out, to follow those that have been dealt."""
+        order = [(self._dealt + step) % FOLDS for step in range(FOLDS)]
+        hands: dict[int, deque[Record]] = {fold: deque() for fold in order}
+        for conversation, rows in self._by_conversation(records).items():
+            if conversation not in self._held_out:
+                shortest = min(order, key=lambda fold: len(hands[fold]))
+                hands[self._folds.setdefault(conversation, shortest)] += rows
+        dealt = []
+        for place in range(sum(map(len, hands.values()))):
+            hand = hands[order[place % FOLDS]]
+            dealt.append(hand.popleft() if hand else max(hands.values(), key=len).pop())
+        self._dealt += len(dealt)
+        return dealt
+
+    def _by_conversation(self, records: Sequence[Record]) -> dict[int, list[Record]]:
+        """Group shuffled rows. Long conversations would tend to come first, so shuffle again."""
+        groups: dict[int, list[Record]] = defaultdict(list)
+        for record in records:
+            groups[self._places[id(record)][0]].append(record)
+        order = list(groups) if self._are_apart else self._rng.permutation(list(groups)).tolist()
+        return {each: sorted(groups[each], key=lambda row: self._places[id(row)]) for each in order}
 
 
 def _check_enough(

@@ -141,8 +141,11 @@ def test_rest_predict_and_eval_agree_row_for_row(project, engine, foe, tmp_path,
     expected = printed("predict", project.bundle, recorded)
     assert [prediction["id"] for prediction in expected] == [row["id"] for row in rows]
     assert printed("predict", project.bundle, live) == expected
-    for predictions in asyncio.run(over_rest(engine, rows, policy)):
-        assert list(map(unstamped, predictions)) == expected
+    singly, batch, walked = asyncio.run(over_rest(engine, rows, policy))
+    assert list(map(unstamped, singly)) == list(map(unstamped, batch)) == expected
+    # A step of /v1/plan cannot know whom `max_cost` barred at an earlier one.
+    unnoted = {"note": None} if "max_cost" in policy else {}
+    assert [unstamped(each) | unnoted for each in walked] == [each | unnoted for each in expected]
     (evaluation,) = printed("eval", project.bundle, recorded, "--json")
     right = [p["output"] == row["target"] for p, row in zip(expected, rows, strict=True)]
     assert evaluation["policy"]["quality"] == pytest.approx(np.mean(right))

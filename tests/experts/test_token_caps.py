@@ -10,7 +10,7 @@ import pytest
 
 from experts.core.calls import Call
 from experts.core.expert import Ticket
-from experts.core.meter import size_of
+from experts.core.meter import Size
 from experts.core.types import Options
 from foe_service.config.loader import config_of
 from foe_service.pool.payment import Account, PricedInput, paid_attempts
@@ -61,7 +61,7 @@ def receipts_of(expert, options, count=1):
 
     async def ask():
         meter = expert.spec.meter.under(options)
-        calls = [PricedInput("bad", size_of("bad"), meter) for _ in range(count)]
+        calls = [PricedInput("bad", Size.of("bad"), meter) for _ in range(count)]
         return [r async for r in paid_attempts(expert, calls, Account(math.inf), Ticket(), options)]
 
     (receipts,) = asyncio.run(ask())
@@ -96,7 +96,8 @@ def test_so_is_a_refusal_that_only_says_that_the_cap_was_reached(pool, provider)
     provider.says(refused(400, message=words, param=None))
     (receipt,) = receipts_of(pool["remote"], Call("it", 1, CAP).options(Options()))
     assert (receipt.outcome.truncated, receipt.outcome.usable) == (True, False)
-    assert receipt.cost == receipt.call.reserved
+    assert receipt.cost == receipt.call.meter.price.of(receipt.call.size.likely_tokens, CAP)
+    assert receipt.is_estimated
 
 
 def test_a_reply_that_ends_with_its_last_token_is_whole(pool, provider):

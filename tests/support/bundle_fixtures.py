@@ -18,7 +18,14 @@ from PIL import Image
 from tests.support import invoices, taggers
 from tests.support.servers import FOE
 
-POLICIES = ["--budget 1", "--budget 2 --explain", "--all", "--max-cost 3", "--tolerance 0.2", ""]
+POLICIES = [
+    "--budget 1",
+    "--budget 2 --explain",
+    "--all",
+    "--all --max-cost 3",
+    "--tolerance 0.2",
+    "",
+]
 EXPERTS = {
     "a": {"cost": {"per_call": 0.5}},
     "b": {"cost": {"per_call": 1}},

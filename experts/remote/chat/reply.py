@@ -70,6 +70,7 @@ class Incoming:
         try:
             body = await (self._read_stream if is_stream else self._read_whole)(response)
             reply = self.api.read_reply(body)
+            self.ticket.written = sum(map(_bytes_in, reply.parts))
             if reply.finish not in FINISHED:
                 raise self._broken_off(reply)
             return self._output(reply, body, cap)
@@ -119,7 +120,7 @@ class Incoming:
         return is_relay and not asked.get("include_usage")
 
     def _pass_on(self, event: Event, pieces: list[Part], is_closing: bool) -> None:
-        self.ticket.written += sum(len(getattr(piece, "text", "")) for piece in pieces)
+        self.ticket.written += sum(map(_bytes_in, pieces))
         if self.options.on_update:
             pieces = [each for piece in pieces for each in self._untagged(piece)]
             self.options.on_update(Update(self.api.NAME, self._headers, event, pieces, is_closing))
@@ -142,7 +143,6 @@ class Incoming:
         has_ended = bool(reply.tool_calls) or (reply.finish == "stop" and not self.has_stops)
         tagged, text = self.answer_filter.split(whole, has_ended)
         self.tokens = answer_tokens(_tokens_in(body), apart or tagged, text)
-        self.ticket.written = len(whole + apart) + sum(len(c.arguments) for c in reply.tool_calls)
         message = None
         if reply.tool_calls:
             others = [part for part in reply.parts if isinstance(part, Thinking | ToolCall)]
@@ -182,14 +182,19 @@ class Incoming:
         return Transcript(self.api.NAME, 200, self._headers, self._text, tuple(self._events))
 
 
+def _bytes_in(part: Part) -> int:
+    text = part.arguments if isinstance(part, ToolCall) else getattr(part, "text", "")
+    return len(text.encode(errors="replace"))
+
+
 def _believable(usage: Usage, wrote: bool) -> Usage:
     """Return the counts, but not a zero for tokens that plainly exist."""
-    read, written, cached = (
+    read, written, *parts = (
         count if type(count) is int and count > 0 else None for count in usage[1:]
     )
     if written is None and read and not wrote:
         written = usage.output_tokens
-    return Usage(usage.cost, read, written, cached)
+    return Usage(usage.cost, read, written, *parts)
 
 
 def _tokens_in(body: Json) -> list[Token]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 from unicodedata import normalize
 
 from experts.core.calls import Call
+from experts.core.chat import Usage
 from experts.core.parsing.fields import Fields
 from experts.core.parsing.labels import listed
 from experts.core.tasks import TaskKind
@@ -35,7 +36,7 @@ _FIELDS = (*Output.__dataclass_fields__, "failed")
 
 _KINDS = {
     **dict.fromkeys(("value", "score", "confidence", "cost", "latency_ms"), "number"),
-    **dict.fromkeys(("input_tokens", "output_tokens", "cached_input_tokens"), "number"),
+    **dict.fromkeys(Usage._fields[1:], "number"),
     **dict.fromkeys(("failed", "truncated", "input_truncated", "derived", "filtered"), "boolean"),
     "agrees": "boolean",
     **dict.fromkeys(("probs", "embedding", "message"), "json"),

@@ -96,5 +96,6 @@ def _measured(run: EvaluationRun, typed: str | None) -> Setting:
         quality, cost = outcomes.quality[served], outcomes.cost[served]
         planned = cheaper.cost + share * (costlier.cost - cheaper.cost)
         mean_cost = planned if run.draws is None else float(cost.mean())
-    spent = replace(Estimate.of(cost), mean=mean_cost)
-    return Setting(typed, Estimate.of_quality(quality), spent, cost_share(run, cost, mean_cost))
+    spent = replace(Estimate.of(cost), mean=mean_cost).within(run.rows.turns, cost)
+    reached = Estimate.of_quality(quality).within(run.rows.turns, quality)
+    return Setting(typed, reached, spent, cost_share(run, cost, mean_cost))

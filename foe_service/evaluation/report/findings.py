@@ -116,7 +116,8 @@ def _verdict(run: EvaluationRun, alone: Floats, commonest: QueryPath) -> Verdict
     evaluation = run.evaluation
     best = alone[:, run.bundle.columns.index(evaluation.baseline)]
     rows = np.flatnonzero(~np.isnan(best))
-    gain = Estimate.of_gain(run.answers.quality[rows], best[rows])
+    quality, turns = run.answers.quality[rows], run.rows.turns.take(rows)
+    gain = Estimate.of_gain(quality, best[rows]).within(turns, quality - best[rows])
     share = cost_share(run, run.answers.cost, evaluation.policy.cost)
     saves = share is not None and share.mean < NEARLY and share.high < 1
     sole_expert = commonest.sole_expert if commonest.share >= NEARLY else None

@@ -11,6 +11,8 @@ from foe_service.core.errors import InputError
 API_KEY = "FOE_API_KEY"
 
 KEY_NAME = ContextVar("key_name", default=UNNAMED)
+CONVERSATION: ContextVar[str | None] = ContextVar("conversation", default=None)
+MAX_CONVERSATION = 256  # characters of its name
 # The id in the logs is also the first prediction's, unless the caller chose it and may reuse it.
 UNUSED_IDS: ContextVar[list[str]] = ContextVar("unused_ids")
 

@@ -23,7 +23,13 @@ from foe_service.config.settings import UNNAMED
 from foe_service.core.errors import InputError
 from foe_service.core.logs import log_request
 from foe_service.rest import page
-from foe_service.rest.asgi.callers import KEY_NAME, UNUSED_IDS, new_id
+from foe_service.rest.asgi.callers import (
+    CONVERSATION,
+    KEY_NAME,
+    MAX_CONVERSATION,
+    UNUSED_IDS,
+    new_id,
+)
 from foe_service.rest.asgi.direct import BODY
 from foe_service.rest.asgi.problems import error_reply
 
@@ -102,6 +108,10 @@ class Middleware:
         if path not in OPEN and not name:
             detail = "send a valid key in the header `Authorization: Bearer KEY`"
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        conversation = headers.get(b"x-foe-conversation")
+        CONVERSATION.set(conversation.decode(errors="replace") if conversation else None)
+        if conversation and len(conversation) > MAX_CONVERSATION:
+            raise HTTPException(400, f"X-Foe-Conversation is longer than {MAX_CONVERSATION} bytes")
         self._check_size(int(headers.get(b"content-length", 0)))
         # A busy server is not a dead one, and is most worth watching.
         if self.in_flight >= self.access.max_requests and path not in WATCHED:

@@ -221,7 +221,7 @@ def _as_the_caller_expects(result: Result, route: Route) -> Output:
 def _foe(result: Result) -> Json:
     """Return the rest of the prediction, with the tokens of all its calls."""
     usages = [attempt.output.usage for attempt in result.state.attempts if attempt.output]
-    tokens = {key: sum(getattr(usage, key) or 0 for usage in usages) for key in Usage._fields[1:]}
+    tokens = {key: sum(getattr(usage, key) or 0 for usage in usages) for key in Usage._fields[1:5]}
     return without(result.to_json(), "output") | {"usage": tokens}
 
 

@@ -21,6 +21,7 @@ from foe_service.core.errors import InputError, Unquoted, describe, shorten
 from foe_service.core.inputs import check_length
 from foe_service.core.policy import Policy, PolicyFields
 from foe_service.rest.chat.memory import FORGOTTEN
+from foe_service.rest.schemas import Conversation
 
 MODEL = "foe"
 PROVIDERS_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
@@ -35,6 +36,7 @@ class ChatPolicy(PolicyFields):
     """The policy of a chat."""
 
     id: Name | None = Field(None, description="Echoed in the reply, and seeds a budget's draw.")
+    conversation: Conversation = None
 
 
 class StreamOptions(BaseModel):

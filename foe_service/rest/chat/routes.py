@@ -63,7 +63,8 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
             return no_such_model(chat.api, chat.body["model"])
         writer = writer or chat.api.Writer(chat.body)
         api = chat.api.NAME if relays else None
-        return await Exchange(gateway.engine, chat, writer, gateway.caller(), failures, api).reply()
+        caller = gateway.caller(chat.policy.conversation)
+        return await Exchange(gateway.engine, chat, writer, caller, failures, api).reply()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -1,6 +1,6 @@
 // The budget slider, and the cost-quality curve that it moves along.
 //
-// A server steers its spend for each distinct budget, so the slider has a few round stops. They are
+// A server steers its spend for each budget, so the slider has a few round stops. They are
 // evenly spaced on the slider and the chart alike, which makes the cost axis roughly logarithmic.
 
 import { $, fill, make, shape, styled } from "./dom.js";

@@ -9,6 +9,7 @@ import pytest
 from experts.core.chat import Original
 from experts.core.errors import Failure
 from experts.core.inputs import messages_for
+from experts.core.meter import Size
 from experts.core.types import Options
 from experts.specs.kinds import OpenAISpec
 from foe_service.config.loader import Config
@@ -88,7 +89,7 @@ def test_a_billed_empty_reply_is_a_paid_failure(ask):
     output = ask(completion("", (10, 8), "length"), SENTIMENT)
     assert (output.usable, output.truncated) == (False, True)
     meter = OpenAISpec(kind="openai", url="http://127.0.0.1", model="m", cost=PRICE).meter
-    assert meter.charge(output, 100) == 26
+    assert meter.charge(output, Size.of("Hi")) == (26, False)
 
 
 @pytest.mark.parametrize("usage", [None, (0, 0)])

@@ -161,7 +161,8 @@ def test_every_released_bundle_opens_and_answers_as_it_did(foe, folder):
         flag, value, *_ = *old["policy"].split(), "", ""
         if folder.parent.name == "v1" and flag == "--budget" and float(value) > most:
             continue
-        ran = foe("predict", folder / "bundle", folder / "records.jsonl", *old["policy"].split())
+        flags = old["policy"].split() + ["--all"] * (flag == "--max-cost")  # as it then meant
+        ran = foe("predict", folder / "bundle", folder / "records.jsonl", *flags)
         now = list(map(json.loads, ran.stdout.splitlines()))
         assert_holds(now, old["predictions"], old["policy"])
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from experts.core.meter import Meter, Price
+from experts.core.meter import Meter, Size
+from experts.core.price import Price
 from experts.core.types import Output
 from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import load_config
@@ -20,7 +21,7 @@ USAGE = {"text": "yes", "input_tokens": 10, "output_tokens": 2}
 )
 def test_a_charge_counts_on_the_cache_and_a_reservation_does_not(price, cached, charge):
     meter = Meter(Price(**price), 5)
-    assert meter.charge(Output(**USAGE, cached_input_tokens=cached), 10) == charge
+    assert meter.charge(Output(**USAGE, cached_input_tokens=cached), Size.of("Hi")).cost == charge
     assert meter.worst(10) == Meter(Price(**FULL), 5).worst(10)
 
 
@@ -49,4 +50,4 @@ def test_a_price_for_the_cache_needs_no_retraining(foe, tmp_path):
     model = TrainedRoute(load_bundle(bundle), load_config(config(CACHED))).resolver.cost_model
     assert 40 < model.expected[0] < 56  # about half of its calls cost 36, and the others 60
     assert model.expected[1] == pytest.approx(60)
-    assert model.estimate("question 99").expected == pytest.approx(model.expected)
+    assert model.estimate(Size.of("question 99")).expected == pytest.approx(model.expected)

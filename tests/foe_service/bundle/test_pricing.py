@@ -6,7 +6,8 @@ from threading import Event, Lock
 
 import pytest
 
-from experts.core.meter import Price, size_of
+from experts.core.meter import Size
+from experts.core.price import Price
 from foe_service.bundle.folder import load_bundle
 from foe_service.collection.collector import collect
 from foe_service.config.loader import load_config
@@ -32,7 +33,7 @@ def predict(engine, item="hi", **policy):
 
 
 def worst(engine, name, item="hi"):
-    return engine.config.experts[name].meter.worst(size_of(item))
+    return engine.config.experts[name].meter.worst(Size.of(item).most_tokens)
 
 
 def test_token_prices_replace_the_price_of_a_call():
@@ -42,15 +43,19 @@ def test_token_prices_replace_the_price_of_a_call():
 
 def test_the_expected_cost_follows_the_input(engine):
     for length in (20, 400):
-        expected = engine.route.resolver.cost_model.estimate("x" * length).expected
+        expected = engine.route.resolver.cost_model.estimate(Size.of("x" * length)).expected
         typical = [llms.bill(name, 10 + length / 4, 24.5) for name in llms.PRICES]
         assert expected == pytest.approx(typical, rel=0.15)
 
 
-def test_a_call_is_settled_on_its_usage_or_else_at_its_reservation(engine, provider):
-    provider.does(lambda body: completion("right", None if body["model"] == "large" else (10, 2)))
-    paid = llms.bill("small", 10, 2) + llms.bill("medium", 10, 2) + worst(engine, "large")
-    assert predict(engine, all=True)["cost"] == pytest.approx(paid)
+def test_a_call_is_settled_on_its_usage_or_else_on_what_it_wrote(engine, provider):
+    text = "word " * 20
+    provider.does(lambda body: completion(text, None if body["model"] == "large" else (10, 2)))
+    read = len("Answer: {input}hi12345678") / 4  # with a message's markers
+    paid = llms.bill("small", 10, 2) + llms.bill("medium", 10, 2) + llms.bill("large", read, 25)
+    answer = predict(engine, all=True)
+    assert (answer["cost"], answer["cost_estimated"]) == (pytest.approx(paid), True)
+    assert "cost_estimated" not in predict(engine, max_cost=worst(engine, "small"))
 
 
 def test_a_cap_that_the_worst_case_passes_is_refused(engine, provider):
@@ -89,12 +94,15 @@ def test_no_retry_passes_the_cap_or_the_deadline(engine, provider):
     assert len(provider.bodies) == 1
 
 
-def test_a_late_call_is_charged_its_reservation(engine, provider):
-    over = Event()
+def test_a_late_call_is_charged_as_a_usual_reply(engine, provider):
+    over, cap = Event(), worst(engine, "small")
+    provider.says(completion("right", (10, 7)))
+    predict(engine, max_cost=cap)
     provider.does(lambda body: over.wait(60) and completion("right"))
-    answer = predict(engine, max_cost=worst(engine, "small"), deadline_ms=300)
+    answer = predict(engine, max_cost=cap, deadline_ms=500)
     over.set()
-    assert answer["cost"] == pytest.approx(worst(engine, "small") * len(answer["queried"]))
+    usual = llms.bill("small", len("Answer: {input}hi12345678") / 4, 7)
+    assert answer["cost"] == pytest.approx(usual * len(answer["queried"]))
 
 
 class Erratic:
@@ -132,7 +140,8 @@ def test_no_request_passes_max_cost(engine, provider):
 
     answers = [result.prediction().to_json() for result in asyncio.run(all_at_once())]
     for (item, policy), answer in zip(cases.items(), answers, strict=True):
-        assert books.owed[item] - 1e-9 <= answer["cost"] <= policy.max_cost
+        assert max(books.owed[item] - 1e-9, answer["cost"]) <= policy.max_cost
+        assert "cost_estimated" in answer or answer["cost"] == pytest.approx(books.owed[item])
         assert Counter(answer["queried"]) == +Counter({n: books.ran[item, n] for n in llms.PRICES})
     assert max(books.calls.values()) == 3
 
@@ -144,8 +153,8 @@ def test_collect_keeps_within_max_spend_and_records_usage(engine, provider, tmp_
         engine.config, Source(examples), records := tmp_path / "records.jsonl", max_spend=300
     )
     assert tally.capped
-    assert books.owed.total() <= tally.spent <= 300
-    assert tally.spent > 250
+    assert max(books.owed.total(), tally.spent) <= 300
+    assert books.owed.total() > 150
     rows = [json.loads(line) for line in records.read_text().splitlines()]
     assert any("input_tokens" in (o or ()) for row in rows for o in row["outputs"].values())
 

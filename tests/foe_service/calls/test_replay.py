@@ -191,8 +191,8 @@ def test_the_default_says_when_it_holds_back(engine, monkeypatch):
     ids=["json", "tools"],
 )
 def test_tools_and_json_mode_pad_the_reserve_and_not_the_expected_price(engine, features):
-    estimate = engine.route.resolver.cost_model.estimate
-    plain, featured = estimate("Why?"), estimate("Why?", Options(features=features))
+    price = engine.route.resolver.price
+    (plain, _), (featured, _) = (price("Why?", o, None) for o in (None, Options(features=features)))
     read = np.array([thinkers.bill(call.partition("#")[0], 1, 0) for call in thinkers.CALLS])
     assert ((featured.reserve - plain.reserve) / read > 500).all()
     extra_tokens = (featured.expected - plain.expected) / read

@@ -31,8 +31,8 @@ def judge(cases):
 """
 EXPERTS = """
 experts:
-  short: {kind: python, call: 'judged.py:short'}
-  long: {kind: python, call: 'judged.py:long'}
+  short: {kind: python, call: 'judged.py:short', cost: {per_call: 1}}
+  long: {kind: python, call: 'judged.py:long', cost: {per_call: 1}}
 """
 JUDGE = "judge: {kind: python, call: 'judged.py:judge', batch_size: 1, concurrency: 1, %s}"
 

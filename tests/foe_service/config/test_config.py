@@ -156,7 +156,9 @@ def test_samples_are_named_in_order(load, how):
     ],
 )
 def test_a_cap_may_be_lowered_where_that_can_save(load, settings, may):
-    assert load(f"{GOOD}  a: {{{settings}}}\n").experts["a"].may_be_cut_off is may
+    assert (
+        load(f"task: generate\nexperts:\n  a: {{{settings}}}\n").experts["a"].may_be_cut_off is may
+    )
 
 
 def test_another_encoding_is_refused(load):

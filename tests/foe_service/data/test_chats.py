@@ -109,7 +109,7 @@ def test_a_logged_answer_is_an_output_with_its_usage(caplog):
         "output_tokens": 10,
         "cached_input_tokens": 8,
     }
-    assert (uncounted.target, uncounted.outputs["a"].output_tokens) == (None, 1)
+    assert (uncounted.target, uncounted.outputs["a"].output_tokens) == (None, None)
     assert "rows:2: it has no `usage`" in caplog.text
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from experts.core.expert import Expert
-from experts.core.meter import Price
+from experts.core.price import Price
 from experts.core.types import Options, Output
 from experts.python import FunctionExpert
 from foe_service.core.aio import in_order
@@ -90,14 +90,23 @@ def test_a_policy_that_affords_nobody_names_the_least_that_would_do(engine, name
         run(engine, RECORDS[:1], **{name: 0.05})
 
 
-def test_max_cost_alone_buys_the_best_that_fits(engine):
-    (both,) = run(engine, RECORDS[:1], max_cost=0.3)
+def test_all_with_max_cost_buys_the_best_that_fits(engine):
+    (both,) = run(engine, RECORDS[:1], all=True, max_cost=0.3)
     assert (sorted(both["queried"]), both["cost"], both["stop"]) == (
         ["cheap", "twin"],
         0.3,
         "max_cost",
     )
-    assert run(engine, RECORDS[:1], max_cost=100)[0]["queried"] == list(crowd.PRICES)
+    assert run(engine, RECORDS[:1], all=True, max_cost=100)[0]["queried"] == list(crowd.PRICES)
+
+
+def test_max_cost_alone_changes_only_what_it_bars_and_says_so(engine):
+    free, capped = run(engine, RECORDS[:200]), run(engine, RECORDS[:200], max_cost=2)
+    assert run(engine, RECORDS[:200], max_cost=100) == free
+    wanted = [row["id"] for row in free if "dear" in row["queried"]]
+    told = [row["id"] for row in capped if "barred dear" in row.get("note", "")]
+    assert wanted
+    assert told == wanted
 
 
 @pytest.mark.slow

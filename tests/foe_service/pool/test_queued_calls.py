@@ -9,6 +9,7 @@ import pytest
 
 from experts.core.errors import Failure, Fault
 from experts.core.expert import Ticket
+from experts.core.meter import Size
 from experts.python import FunctionExpert
 from foe_service.config.loader import load_config
 from foe_service.pool.payment import Account, PricedInput, paid_attempts
@@ -47,7 +48,10 @@ def expert_of(tmp_path):
 
 async def started(expert, *items, ticket=None):
     async def receipt_of(item):
-        call, own = PricedInput(item, 1, expert.spec.meter), ticket or Ticket(uses_breakers=True)
+        call, own = (
+            PricedInput(item, Size.of(item), expert.spec.meter),
+            ticket or Ticket(uses_breakers=True),
+        )
         ((receipt,),) = [r async for r in paid_attempts(expert, [call], Account(math.inf), own)]
         return receipt
 

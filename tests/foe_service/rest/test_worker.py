@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from experts.core.errors import Failure, Fault, SetupError
 from experts.core.expert import Ticket
+from experts.core.meter import Size
 from experts.core.threads import Threads
 from experts.core.types import REQUEST_ID, Options, Output
 from experts.factory import start_replicas
@@ -419,7 +420,7 @@ def lone_worker(folder, code="", **settings):
 def test_of_a_burst_only_the_calls_that_ran_are_charged(tmp_path):
     async def pay(expert, account, text):
         async for _ in paid_attempts(
-            expert, [PricedInput(text, 0, expert.spec.meter)], account, Ticket()
+            expert, [PricedInput(text, Size.of(text), expert.spec.meter)], account, Ticket()
         ):
             pass
 

@@ -175,13 +175,13 @@ def test_an_older_store_is_migrated_whole_or_not_at_all_and_a_later_one_is_refus
     with writing(store) as to:
         add(to, "kept")
     with monkeypatch.context() as later:
-        later.setattr(schema, "VERSION", 3)
-        later.setattr(schema, "MIGRATIONS", {1: add_column, 2: add_column})
+        later.setattr(schema, "VERSION", (now := schema.VERSION) + 2)
+        later.setattr(schema, "MIGRATIONS", {now: add_column, now + 1: add_column})
         with pytest.raises(StoreError, match="mood"):
             rows_in(store)
-        later.setattr(schema, "MIGRATIONS", {1: add_column, 2: lambda connection: None})
+        later.setattr(schema, "MIGRATIONS", {now: add_column, now + 1: lambda connection: None})
         assert [row["id"] for row in rows_in(store)] == ["kept"]
-    with pytest.raises(InputError, match=r"format version 3.*upgrade foe-service"):
+    with pytest.raises(InputError, match=rf"format version {now + 2}.*upgrade foe-service"):
         rows_in(store)
 
 
@@ -197,7 +197,8 @@ def test_the_fixture_of_each_version_opens_whole_with_todays_tables(tmp_path):
             connection.executescript((folder / "store.sql").read_text())
         lines = (folder / "export.jsonl").read_text().splitlines()
         assert rows_in(path) == list(map(json.loads, lines))
-        assert spend_in(path).to_json() == json.loads((folder / "spend.json").read_text())
+        then = json.loads((folder / "spend.json").read_text())
+        assert then.items() <= spend_in(path).to_json().items()
         assert tables(path) == tables(folder / "new.db")
         with Store.open(Address.of(path)) as opened, opened.writing() as connection:
             add_readings(connection, {Alarm("quality"): Reading(1, 0.8)})

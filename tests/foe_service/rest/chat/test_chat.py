@@ -63,7 +63,12 @@ def test_a_reply_has_its_own_usage_and_names_the_sum_its_cost_and_its_experts(cl
     (choice,) = reply.choices
     assert (choice.message.content, choice.finish_reason) == ("right", "length")
     assert reply.usage.to_dict() == used(10, 2)
-    assert reply.foe["usage"] == {"input_tokens": 30, "output_tokens": 6, "cached_input_tokens": 0}
+    assert reply.foe["usage"] == {
+        "input_tokens": 30,
+        "output_tokens": 6,
+        "cached_input_tokens": 0,
+        "cache_write_tokens": 0,
+    }
     assert reply.foe["queried"] == list(llms.PRICES)
     assert reply.foe["cost"] == pytest.approx(sum(llms.bill(name, 10, 2) for name in llms.PRICES))
     for body in provider.bodies:
