@@ -161,8 +161,12 @@ def _scores(task: Task, scorer: Scorer, evidence: Evidence) -> Floats:
     return np.concatenate([scorer.scores(task, evidence.take(part)) for part in parts])
 
 
-def self_train(teachers: CrossFit, rows: Examples, seed: int, name: str | None) -> CrossFit:
+def self_train(
+    teachers: CrossFit, rows: Examples, is_known: Bools, seed: int, name: str | None
+) -> CrossFit:
     """Learn from unlabelled rows too. `rows` are the teachers' own, and then the unlabelled ones.
+
+    Where `is_known`, a row keeps its own truth.
 
     A fuser that has heard every expert is far more often right than one that has heard a few. So
     the teachers label the rest, and a student learns from both what to make of a few outputs. Each
@@ -172,7 +176,7 @@ def self_train(teachers: CrossFit, rows: Examples, seed: int, name: str | None) 
     task, labelled = teachers.task, teachers.examples
     if not labelled.evidence.input_features.size:
         rows = replace(rows, evidence=rows.evidence.without_input_features())
-    truths = np.stack([_labelled_by(teacher, rows, len(labelled)) for teacher in teachers.fusers])
+    truths = np.stack([_labelled_by(teacher, rows, is_known) for teacher in teachers.fusers])
     fold_of = np.arange(len(rows)) % FOLDS
     taught = [replace(rows, truth=truths[fold]).take(fold_of != fold) for fold in range(FOLDS)]
 
@@ -193,8 +197,8 @@ def self_train(teachers: CrossFit, rows: Examples, seed: int, name: str | None) 
     return CrossFit(replace(rows, truth=truths[fold_of, np.arange(len(rows))]), winner.fusers(task))
 
 
-def _labelled_by(teacher: Fuser, rows: Examples, labelled: int) -> Array:
+def _labelled_by(teacher: Fuser, rows: Examples, is_known: Bools) -> Array:
     parts = chunks(len(rows), rows.evidence.numbers_per_row)
     truth = np.concatenate([teacher.task.as_truth(teacher(rows.evidence.take(p))) for p in parts])
-    truth[:labelled] = rows.truth[:labelled]
+    truth[is_known] = rows.truth[is_known]
     return truth

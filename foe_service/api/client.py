@@ -69,11 +69,16 @@ class Client:
         return predictions
 
     def feedback(
-        self, request_id: str, *, target: Answer | None = None, score: float | None = None
+        self,
+        request_id: str,
+        *,
+        target: Answer | None = None,
+        score: float | None = None,
+        at_random: bool = False,
     ) -> None:
         """The right answer to a request, or how good its answer was, from 0 to 1."""
         body = plain({"request_id": request_id, "target": target, "score": score})
-        _read(self._http.post("/v1/feedback", json=body))
+        _read(self._http.post("/v1/feedback", json=body | {"at_random": at_random}))
 
     def close(self) -> None:
         self._http.close()

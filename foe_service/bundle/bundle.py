@@ -85,6 +85,7 @@ class TrainingSummary(TypedDict):
     candidates: dict[str, float]  # each fuser's loss
     reference: str | None
     by_reference: bool  # quality is agreement with it
+    judge: str | None  # the fingerprint of the one that scored the rows
     trained_until: str | None  # when the newest row that came from a store was served
 
 
@@ -106,6 +107,7 @@ def untrained_summary(reference: str) -> TrainingSummary:
         candidates={},
         reference=reference,
         by_reference=True,
+        judge=None,
         trained_until=None,
     )
 

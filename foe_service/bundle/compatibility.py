@@ -11,6 +11,7 @@ from experts.core.errors import SetupError
 from experts.core.parsing.schemas import Schema, disallowed
 from foe_service.bundle.bundle import Bundle
 from foe_service.config.loader import Config
+from foe_service.data.judging import judge_fingerprints
 from fuser.input_encoder import InputEncoder
 
 if TYPE_CHECKING:
@@ -67,6 +68,16 @@ def check_compatible(bundle: Bundle, config: Config) -> None:
                 "%s has changed since training: run `foe collect --refresh %s` and train again",
                 *(expert.name, expert.name),
             )
+
+
+def changed_since(bundle: Bundle, config: Config) -> list[str]:
+    """Return the experts, and the judge, that are no longer those that its certificates rest on."""
+    known = ((expert, config.experts.get(expert.name)) for expert in bundle.experts)
+    changed = [expert.name for expert, spec in known if spec and expert.changed(spec.fingerprint)]
+    mark, current = bundle.training["judge"], judge_fingerprints(config)
+    if mark and current and mark not in current:
+        changed.append("the judge")
+    return changed
 
 
 def load_encoder(config: Config) -> "SentenceEncoder | None":

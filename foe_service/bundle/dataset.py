@@ -18,7 +18,7 @@ from foe_service.core.errors import InputError
 from foe_service.data.conversations import turns_of
 from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Source
-from foe_service.data.traffic import without_partial_requests
+from foe_service.data.traffic import fair_traffic
 from foe_service.data.unread import report_unread
 from frugal.conversations import Turns
 from fuser.arrays import Bools, Floats
@@ -27,6 +27,8 @@ from fuser.input_measures import Query
 from fuser.roster import Roster
 from fuser.tasks.base import Examples, Outputs, Task
 from fuser.tasks.classification import MAX_LABELS_KEPT
+
+UNCHANGED_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def read_collected(source: Source, config: Config) -> list[Record]:
     if not records:
         raise InputError(f"{source.path}: there are no records in it")
     report_unread(records, config)
-    return without_partial_requests(records)
+    return fair_traffic(records, config)
 
 
 def _trimmed(output: Output) -> Output:
@@ -149,6 +151,9 @@ def _trimmed(output: Output) -> Output:
     return replace(output, probs=kept)
 
 
-def commonest_fingerprint(records: Sequence[Record], name: str) -> str | None:
-    marks = Counter(r.fingerprints[name] for r in records if name in r.fingerprints)
-    return marks.most_common(1)[0][0] if marks else None
+def telling_fingerprint(marks: Iterable[str | None], current: str | None) -> str | None:
+    """Return the commonest, but not the current one if more than a few rows are of another."""
+    counts = Counter(filter(None, marks))
+    if current and current in counts and counts[current] < UNCHANGED_SHARE * counts.total():
+        del counts[current]
+    return counts.most_common(1)[0][0] if counts else None

@@ -70,8 +70,12 @@ def roll_back(folder: Path) -> Bundle:
     return bundle
 
 
+def checksum_in(folder: Path) -> str:
+    return str(_read_manifest(folder).get("sha256"))
+
+
 def _read_files(folder: Path) -> Files:
-    arrays = _arrays_path(folder, str(_read_manifest(folder).get("sha256")))
+    arrays = _arrays_path(folder, checksum_in(folder))
     paths = arrays, folder / MANIFEST, *folder.glob(REPORT)
     return {path.name: path.read_bytes() for path in paths}
 

@@ -57,7 +57,7 @@ def _from_1(tree: Node, arrays: Arrays) -> None:
 
 def _from_2(tree: Node, arrays: Arrays) -> None:
     """Version 2 has no reply form, cache writes, tiers or conversations, and no uncapped expert."""
-    tree["reply_form"] = None
+    tree["reply_form"] = tree["training"]["plain"]["judge"] = None
     unpriced = ["per_million_cache_write_tokens", "per_million_hour_cache_write_tokens"]
     for node in list(_nodes(tree)):
         if node["type"] == "Meter":

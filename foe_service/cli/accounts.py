@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foe_service.core.errors import InputError
-from foe_service.core.files import suffix_of, write_json_lines
+from foe_service.core.files import private, suffix_of, write_json_lines
 from foe_service.core.text_table import aligned
 from foe_service.data.store_rows import stored_rows
 from foe_service.store.accounts import Spend, read_currency, read_totals
@@ -76,5 +76,6 @@ def export(address: Address, output: Path, audited_only: bool) -> None:
             yield record
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    write_json_lines(output, records())
+    with private(output):
+        write_json_lines(output, records())
     log.info("Wrote %d records to %s, of which %d were audited", rows, output, audited)

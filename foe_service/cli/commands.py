@@ -92,15 +92,18 @@ def run_collect(args: Namespace) -> int:
 def run_label(args: Namespace) -> None:
     from foe_service.bundle.dataset import read_collected
     from foe_service.config.loader import load_config
+    from foe_service.core.files import private
     from foe_service.data.labels import check_sheet, with_labels, write_sheet
     from foe_service.data.sources import Source
     from foe_service.training.picking import pick
 
     check_sheet(args.output)
     config = load_config(_config(args))
-    records = read_collected(Source.of(_rows(args.records, args), _columns(args)), config)
-    records = with_labels(records, map(Source.of, args.labels), config)
-    write_sheet(args.output, picked := pick(config, records, args.n, args.seed))
+    source = Source.of(_rows(args.records, args), _columns(args))
+    records = with_labels(read_collected(source, config), map(Source.of, args.labels), config)
+    picked = pick(config, records, args.n, args.seed)
+    with private(args.output, source.store is not None):
+        write_sheet(args.output, picked)
     log.info(
         "Wrote %d rows to %s. Fill in `target`, and pass the file to `foe train` with --labels",
         *(len(picked), args.output),
@@ -155,13 +158,14 @@ def run_refresh(args: Namespace) -> None:
     from foe_service.config.loader import load_config
     from foe_service.core.policy import Policy
     from foe_service.data.sources import Source
-    from foe_service.monitoring.refresh import refresh
+    from foe_service.monitoring.refresh import Refresh
     from foe_service.store.address import Address
 
     config = load_config(_config(args)).with_reference(args.reference)
     records = args.records and Source.of(_rows(args.records, args), _columns(args))
     store, policy = Source.of_store(Address.of(args.store)), Policy.of(**_policy(args))
-    outcome = refresh(args.bundle, config, store, records, policy, args.seed)
+    labels, named = list(map(Source.of, args.labels)), None if policy == Policy.of() else policy
+    outcome = Refresh(args.bundle, config, store, records, labels, named, args.seed).run()
     print(json.dumps(outcome.to_json()) if args.json else outcome.text())
 
 

@@ -14,6 +14,7 @@ from foe_service.collection.table import Cell, RecordTable
 from foe_service.config.loader import JUDGE, Config
 from foe_service.core.aio import run_alone
 from foe_service.core.errors import InputError, suggestion
+from foe_service.core.files import private
 from foe_service.data.records import Record
 from foe_service.data.sources import Source
 from foe_service.data.tables.layout import listing
@@ -45,7 +46,7 @@ def collect(
     if logged is not None:
         _check_log(table.rows, logged)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with open_journal(destination) as journal:
+    with private(destination, examples.store is not None), open_journal(destination) as journal:
         table.resume(journal)
         if retry_nulls:
             table.forget_nulls(live)

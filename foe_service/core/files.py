@@ -183,6 +183,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def private(path: Path, is_so: bool = True) -> Iterator[None]:
+    """Let only their owner read this file, and those that are made meanwhile."""
+    if not is_so:
+        yield
+        return
+    if path.is_file():
+        path.chmod(path.stat().st_mode & 0o700)
+    before = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
 def remove_drafts(path: Path) -> None:
     """Clear away what killed writers of `path` left. Only its one writer may call this."""
     path = path.resolve()

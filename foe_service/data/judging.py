@@ -58,6 +58,13 @@ def judge_config(config: Config, agreement: bool) -> Config:
     return Config(settings, {JUDGE: spec}, config.path, lines)
 
 
+def judge_fingerprints(config: Config) -> set[str]:
+    """Return those of the config's judge: as it scores texts, and as it compares them."""
+    ways = (False, True) if config.judge else ()
+    judges = (judge_config(config, agreement).experts[JUDGE] for agreement in ways)
+    return {judge.fingerprint for judge in judges if judge.fingerprint}
+
+
 def cases_in(row: Record, config: Config, agreement: bool) -> Iterator[tuple[str, str]]:
     """The name and the case of each text to be judged. One that equals the reference's is not."""
     outputs = {n: o for n, o in (row.outputs or {}).items() if o and n in config.calls}

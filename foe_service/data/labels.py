@@ -22,11 +22,10 @@ from foe_service.data.sources import Source
 from foe_service.data.tables import delimited
 from foe_service.data.tables.layout import fold
 from foe_service.data.targets import read_target
-from foe_service.data.traffic import served_at
 
 log = logging.getLogger(__name__)
 
-AT_RANDOM, IN_DOUBT = "at random", "in doubt"
+AT_RANDOM, IN_DOUBT, BY_THE_USER = "at random", "in doubt", "by the user"
 MAX_CELL = 32_000  # characters, which is about all that a spreadsheet's cell holds
 
 
@@ -80,7 +79,7 @@ def with_labels(
                     if rows[place].target not in (None, target):
                         raise InputError(f"this row has the target {rows[place].target!r} already")
                     extra = rows[place].extra | {"picked": how}
-                    rows[place] = replace(rows[place], target=target, extra=extra)
+                    rows[place] = replace(rows[place], target=target, correction=None, extra=extra)
             except InputError as error:
                 raise InputError(f"{sheet.path}:{line}: {error}") from None
             filled, blank = filled + (target is not None), blank + (target is None)
@@ -109,16 +108,10 @@ def _entry(cells: Any, places: dict[str, list[int]], config: Config) -> tuple[li
     target = as_name(cells.get("target"))
     is_blank = target is None or (isinstance(target, str) and not target.strip())
     target = None if is_blank else read_target(target, config.plain_parser)
-    return places[name], target, how or "by the user"
+    return places[name], target, how or BY_THE_USER
 
 
-def fair_sample(labelled: Sequence[Record], among_unlabelled: bool) -> list[bool]:
-    """Whether each was labelled whatever its difficulty. Feedback comes where callers choose."""
+def fair_sample(labelled: Sequence[Record]) -> list[bool]:
+    """Return whether each was labelled whatever its difficulty."""
     last = max((key_of(r) for r in labelled if r.extra.get("picked") == AT_RANDOM), default="")
-
-    def is_fair(row: Record) -> bool:
-        if (how := row.extra.get("picked")) == IN_DOUBT:
-            return key_of(row) <= last
-        return bool(how) or not (among_unlabelled and served_at(row) and row.target is not None)
-
-    return list(map(is_fair, labelled))
+    return [row.extra.get("picked") != IN_DOUBT or key_of(row) <= last for row in labelled]

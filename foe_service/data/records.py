@@ -43,6 +43,8 @@ class Record:
     line: int = 0
     options: Options | None = None  # what `extra` asks of the experts
     uncut: "Record | None" = None  # the row as written, if an answer was taken from its chat
+    correction: Any = None  # a target that may teach but not measure, since it is no fair label
+    taught: "Record | None" = None  # the row as a correction has it, if that is to be learnt
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.path}:{self.line}: {message}")
@@ -90,6 +92,7 @@ def read_records(
     path = source.path
     first_lines: dict[str, int] = {}
     said: set[str] = set()
+    rows, outdated = 0, list[InputError]()
 
     def warn(message: str) -> None:
         """Once, at the first row that it is true of."""
@@ -118,12 +121,34 @@ def read_records(
             record = read(apart)
             record.uncut = None if apart is data else read(data)
         except InputError as error:
-            raise InputError(f"{path}:{line}: {error}") from None
+            failure = InputError(f"{path}:{line}: {error}")
+            if not _is_outdated(source, data, config):
+                raise failure from None
+            outdated.append(failure)
+            continue
         if record.id is not None and first_lines.setdefault(record.id, line) != line:
             raise record.error(f"the id {record.id!r} is also on line {first_lines[record.id]}")
         for name in sorted((record.outputs or {}).keys() - config.calls.keys()):
             warn(f"{name!r} is {_strange(name, config)}, and is not used")
+        rows += 1
         yield record
+    if outdated and not rows:
+        raise outdated[0]
+    if outdated:
+        message = "%d stored requests no longer fit the config, and are left out, such as %s"
+        log.warning(message, len(outdated), outdated[0])
+
+
+def _is_outdated(source: Source, data: Any, config: Config) -> bool:
+    """Return whether a bad row was sound when a gateway stored it, under an earlier config."""
+    if source.store:
+        return True
+    if isinstance(data, dict) and data.keys() >= {"served_at", "audited"}:
+        try:
+            _fill(Record(), data, config, targets=False)
+        except InputError as error:
+            return str(error).startswith("outputs")
+    return False
 
 
 def _strange(name: str, config: Config) -> str:

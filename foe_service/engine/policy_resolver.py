@@ -13,6 +13,7 @@ from experts.core.calls import Call
 from experts.core.meter import Size
 from experts.core.types import Input, Options
 from foe_service.bundle.bundle import Bundle, labels_of
+from foe_service.bundle.compatibility import changed_since
 from foe_service.bundle.pricing import CostEstimate, CostModel
 from foe_service.config.abilities import Able, able_experts
 from foe_service.config.loader import Config
@@ -74,6 +75,9 @@ class PolicyResolver:
         if not config.settings.kind.is_bounded:
             self._loss_range = config.settings.loss_range or self._loss_range
         self.curve = self.operating_points.curve
+        self.doubt: str | None = None  # why it can certify nothing
+        if changed := changed_since(bundle, self._config):
+            self.doubt = f"nothing is certified, since {', '.join(changed)} changed after training"
         self.thresholds = Thresholds(bundle, self.cost_model)
         # Callers choose these keys, so only the latest are remembered.
         self.certify = lru_cache(256)(self._certify)
@@ -112,10 +116,13 @@ class PolicyResolver:
         is_behind = turn.previous_time is None or turn.is_behind(self.baseline)
         return estimate, Baseline(own, column, is_behind, is_unknown)
 
-    def check(self, policy: Policy, estimate: CostEstimate, able: Bools) -> None:
-        """Refuse a policy that affords no expert, naming the least that would do."""
+    def check_cap(self, policy: Policy, estimate: CostEstimate, able: Bools) -> None:
+        """Refuse a `max_cost` that affords no expert, naming the least that would do."""
         if policy.max_cost is not None:
             check_affords("max_cost", policy.max_cost, min(estimate.reserve[able].tolist()))
+
+    def check_budget(self, policy: Policy, able: Bools) -> None:
+        """Refuse a `budget` likewise."""
         if policy.budget is not None:
             least = min(self.cost_model.expected[able].tolist())
             if self.cost_model.lowers_caps:
@@ -126,7 +133,8 @@ class PolicyResolver:
         self, policy: Policy, item: Input | None, options: Options | None = None, live: bool = True
     ) -> None:
         able, (_, sent, _) = self.able(options, live)
-        self.check(policy, self.price(item, sent, None)[0], able)
+        self.check_cap(policy, self.price(item, sent, None)[0], able)
+        self.check_budget(policy, able)
 
     def able(
         self, options: Options | None, live: bool, unable: Container[str] = ()
@@ -139,7 +147,12 @@ class PolicyResolver:
         return np.array([name in able.calls for name in self.bundle.columns]), able
 
     def point(
-        self, policy: Policy, draw: float, steering: Steering | None, aim: float | None = None
+        self,
+        policy: Policy,
+        draw: float,
+        steering: Steering | None,
+        aim: float | None = None,
+        doubt: str | None = None,
     ) -> tuple[Point, str | None]:
         """Return the point to plan by, and a note where the policy is not met in the plain way."""
         if policy.budget is not None:
@@ -154,6 +167,9 @@ class PolicyResolver:
             if most * SLACK < min(policy.budget, self.curve.everyone.cost):
                 return point, f"under budget: {_no_gain(most)}"
             return point, None
+        if policy.tolerance is not None and doubt:
+            safest, whom = self._safest()
+            return safest, f"asking {whom}: {doubt}"
         if policy.tolerance is not None:
             return self.certify(policy.tolerance)
         if policy.all:

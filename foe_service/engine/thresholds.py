@@ -33,11 +33,13 @@ class Thresholds:
         self._lock = Lock()
 
     async def under(
-        self, policy: Policy, max_cost: float | None, point: Point
+        self, policy: Policy, max_cost: float | None, point: Point, doubt: str | None
     ) -> tuple[float, str | None]:
         """Return the threshold, with a note if it is infinite. Replaying is done off the loop."""
         if policy.min_accuracy is None:
             return -math.inf, None
+        if doubt:
+            return math.inf, f"answering nothing: {doubt}"
         risk = RISK if policy.budget is None else RISK / 2  # a budget mixes two points
         terms = point, max_cost, policy.min_accuracy, risk
         found = self._known.get(terms) or await asyncio.to_thread(self._certify, *terms)

@@ -65,6 +65,11 @@ class TrainedRoute(Route):
         self._detour: PolicyResolver | None = None  # without the degraded experts
         self._batcher = PlanBatcher(bundle.folds.pooled, bundle.roster)
 
+    @property
+    def planning(self) -> PolicyResolver:
+        """The resolver of live requests, which leaves out degraded experts if there are others."""
+        return self._detour or self.served
+
     def without(self, degraded: Collection[str]) -> Self:
         names = tuple(name for name in self.pool if name in degraded)
         if names == self.degraded:
@@ -102,7 +107,7 @@ class TrainedRoute(Route):
         self.served.check_input(policy, "")
 
     def curve(self, ceiling: float | None = None) -> Promise:
-        return self.served.promise(ceiling)
+        return self.planning.promise(ceiling)
 
     def check_records(self, records: Iterable[Record], policy: Policy) -> None:
         """Find what is wrong with any row before money is spent on the first."""
@@ -132,7 +137,11 @@ class TrainedRoute(Route):
         estimate, baseline = resolver.price(item, options, request.turn)
         if live:
             estimate = self.allowing_for_overruns(estimate)
-        resolver.check(policy, estimate, able)
+        resolver.check_cap(policy, estimate, able)
+        if is_detour := resolver is self._detour:  # it is better to overspend than to answer badly
+            self.served.check_budget(policy, self.served.cost_model.available)
+        else:
+            resolver.check_budget(policy, able)
         least = 0.0 if ceiling is None else estimate.reserve[able].min()
         max_cost, notes = under_ceiling(policy.max_cost, ceiling, least)
         input_features = await self._read(item, request.options)
@@ -140,8 +149,11 @@ class TrainedRoute(Route):
         key = request.caller.key if request.caller else ""
         steering = resolver.steering(policy, key) if steer else None
         draw = 0.0 if policy.budget is None else draw_of(self.bundle, item, request.id)
-        point, note = resolver.point(policy, draw, steering, request.aim)
-        threshold, why_none = await resolver.thresholds.under(policy, max_cost, point)
+        doubt = resolver.doubt
+        if live and self.degraded and not is_detour:
+            doubt = "nothing is certified with a degraded expert"
+        point, note = resolver.point(policy, draw, steering, request.aim, doubt)
+        threshold, why_none = await resolver.thresholds.under(policy, max_cost, point, doubt)
         terms = Terms(
             calls=self.calls,
             able=able,

@@ -10,6 +10,7 @@ import numpy as np
 from foe_service.bundle.bundle import Bundle, Truth
 from foe_service.config.loader import Config
 from foe_service.core.policy import Policy
+from foe_service.data.abilities import able_for
 from foe_service.data.conversations import in_conversations, turns_of
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
@@ -17,7 +18,6 @@ from foe_service.engine.files import FileRun
 from foe_service.engine.request import Result
 from foe_service.engine.trained import TrainedRoute, draw_of
 from foe_service.evaluation.scores import Evaluation, Score, regression_measures
-from foe_service.training.roster import able_for
 from foe_service.training.targets import labelled
 from foe_service.training.truth import choose_truth, with_truth
 from frugal.calibration import Folds, curve_of
@@ -48,6 +48,7 @@ class Answers:
     cost: Floats
     paths: list[Asked]
     levels: Ints  # [rows, experts]: of the token cap under which each was asked
+    abstained: Bools
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def cross_validate(bundle: Bundle, domains: Sequence[str | None] = ()) -> Evalua
         answered=(rows.examples.evidence.seen & (turns > 0) & ~cut).any(1),
         belief=crossfit.belief(every, turns > 0, cut),
         levels=outcomes.levels[0],
+        abstained=np.zeros(len(rows), bool),
         quality=outcomes.quality[0],
         cost=outcomes.cost[0],
         paths=[None if curve.default.cost_weight == EVERYONE else _in_order(row) for row in turns],
@@ -186,7 +188,8 @@ def _answers(task: Task, rows: Priced, served: Sequence[Result]) -> Answers:
         for attempt in result.state.attempts:
             if attempt.call.token_cap:
                 levels[row, calls.column(attempt.call)] = calls.level(attempt.call)
-    return Answers(answered, belief, quality, np.array([c.cost for c in served]), paths, levels)
+    cost, abstained = np.array([c.cost for c in served]), np.array([c.abstained for c in served])
+    return Answers(answered, belief, quality, cost, paths, levels, abstained)
 
 
 def _served(task: Task, rows: Priced, answers: Answers, served: Sequence[Result]) -> Score:
@@ -194,7 +197,7 @@ def _served(task: Task, rows: Priced, answers: Answers, served: Sequence[Result]
     calls = [len(c.state.attempts) for c in served]
     score = Score.of_rows(answers.quality, answers.cost, calls, rows.turns)
     if served[0].state.request.policy.min_accuracy is not None:
-        given = answers.answered & [not result.abstained for result in served]
+        given = answers.answered & ~answers.abstained
         quality = answers.quality[given] if given.any() else np.zeros(1)
         own = Score.of_rows(quality, answers.cost, 0, rows.turns.take(given))
         return replace(score, quality=own.quality, error=own.error, answered=float(given.mean()))

@@ -5,37 +5,44 @@ import logging
 import math
 import random
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
 from contextvars import Context
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from experts.chat.common import without
+from experts.core.chat import json_bytes
 from experts.core.expert import Ticket
 from experts.core.meter import Size
 from experts.core.types import Input, Options, Output
 from foe_service.config.abilities import able_experts
-from foe_service.core.errors import InputError, LimitError
+from foe_service.core.errors import InputError, StoreError
+from foe_service.core.inputs import digest
 from foe_service.data.judging import cases_in, judged, judges_agreement
 from foe_service.data.records import Record
 from foe_service.engine.request import Caller, Result
 from foe_service.engine.route import Route
 from foe_service.monitoring.entries import outputs_of, record_of
 from foe_service.monitoring.readings import Audit, Expectations
-from foe_service.pool.payment import Account, Limit, PricedInput, paid_attempts
+from foe_service.pool.payment import Account, PricedInput, paid_attempts
 from foe_service.pool.pool import ReplicaSet
-from foe_service.store.accounts import AUDITS, Amounts, Measure, Total, day_of
-from foe_service.store.events import add_readings
+from foe_service.store.accounts import AUDITS, DAY_S, Amounts, Measure, Total, day_of
+from foe_service.store.events import Alarm, add_readings
 from foe_service.store.limits import Reservation
 from foe_service.store.requests import set_audited
 from foe_service.store.writer import Writer
+from frugal.alarms import Reading
 
 log = logging.getLogger(__name__)
 
 LOOK_EVERY_S = 0.01
 
-AT_ONCE, MAX_WAITING = 32, 2000
+AT_ONCE, MAX_WAITING, MAX_WAITING_BYTES = 32, 2000, 100_000_000
+LARGE_INPUT = 0.1  # of a day's cap
+ANSWERED_SHARE = 0.75  # of its audits, below which an expert that no bundle knows is reported
+MAX_REMEMBERED = 50_000  # inputs
 FINISH_WITHIN_S, REMIND_S = 10, 600
 SKIPPED = {
     "capped": "Audits are skipped, since they have reached --audit-max-spend for today",
@@ -49,26 +56,33 @@ SKIPPED = {
 class AuditCalls:
     """The calls of one audit: to the experts that its request left out, and then to the judge."""
 
-    limit: Limit | None
+    route: Route
+    result: Result
+    limit: Reservation | None
     queues: Mapping[str, asyncio.Lock]  # by expert: audits wait their turn for a spare slot
+    answered: dict[str, bool] = field(default_factory=dict)  # by each expert that was asked
     _accounts: list[tuple[str, Account]] = field(default_factory=list)
 
-    async def complete(self, route: Route, result: Result) -> dict[str, Output] | None:
-        """Return every output that can be had, or None if the limit or the judge prevents it."""
-        state, config, pool = result.state, route.config, route.started
-        item, outputs = state.request.input or "", outputs_of(state)
+    def __post_init__(self) -> None:
+        state, config = self.result.state, self.route.config
+        self._item, self._outputs = state.request.input or "", outputs_of(state)
         try:
-            able, options, _ = able_experts(config, pool, _unstreamed(state.request.options))
+            asked = _unstreamed(state.request.options)
+            able, self._options, _ = able_experts(config, self.route.started, asked)
         except InputError:  # only a gateway with no bundle takes this chat
-            able, options = [], None
-        wanted = {name: config.calls[name] for name in able if name not in outputs}
-        if self.limit:  # all or none, so that no money goes on half a row
-            specs = (config.experts[sample.expert] for sample in wanted.values())
-            bound = Size.of(item, options).most_tokens
-            worst = sum(spec.meter.under(options).worst(bound) for spec in specs)
-            if not await self.limit.reserve(worst):
-                return None
-            self.limit.settle(worst, 0)
+            able, self._options = [], None
+        self._wanted = {name: config.calls[name] for name in able if name not in self._outputs}
+
+    def worst(self, with_input: bool = True) -> float:
+        """Return the most that the experts' calls can cost, or could with an empty input."""
+        bound = Size.of(self._item, self._options).most_tokens * with_input
+        specs = (self.route.config.experts[call.expert] for call in self._wanted.values())
+        return sum(spec.meter.under(self._options).worst(bound) for spec in specs)
+
+    async def complete(self) -> dict[str, Output] | None:
+        """Return every output that can be had, or None if the limit or the judge prevents it."""
+        route, config, pool = self.route, self.route.config, self.route.started
+        item, options, outputs, wanted = self._item, self._options, self._outputs, self._wanted
         said = await asyncio.gather(
             *(
                 self._ask(pool[c.expert], item, route.options_for(c, options))
@@ -76,6 +90,10 @@ class AuditCalls:
             )
         )
         outputs |= {name: output for name, output in zip(wanted, said, strict=True) if output}
+        firsts = (name for name, call in wanted.items() if call.sample == 1)
+        self.answered = {name: name in outputs and outputs[name].usable for name in firsts}
+        if self.limit and self.limit.refusal:  # of a retry, and the row would lack a hard answer
+            return None
         if route.judge:
             row = Record(input=item, outputs=dict(outputs), options=options)
             agreement, judge = judges_agreement(config), route.judge
@@ -118,21 +136,38 @@ class Auditor:
     keeps_inputs: bool
     on_audit: Callable[[str], None]  # takes how it ended
     on_spend: Callable[[str, float], None]
-    degraded: Collection[str] = ()
+    alarms: dict[Alarm, float] = field(default_factory=dict)  # that stand, each with its time
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
     _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(AT_ONCE))
     _queues: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
     _loans: list[asyncio.Event] = field(default_factory=list)
+    _waiting_bytes: int = 0
+    _admitting: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _paying: set[asyncio.Task[Any]] = field(default_factory=set)  # that hold some of the cap
+    _capped_on: str | None = None  # the day whose cap has been reached
+    _counted: OrderedDict[bytes, float] = field(default_factory=OrderedDict)  # when, by input
     _expectations: Expectations | None = None
+    _reading: asyncio.Lock = field(default_factory=asyncio.Lock)
     _reminded: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def degraded(self) -> list[str]:
+        return [alarm.subject for alarm in self.alarms if alarm.kind == "expert"]
+
     def submit(self, route: Route, result: Result, caller: Caller) -> None:
-        if len(self._tasks) >= MAX_WAITING:
+        if len(self._tasks) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES:
             self._skip("busy")
             return
+        size = _bytes_held(result)
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            self._waiting_bytes -= size
+
         task = asyncio.create_task(self._run(route, result, caller), context=Context())
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._waiting_bytes += size
+        task.add_done_callback(ended)
 
     async def close(self) -> None:
         if self._tasks and (left := (await asyncio.wait(self._tasks, timeout=FINISH_WITHIN_S))[1]):
@@ -152,16 +187,19 @@ class Auditor:
             day, limit = day_of(time.time()), None
             if self.max_spend is not None:
                 limit = Reservation(self.writer, AUDITS, day, self.max_spend, "day", self._loans)
-            calls = AuditCalls(limit, self._queues)
+            calls = AuditCalls(route, result, limit, self._queues)
             try:
-                outputs = await calls.complete(route, result)
+                is_afforded = limit is None or await self._afford(calls, limit)
+                outputs = await calls.complete() if is_afforded else None
                 if outputs is None:
-                    refusal = limit and limit.refusal
-                    if not refusal:
-                        return self._skip("unjudged")
-                    return self._skip("capped" if isinstance(refusal, LimitError) else "unchecked")
+                    if limit and isinstance(limit.refusal, StoreError):
+                        return self._skip("unchecked")
+                    is_capped = not is_afforded or (limit and limit.refusal)
+                    return self._skip("capped" if is_capped else "unjudged")
                 audit = Audit(route, result, outputs, self.degraded)
                 self._write(route, audit, caller)
+                if self._is_news(result):
+                    await self._count(audit, caller, calls.answered)
                 self.on_audit("done")
             except Exception:
                 log.exception("An audit has failed")
@@ -181,15 +219,68 @@ class Auditor:
                 audit.result.state, answer, audit.outputs, route.fingerprints, **more
             )
         self.writer.change(partial(set_audited, caller.request_id, record), len(record or ""))
+
+    async def _afford(self, calls: AuditCalls, limit: Reservation) -> bool:
+        """Reserve a whole audit. The first that does not fit ends the day's audits.
+
+        Otherwise the cheap ones would go on, which are those of the hard requests.
+        """
+        async with self._admitting:
+            worst = calls.worst()
+            while self._capped_on != limit.day:
+                paying = {task for task in self._paying if not task.done()}
+                if await limit.reserve(worst):
+                    limit.settle(worst, 0)
+                    self._paying = paying | set(filter(None, [asyncio.current_task()]))
+                    return True
+                is_large = worst - calls.worst(with_input=False) > LARGE_INPUT * limit.limit
+                if isinstance(limit.refusal, StoreError) or (is_large and not paying):
+                    return False
+                if paying:  # they will give back what they do not spend
+                    limit.refusal = None
+                    await asyncio.wait(paying, return_when=asyncio.FIRST_COMPLETED)
+                else:
+                    self._capped_on = limit.day
+            return False
+
+    def _is_news(self, result: Result) -> bool:
+        """Return whether its input has not counted in the last day. A repeat proves nothing."""
+        request, now = result.state.request, time.monotonic()
+        name = digest(request.input, request.options and request.options.features)
+        if now < self._counted.get(name, -math.inf) + DAY_S:
+            return False
+        self._counted[name] = now
+        if len(self._counted) > MAX_REMEMBERED:
+            self._counted.popitem(last=False)
+        return True
+
+    async def _count(self, audit: Audit, caller: Caller, answered: Mapping[str, bool]) -> None:
+        """Add an audit to the day's agreement, and to the alarms' tests."""
         if audit.agreement is not None:
             total = partial(Total, caller.key, day_of(caller.time))
             self.writer.add({total(Measure.AUDITED): 1, total(Measure.AGREEMENT): audit.agreement})
-        # The alarms' tests assume unrelated requests, so they get about one turn of a conversation.
-        if route.bundle and random.random() >= route.bundle.continuing:
-            if not self._expectations or self._expectations.bundle is not route.bundle:
-                self._expectations = Expectations(route.bundle)
-            readings = self._expectations.readings(audit)
+        bundle = audit.route.bundle
+        readings = {
+            Alarm("failing", name): Reading(float(is_so), ANSWERED_SHARE)
+            for name, is_so in answered.items()
+            if not bundle or name not in bundle.names or Alarm("failing", name) in self.alarms
+        }
+        # The tests assume unrelated requests, so they get about one turn of a conversation.
+        if bundle and random.random() >= bundle.continuing:
+            async with self._reading:
+                if not self._expectations or self._expectations.bundle is not bundle:
+                    self._expectations = await asyncio.to_thread(Expectations, bundle)
+                readings |= await asyncio.to_thread(self._expectations.readings, audit)
+        if readings:
             self.writer.change(lambda transaction: add_readings(transaction.connection, readings))
+
+
+def _bytes_held(result: Result) -> int:
+    """Return roughly what a request takes in memory, images and replies included."""
+    request = result.state.request
+    original = request.options and request.options.original
+    copies = [request.input, original.body if original else None]
+    return len(json_bytes(copies)) + sum(3 * o.bytes_written for o in result.state.outputs.values())
 
 
 def _unstreamed(options: Options | None) -> Options | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from experts.core.types import Output
 from foe_service.config.loader import JUDGE
+from foe_service.core.policy import Policy
 from foe_service.core.prediction import Answer
 from foe_service.data.judging import judge_mark
 from foe_service.engine.request import State
@@ -56,8 +57,17 @@ def record_of(
         judged = (n for n, o in outputs.items() if o.score is not None or o.agrees is not None)
         record["fingerprints"] |= dict.fromkeys(map(judge_mark, judged), fingerprints[JUDGE])
     record["answer"] = answer
+    if policy := _policy_of(state.request.policy, state.terms.max_cost):
+        record["policy"] = policy
     if state.request.conversation:
         record["conversation"] = state.request.conversation
     if state.request.id is not None:
         record["caller_id"] = state.request.id
     return json.dumps(record | more)
+
+
+@lru_cache(256)
+def _policy_of(policy: Policy, max_cost: float | None) -> dict[str, Any]:
+    """Return a policy as it was served, under the server's own ceiling."""
+    served = policy.model_copy(update={"max_cost": max_cost, "explain": False})
+    return served.model_dump(exclude_defaults=True)

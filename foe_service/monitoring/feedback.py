@@ -9,6 +9,7 @@ from experts.core.parsing.answers import canonical
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError, StoreError
 from foe_service.core.prediction import Answer
+from foe_service.data.labels import BY_THE_USER
 from foe_service.data.targets import read_target
 from foe_service.store.requests import find_request, set_feedback
 from foe_service.store.writer import GATHER_S, Change, Writer
@@ -18,7 +19,13 @@ TRIES = 8  # another process may not have written the request yet
 
 
 async def give_feedback(
-    writer: Writer, config: Config, id: str, key: str, target: Any, score: float | None
+    writer: Writer,
+    config: Config,
+    id: str,
+    key: str,
+    target: Any,
+    score: float | None,
+    at_random: bool,
 ) -> bool:
     """Whether this key has such a request. The feedback is committed when this returns."""
     truth = None if target is None else read_target(target, config.plain_parser)
@@ -37,10 +44,8 @@ async def give_feedback(
                 "this request was served with --no-store-inputs, so there is no answer to compare "
                 "a `target` with; send a `score`"
             )
-        feedback, score = (
-            {"target": truth},
-            _rating(json.loads(row.record)["answer"], truth, config),
-        )
+        feedback = {"target": truth} | ({"picked": BY_THE_USER} if at_random else {})
+        score = _rating(json.loads(row.record)["answer"], truth, config)
     await _ask(writer, partial(set_feedback, id, key, feedback, score))
     return True
 

@@ -1,8 +1,8 @@
 """What one audit says of each expert, of the answer and of the input, beside what training saw."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,19 @@ from experts.core.meter import Size
 from experts.core.parsing.answers import canonical
 from experts.core.types import Output
 from foe_service.bundle.bundle import Bundle
+from foe_service.engine.policy_resolver import PolicyResolver
 from foe_service.engine.request import Result, State
 from foe_service.engine.route import Route
+from foe_service.engine.trained import TrainedRoute
+from foe_service.monitoring.witnesses import MIN_ROWS, Columns, Said, Witnesses, error_of
 from foe_service.store.events import Alarm
 from frugal.alarms import Reading
+from frugal.curve import Point, aims
 from fuser.arrays import Bools, Floats
 from fuser.evidence import Evidence
 from fuser.tasks.generation import GenerationTask
-from fuser.tasks.parts import PartsTask
 from fuser.tasks.regression import RegressionTask
 
-MAX_ROWS, MIN_ROWS = 5000, 15
 QUALITY_SLACK = 0.01  # an operating point's quality is flattered by having been chosen
 # An input is unusual if it is this far beyond all but a twentieth of training's.
 STRETCH, UNUSUAL_SLACK = 1.5, 0.1
@@ -50,7 +52,7 @@ class Audit:
     @cached_property
     def agreement(self) -> float | None:
         """How far the answer agrees with the reference's, or else with all sound experts fused."""
-        served, standard = self.result.answer, self._standard()
+        served, standard = self.result.answer, self._standard
         if standard is None or self.result.abstained:
             return None
         if parts := self.route.config.plain_parser.parts:
@@ -62,6 +64,28 @@ class Audit:
         low, high = served.get("interval") or (served["output"], served["output"])
         return float(low <= standard <= high)
 
+    def agreement_of(self, name: str) -> float | None:
+        """Return how far an expert's answer agrees with the same standard."""
+        parser, output, standard = (
+            self.route.config.plain_parser,
+            self.outputs.get(name),
+            self._standard,
+        )
+        if standard is None or output is None:
+            return None
+        answer: Any = parser.answer_of(output)
+        if answer is None:
+            return 0.0
+        if parser.parts:
+            return parser.parts.likeness(answer, standard)
+        task = self.route.bundle and self.route.bundle.task
+        if isinstance(task, RegressionTask):
+            return float(np.exp(-2 * abs(answer - standard) / task.spread))
+        return float(
+            canonical(output.label or str(answer)) == canonical(standard) or bool(output.agrees)
+        )
+
+    @cached_property
     def _standard(self) -> Any:
         if self.reference and self.reference not in self.degraded:
             output = self.outputs.get(self.reference)
@@ -82,67 +106,60 @@ class Expectations:
     """What a bundle's training rows lead one to expect. Of samples, only the first counts."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self.bundle = bundle
-        self._firsts = [k for k, sample in enumerate(bundle.calls) if sample.sample == 1]
-        rows = bundle.trained.take(slice(MAX_ROWS))
-        asked = rows.examples.asked[:, self._firsts].astype(float)
-        self._counts = asked.T @ asked
-        self._alike = self._likeness(rows.examples.evidence).sum(0) / self._counts.clip(min=1)
+        self.bundle, self._witnesses = bundle, Witnesses(bundle)
+        self._columns = {name: bundle.columns.index(name) for name in bundle.names}
+        rows = self._witnesses.rows
+        self._counts = rows.examples.asked[:, list(self._columns.values())].sum(0)
         features = rows.examples.evidence.input_features
         self._usual = {
             ("shorter", "longer"): rows.lengths[rows.size > 0, 0],
             ("featureless", "unfamiliar"): np.linalg.norm(features, axis=1)[: features.size],
         }
+        self._confirmed = lru_cache(256)(self._confirmed_in_training)
 
     def readings(self, audit: Audit) -> dict[Alarm, Reading]:
-        names, likeness = self.bundle.names, self._likeness(audit.evidence(self.bundle))[0]
-        asked = np.array([name in audit.outputs for name in names])
-        sound = asked & [name not in audit.degraded for name in names]
-        pairs = (self._counts >= MIN_ROWS) & ~np.eye(len(names), dtype=bool)
-        readings: dict[Alarm, Reading | None] = {}
+        said = self._witnesses.said(audit.evidence(self.bundle))
         scores = self._scores(audit)
-        for k in np.flatnonzero(asked).tolist():
-            own = np.arange(len(names)) == k
-            rest = sound & ~own
-            if scores is not None:
-                reading = self._scored(scores, own, self._scored(scores, rest))
-            else:
-                others = self._agreeing(likeness, pairs & np.outer(rest, rest))
-                reading = self._agreeing(likeness, pairs & np.outer(own, rest), others)
-                # Of two that part, neither is to blame, unless the other is the reference.
-                is_judged = audit.reference in np.array(names)[rest] or names[k] in audit.degraded
-                reading = reading if others or is_judged else None
-            readings[Alarm("expert", names[k])] = reading
-        overall = self._agreeing(likeness, pairs & np.outer(sound, sound))
-        if scores is not None:
-            overall = self._scored(scores, sound)
-        readings[Alarm("quality")] = self._served(audit) if self._knows_truth(audit) else overall
+        experts = self._agreeing(audit, said) if scores is None else self._judged(audit, scores)
+        readings: dict[Alarm, Reading | None] = {}
+        for name in audit.degraded:  # a later bundle may expect nothing of it, or not know it
+            if (value := audit.agreement_of(name)) is not None:
+                readings[Alarm("expert", name)] = Reading(value, np.nan)
+        for name, reading in experts.items():
+            # Of two that part, neither is to blame, unless the other is the reference.
+            is_judged = audit.reference in experts.keys() - {name, *audit.degraded}
+            if reading.others or is_judged or name in audit.degraded or scores is not None:
+                readings[Alarm("expert", name)] = reading
+        if self._knows_truth(audit):
+            readings[Alarm("quality")] = self._as_promised(audit)
+        else:
+            sound = [reading for name, reading in experts.items() if name not in audit.degraded]
+            readings[Alarm("quality")] = self._as_confirmed(audit, said)
+            readings[Alarm("quality", "experts")] = _mean_of(sound)
         readings |= self._inputs(audit.result.state)
         return {alarm: reading for alarm, reading in readings.items() if reading}
 
-    def _likeness(self, evidence: Evidence) -> Floats:
-        """[rows, experts, experts]: from 0 to 1, and 0 where either has no answer."""
-        firsts, task = self._firsts, self.bundle.task
-        if isinstance(task, GenerationTask):
-            return evidence.weights[:, firsts][:, :, firsts].clip(0, 1)
-        seen = evidence.seen[:, firsts]
-        if isinstance(task, RegressionTask):
-            values = task.stated(evidence)[:, firsts, 0]
-            alike = np.exp(-2 * abs(values[:, :, None] - values[:, None]))
-        elif isinstance(task, PartsTask):
-            alike = task.likeness(evidence)[:, firsts][:, :, firsts]
-        else:
-            answers = evidence.answers[:, firsts, 0]
-            alike = answers[:, :, None] == answers[:, None]
-        return alike * 1.0 * seen[:, :, None] * seen[:, None]
+    def _sound(self, audit: Audit) -> list[int]:
+        answered = audit.outputs.keys() - audit.degraded
+        return [column for name, column in self._columns.items() if name in answered]
 
-    def _agreeing(
-        self, likeness: Floats, pairs: Bools, others: Reading | None = None
-    ) -> Reading | None:
-        if not pairs.any():
-            return None
-        value, expected = float(likeness[pairs].mean()), float(self._alike[pairs].mean())
-        return Reading(value, expected, _error(expected, self._counts[pairs].min()), others)
+    def _agreeing(self, audit: Audit, said: Said) -> dict[str, Reading]:
+        """Read each expert's agreement with its witnesses."""
+        readings, sound = {}, self._sound(audit)
+        for name, column in self._columns.items():
+            if name in audit.outputs and (witnesses := self._witnesses.of(column, sound)):
+                by_kind = name not in audit.degraded
+                readings[name] = self._witnesses.reading(said, column, witnesses, by_kind)
+        return {name: reading for name, reading in readings.items() if reading}
+
+    def _judged(self, audit: Audit, scores: Floats) -> dict[str, Reading]:
+        """Read the judge's score of each expert, beside those of the others."""
+        names, readings = np.array(self.bundle.names), {}
+        sound = ~np.isin(names, list(audit.degraded))
+        for name in self.bundle.names:
+            others = self._scored(scores, sound & (names != name))
+            readings[name] = self._scored(scores, names == name, others)
+        return {name: reading for name, reading in readings.items() if reading}
 
     def _scores(self, audit: Audit) -> Floats | None:
         """[2, experts], from 0 to 1: the judge's now and in training, if it scored both."""
@@ -161,9 +178,7 @@ class Expectations:
         if not (whose := whose & np.isfinite(scores[0])).any():
             return None
         value, expected = scores[:, whose].mean(1).tolist()
-        return Reading(
-            value, expected, _error(expected, np.diag(self._counts)[whose].min()), others
-        )
+        return Reading(value, expected, error_of(expected, self._counts[whose].min()), others)
 
     def _knows_truth(self, audit: Audit) -> bool:
         training = self.bundle.training
@@ -172,14 +187,33 @@ class Expectations:
         )
         return self.bundle.truth.name == "agreement" and is_sound
 
-    def _served(self, audit: Audit) -> Reading | None:
-        """Read the answer against its point's promise, unless a limit or a fault interfered."""
-        state = audit.result.state
-        point = state.terms.point
-        is_free = audit.result.decision.stop in ("confident", "all", "exhausted")
-        if audit.agreement is None or not is_free or state.money_left < np.inf:
+    def _as_promised(self, audit: Audit) -> Reading | None:
+        """Read the answer's agreement with the reference, against its point's promise."""
+        if audit.agreement is None or not _went_to_plan(audit.result):
             return None
+        point = audit.result.state.terms.point
         return Reading(audit.agreement, point.quality, 2 * point.error + QUALITY_SLACK)
+
+    def _as_confirmed(self, audit: Audit, said: Said) -> Reading | None:
+        """Read the answer's agreement with the experts who had no part in it."""
+        state, route = audit.result.state, audit.route
+        asked = np.isin(np.arange(len(self.bundle.columns)), list(state.outputs))[None]
+        sound = tuple(self._sound(audit))
+        now = _confirmation(said, asked, sound)
+        if not (len(now) and _went_to_plan(audit.result) and isinstance(route, TrainedRoute)):
+            return None
+        usual = self._confirmed(route.planning, state.terms.point, sound)
+        if len(usual) < MIN_ROWS:
+            return None
+        expected = float(usual.mean())
+        return Reading(now.item(), expected, error_of(expected, len(usual)) + QUALITY_SLACK)
+
+    def _confirmed_in_training(
+        self, resolver: PolicyResolver, point: Point, sound: Columns
+    ) -> Floats:
+        rows = resolver.cost_model.apply(self._witnesses.rows)
+        (steps,) = self.bundle.folds.replay(rows, *aims([point])).turns
+        return _confirmation(self._witnesses.trained, steps > 0, sound)
 
     def _inputs(self, state: State) -> dict[Alarm, Reading]:
         now = (
@@ -195,7 +229,23 @@ class Expectations:
         return readings
 
 
-def _error(mean: float, rows: float) -> float:
-    """Two standard errors, at most, of a mean of values from 0 to 1."""
-    rows = max(rows, 1)
-    return 2 * float(np.sqrt((mean * (1 - mean) + 1 / rows) / rows))
+def _went_to_plan(result: Result) -> bool:
+    """Return whether neither a limit nor `min_accuracy` has interfered."""
+    is_free = result.decision.stop in ("confident", "all", "exhausted")
+    return is_free and result.state.money_left == np.inf
+
+
+def _confirmation(said: Said, asked: Bools, sound: Columns) -> Floats:
+    """Return how far those who were asked agree with the sound others, where there are both."""
+    others = said.evidence.seen & ~asked & np.isin(np.arange(asked.shape[1]), sound)
+    agreement = said.agreement(said.speaker(asked), said.speaker(others))
+    return agreement[others.any(1) & (asked & said.evidence.seen).any(1)]
+
+
+def _mean_of(readings: Sequence[Reading]) -> Reading | None:
+    """Return one reading of them all, and of the halves of their witnesses."""
+    each = [*readings, *(reading.others for reading in readings if reading.others)]
+    if not each:
+        return None
+    value, expected = np.mean([(r.value, r.expected) for r in each], axis=0).tolist()
+    return Reading(value, expected, max(reading.error for reading in each))

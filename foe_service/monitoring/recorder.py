@@ -22,11 +22,12 @@ from foe_service.engine.request import Result, State
 from foe_service.engine.route import Route
 from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.entries import amounts_of, outputs_of, record_of
-from foe_service.store.accounts import DAY_S, PROBES, Measure, Total, Transaction, day_of
+from foe_service.store import schema
+from foe_service.store.accounts import DAY_S, PROBES, Measure, Total, day_of
 from foe_service.store.events import Alarm, note_bundle, note_currency, raised_alarms
-from foe_service.store.histories import delete_histories, find_histories
+from foe_service.store.expiry import delete_before
+from foe_service.store.histories import find_histories
 from foe_service.store.limits import Reservation
-from foe_service.store.requests import DELETED_AT_ONCE, delete_some
 from foe_service.store.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -48,12 +49,15 @@ class Recorder:
     audit_share: float
     keeps_inputs: bool
     keep_days: float | None
-    alarms: dict[Alarm, float] = field(default_factory=dict)  # each with its time
     _lookups: set[asyncio.Future[dict[str, str]]] = field(default_factory=set)
     _loans: dict[str, list[asyncio.Event]] = field(default_factory=lambda: defaultdict(list))
 
     def __post_init__(self) -> None:
         self.take_alarms(self.read_now(raised_alarms))
+
+    @property
+    def alarms(self) -> dict[Alarm, float]:
+        return self.auditor.alarms
 
     @property
     def store_name(self) -> str:
@@ -132,24 +136,30 @@ class Recorder:
             log.warning("Alarm: %s", alarm.message())
         for alarm in self.alarms.keys() - alarms.keys():
             log.info("Alarm cleared: %s", alarm.message(raised=False))
-        self.alarms = alarms
-        self.auditor.degraded = [alarm.subject for alarm in alarms if alarm.kind == "expert"]
+        self.auditor.alarms = alarms
 
     async def delete_old_traffic(self) -> None:
         keep_s = math.inf if self.keep_days is None else self.keep_days * DAY_S
         while True:
             try:
-                await self._delete(partial(delete_histories, time.time() - min(keep_s, DAY_S)))
-                if self.keep_days is not None:
-                    await self._delete(partial(delete_some, time.time() - keep_s))
-                    await in_background(self.writer.store.forget_deleted)
+                await in_background(self._delete_older_than, keep_s)
             except StoreError as error:
                 log.error("Old traffic could not be deleted, and will be tried again: %s", error)
-            await asyncio.sleep(min(DELETE_EVERY_S, max(keep_s / 2, 1)))
+            await asyncio.sleep(1)
+            due = time.monotonic() + min(DELETE_EVERY_S, keep_s / 2) - 1
+            while time.monotonic() < due and not (self.keep_days and self._is_full):
+                await asyncio.sleep(1)
 
-    async def _delete(self, some: Callable[[Transaction], int]) -> None:
-        while await asyncio.wrap_future(self.writer.ask(some)) == DELETED_AT_ONCE:
-            pass
+    @property
+    def _is_full(self) -> bool:
+        return "full" in (self.writer.failure or "")
+
+    def _delete_older_than(self, keep_s: float) -> None:
+        store, now = self.writer.store, time.time()
+        if self.keep_days is not None:
+            delete_before(store, schema.requests, now - keep_s)
+            store.forget_deleted()
+        delete_before(store, schema.histories, now - min(keep_s, DAY_S))
 
     async def close(self) -> None:
         await self.auditor.close()

@@ -159,6 +159,12 @@ class Monitor:
             replica.health.note_ping(is_up)
 
 
+def awaits_check(expert: ReplicaSet) -> bool:
+    """Return whether it is down, and a ping or a probe may bring it back without a request."""
+    healths = (replica.health for replica in expert.replicas)
+    return expert.is_down and any(h.unreachable or h.paid_probes < MAX_PAID_PROBES for h in healths)
+
+
 def _start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return asyncio.create_task(work, context=Context())  # not that of the request that caused it
 

@@ -66,6 +66,10 @@ class ReplicaSet:
         return self.replicas[0].health.admits or any(r.health.admits for r in self.replicas)
 
     @property
+    def is_down(self) -> bool:
+        return all(replica.health.is_down for replica in self.replicas)
+
+    @property
     def misses_pings(self) -> bool:
         return any(replica.health.unreachable for replica in self.replicas)
 

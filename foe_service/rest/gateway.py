@@ -8,7 +8,7 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -28,7 +28,7 @@ from foe_service.engine.route import PassThroughRoute, Route
 from foe_service.engine.trained import TrainedRoute
 from foe_service.monitoring.auditor import Auditor
 from foe_service.monitoring.recorder import Recorder
-from foe_service.pool.monitor import Monitor
+from foe_service.pool.monitor import Monitor, awaits_check
 from foe_service.pool.pool import Start, start_replicas
 from foe_service.rest.asgi.callers import CONVERSATION, KEY_NAME, named_keys, next_request_id
 from foe_service.rest.metrics import Metrics
@@ -58,6 +58,7 @@ class Gateway:
         self.keys = named_keys(route.config, options.store is not None)
         self._start = start
         self._changes = Changes(options.bundle, options.config)
+        self._has_dead_task = False
         self._refused, self._swapping = False, asyncio.Lock()
         self.monitor = Monitor(self._probed)
         self.recorder = _recorder(options, self.metrics)
@@ -88,7 +89,24 @@ class Gateway:
         jobs = [self._watch_bundle(), self._watch_experts()]
         if self.recorder:
             jobs += [self._watch_alarms(self.recorder), self.recorder.delete_old_traffic()]
-        await asyncio.gather(*jobs)
+        await asyncio.gather(*map(self._supervised, jobs))
+
+    async def _supervised(self, job: Coroutine[Any, Any, None]) -> None:
+        try:
+            await job
+        except Exception:
+            log.exception("A background task has died, so this server is no longer ready")
+            self._has_dead_task = True
+
+    def why_not_ready(self) -> str | None:
+        experts = self.route.pool.values()
+        if self._has_dead_task or (self.recorder and not self.recorder.writer.is_alive):
+            return "a background task has died; see the log, and restart this server"
+        if not all(expert.alive for expert in experts):
+            return "a model in this process has died; restart it"
+        if experts and all(map(awaits_check, experts)):
+            return "every expert is down"
+        return None
 
     async def close(self) -> None:
         """End the requests that are still running, so that their spend is written too."""

@@ -32,11 +32,16 @@ class FeedbackBody(BaseModel):
     request_id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")]
     target: Name | list[Name] | dict[str, JsonValue] | None = None
     score: Annotated[float | None, Field(ge=0, le=1, strict=True)] = None
+    at_random: Annotated[
+        bool, Field(description="The request was picked for a `target` whatever its answer was.")
+    ] = False
 
     @model_validator(mode="after")
     def _one_of_them(self) -> Self:
         if (self.target is None) == (self.score is None):
             raise ValueError("give either a `target` or a `score`")
+        if self.at_random and self.target is None:
+            raise ValueError("`at_random` is for a `target`")
         if isinstance(self.target, str) and not self.target.strip():
             raise ValueError("`target` is empty; give the right answer, or a `score` in its place")
         return self
@@ -52,7 +57,8 @@ def add_store_routes(app: FastAPI, gateway: Gateway) -> None:
     async def feedback(body: FeedbackBody) -> dict[str, str]:
         """Say what an answer should have been, or how good it was. The latest stands."""
         writer, config, key = recorder().writer, gateway.engine.config, KEY_NAME.get()
-        if not await give_feedback(writer, config, body.request_id, key, body.target, body.score):
+        said = body.target, body.score, body.at_random
+        if not await give_feedback(writer, config, body.request_id, key, *said):
             raise HTTPException(
                 404, "the store holds no request of this key with that `request_id`"
             )

@@ -56,9 +56,9 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/readyz", response_model=None)
     async def readyz() -> dict[str, str] | Response:
-        """The bundle is loaded, and the models in this process work. Workers have their own."""
-        if not all(replica_set.alive for replica_set in gateway.route.pool.values()):
-            return problem_reply(503, "a model in this process has died; restart it")
+        """Its background tasks and its own models work, and some expert is in service."""
+        if cause := gateway.why_not_ready():
+            return problem_reply(503, cause)
         return {"status": "ready"}
 
 
@@ -72,6 +72,7 @@ def describe_bundle(route: Route, ceiling: float | None) -> dict[str, Any]:
         "labels": settings["labels"],
         "schema": settings.get("json_schema"),
         "experts": list(route.profiles),
+        "degraded": list(route.degraded),
         "training": route.training,
         "default": Score.of_point(default).to_json(),
         "everyone": Score.of_point(everyone).to_json(),
@@ -110,7 +111,7 @@ def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
 
 
 def _status(replica_set: ReplicaSet) -> str:
-    if all(replica.health.is_down for replica in replica_set.replicas):
+    if replica_set.is_down:
         return "down"
     return (
         "ok" if any(not replica.health.failures for replica in replica_set.replicas) else "failing"

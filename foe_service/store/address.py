@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+from urllib.parse import quote
 
 from foe_service.core.errors import InputError
 
@@ -38,8 +39,11 @@ class Address:
             raise InputError(
                 f"{scheme}:// is not supported: name a file, or a store at postgresql://…"
             )
-        place = rest.rpartition("@")[2].partition("?")[0]
-        return cls(f"postgresql:{place}", f"postgresql+psycopg://{rest}")
+        # People paste a password as it is, though a URL should have its @, / and ? escaped.
+        before, *query = re.split(r"(\?\w+=)", rest, maxsplit=1)
+        user, at, place = before.rpartition("@")
+        url = f"postgresql://{quote(user, safe=':%')}{at}{place}{''.join(query)}"
+        return cls(f"postgresql:{place}", url)
 
     @classmethod
     def _of_file(cls, name: str) -> Self:

@@ -5,14 +5,20 @@ so that costs little, and what a transaction has read stays true until it commit
 """
 
 import json
+import math
 import os
+import re
+import shutil
 import sqlite3
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from threading import Event
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -22,6 +28,9 @@ from foe_service.store import schema
 from foe_service.store.address import Address
 
 WAIT_S = 10  # for a connection, or for the lock
+FROZEN_S = 5
+SPARE_BYTES = 16_000_000  # of a disk
+PAGE_BYTES, FEWEST_PAGES, MOST_PAGES = 4096, 100, 2**31 - 1  # of SQLite's
 _LOCK = 0x666F65  # any number that every writer agrees on
 _POSTGRESQL = {"connect_timeout": WAIT_S, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
 
@@ -33,6 +42,8 @@ class Store:
     address: Address
     engine: sa.Engine
     opened: os.stat_result | None  # of its file
+    _begun: dict[object, float] = field(default_factory=dict)  # the time of each use under way
+    _is_closed: Event = field(default_factory=Event)
 
     @classmethod
     def open(cls, address: Address, create: bool = False) -> Self:
@@ -41,7 +52,8 @@ class Store:
             if not create:
                 raise InputError(f"{address.name}: there is no such store; `foe serve` makes one")
             address.file.touch(0o600)  # it will hold users' inputs
-        store = cls(address, _engine(address), address.file.stat() if address.file else None)
+        engine = _postgresql(address.url) if address.url else _sqlite(address)
+        store = cls(address, engine, address.file.stat() if address.file else None)
         try:
             with store.reading() as connection:
                 found = _version(connection)
@@ -58,10 +70,18 @@ class Store:
             raise
         return store
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether some use of it has gone unanswered for too long."""
+        return min(self._begun.copy().values(), default=math.inf) < time.monotonic() - FROZEN_S
+
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         self._check_file()
+        self._begun[use := object()] = time.monotonic()
         try:
+            if self._is_closed.is_set():
+                raise StoreError(f"{self.address.name}: has been closed")
             with self.engine.connect() as connection:
                 yield connection
         except sa.exc.SQLAlchemyError as error:
@@ -70,12 +90,15 @@ class Store:
             if "readonly database" in cause:
                 cause += "; SQLite must be able to write in its folder, and a gateway to the file"
             raise StoreError(f"{self.address.name}: {cause}") from None
+        finally:
+            del self._begun[use]
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         with self.reading() as connection:
             if self.address.file:
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL")  # readers hold up nobody
+                _use_a_log(connection)
+                _leave_room(connection, self.address.file)
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 # A writer that hangs loses the lock, rather than hold up the others for good.
@@ -102,9 +125,20 @@ class Store:
         """Empty SQLite's log. Until then, it and the file hold copies of deleted rows."""
         if self.address.file:
             with self.reading() as connection:
-                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)")
+                # This keeps writers out while it waits for readers, so it hardly waits.
+                connection.exec_driver_sql("PRAGMA busy_timeout = 50")
+                try:
+                    connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+                finally:
+                    connection.exec_driver_sql(f"PRAGMA busy_timeout = {1000 * WAIT_S}")
 
     def close(self) -> None:
+        """Close its connections, after a moment for other threads to give theirs back."""
+        self._is_closed.set()
+        until = time.monotonic() + 1
+        while self._begun and time.monotonic() < until:
+            time.sleep(0.01)
         self.engine.dispose()
 
     def __enter__(self) -> Self:
@@ -112,6 +146,35 @@ class Store:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _use_a_log(connection: sa.Connection) -> None:
+    """Turn on SQLite's write-ahead log, with which readers hold up nobody.
+
+    Where two processes do so at once, SQLite refuses one of them without waiting.
+    """
+    until = time.monotonic() + WAIT_S
+    while True:
+        try:
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            return
+        except sa.exc.OperationalError as error:
+            if "locked" not in str(error.orig) or time.monotonic() > until:
+                raise
+            time.sleep(0.02)
+
+
+def _leave_room(connection: sa.Connection, file: Path) -> None:
+    """Stop the file growing before the disk is full, since deleting needs room in the log too."""
+    free = shutil.disk_usage(file).free
+    most = file.stat().st_size + free - SPARE_BYTES
+    if sys.platform != "win32":
+        import resource
+
+        allowed, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        most = most if allowed == resource.RLIM_INFINITY else min(most, allowed)
+    pages = min(max(most // PAGE_BYTES, FEWEST_PAGES), MOST_PAGES)
+    connection.exec_driver_sql(f"PRAGMA max_page_count = {pages}")
 
 
 def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
@@ -147,15 +210,28 @@ def _upsert(dialect: str, table: sa.Table, add: bool) -> Any:
     return insert.on_conflict_do_update(index_elements=table.primary_key, set_=values)
 
 
-def _engine(address: Address) -> sa.Engine:
-    if address.url:
-        try:
-            # Without prepared statements, it also works behind a pooler such as PgBouncer.
-            settings = _POSTGRESQL | {"prepare_threshold": None}
-            return sa.create_engine(address.url, pool_pre_ping=True, connect_args=settings)
-        except (sa.exc.ArgumentError, ValueError):
-            form = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
-            raise InputError(f"the store's URL should have the form {form}") from None
+def _postgresql(url: str) -> sa.Engine:
+    """Let libpq read the URL, so that several hosts, a socket and any of its parameters work."""
+    import psycopg
+
+    try:
+        given: dict[str, Any] = psycopg.conninfo.conninfo_to_dict(url)
+    except psycopg.Error:  # its words may quote the password
+        given = {"port": "?"}
+    if not re.fullmatch(r"[\d,]*", given.get("port", "")):
+        form = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
+        raise InputError(f"the store's URL should have the form {form}")
+    return sa.create_engine(
+        "postgresql+psycopg://",
+        # Without prepared statements, it also works behind a pooler such as PgBouncer.
+        connect_args=_POSTGRESQL | given | {"prepare_threshold": None},
+        pool_pre_ping=True,
+        # At a stricter level, a writer would not see what was committed while it waited its turn.
+        isolation_level="READ COMMITTED",
+    )
+
+
+def _sqlite(address: Address) -> sa.Engine:
     url = sa.URL.create("sqlite", database=address.name)
     engine = sa.create_engine(url, connect_args={"timeout": WAIT_S, "isolation_level": None})
     # Many rows in one statement. Row by row, the writer would contend for the GIL after each.

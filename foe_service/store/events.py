@@ -53,16 +53,20 @@ def read_events(connection: sa.Connection, since: float, most: int) -> list[dict
 class Alarm(NamedTuple):
     """What an alarm is about."""
 
-    kind: Literal["expert", "quality", "inputs"]
-    subject: str = ""  # the expert's name, or how inputs have changed
+    kind: Literal["expert", "failing", "quality", "inputs"]
+    subject: str = ""  # the expert's name, whose quality, or how inputs have changed
 
     def message(self, raised: bool = True) -> str:
         if self.kind == "expert":
             degraded = "is degraded: it has got worse, and plans go without it"
             return f"the expert {self.subject} {degraded if raised else 'has recovered'}"
+        if self.kind == "failing":
+            failing = "fails most of its audits, so it cannot be learnt; try it with `foe check`"
+            return f"the expert {self.subject} {failing if raised else 'answers its audits again'}"
         if self.kind == "inputs":
             return f"{'more' if raised else 'no more'} inputs are {self.subject} than in training"
-        return f"overall quality {'has fallen below' if raised else 'is back at'} that of training"
+        whose = "the experts' overall" if self.subject else "the served answers'"
+        return f"{whose} quality {'has fallen below' if raised else 'is back at'} that of training"
 
 
 def add_readings(connection: sa.Connection, readings: Mapping[Alarm, Reading]) -> None:
@@ -77,7 +81,7 @@ def add_readings(connection: sa.Connection, readings: Mapping[Alarm, Reading]) -
         if after.raised != before.raised:
             raised_at = time.time() if after.raised else None
             kind: Kind = "alarm" if after.raised else "cleared"
-            subject = alarm.subject if alarm.kind == "expert" else alarm.kind
+            subject = alarm.subject if alarm.kind in ("expert", "failing") else alarm.kind
             add_event(connection, kind, subject, alarm.message(after.raised))
         rows.append(alarm._asdict() | {"raised_at": raised_at, "state": json.dumps(asdict(after))})
     upsert(connection, alarms, rows)

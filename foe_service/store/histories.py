@@ -4,8 +4,6 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from foe_service.store.accounts import Transaction
-from foe_service.store.requests import DELETED_AT_ONCE
 from foe_service.store.schema import histories
 
 _FIND = sa.select(histories.c.digest, histories.c.history).where(
@@ -17,9 +15,3 @@ def find_histories(digests: Collection[str], connection: sa.Connection) -> dict[
     return {
         row.digest: row.history for row in connection.execute(_FIND, {"digests": list(digests)})
     }
-
-
-def delete_histories(before: float, transaction: Transaction) -> int:
-    old = sa.select(histories.c.digest).where(histories.c.time < before).limit(DELETED_AT_ONCE)
-    deletion = histories.delete().where(histories.c.digest.in_(old))
-    return transaction.connection.execute(deletion).rowcount

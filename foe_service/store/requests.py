@@ -12,7 +12,6 @@ from foe_service.store.database import Store
 from foe_service.store.schema import requests
 
 PAGE = 200  # rows; each may hold an image
-DELETED_AT_ONCE = 2000  # since others wait for the lock
 
 
 def moment(time: float) -> str:
@@ -80,9 +79,3 @@ def set_feedback(
                 transaction.amounts[Total(key, day_of(row.time), Measure.RATING)] += sign * value
         own = requests.update().where(requests.c.id == id)
         transaction.connection.execute(own, {"feedback": json.dumps(feedback), "rating": rating})
-
-
-def delete_some(before: float, transaction: Transaction) -> int:
-    old = sa.select(requests.c.number).where(requests.c.time < before).limit(DELETED_AT_ONCE)
-    deletion = requests.delete().where(requests.c.number.in_(old))
-    return transaction.connection.execute(deletion).rowcount

@@ -83,7 +83,8 @@ writers = Table(
 )
 
 
-# What each expert has seen of a conversation, under the digest of a turn. No text is in it.
+# What each expert has seen of a conversation, under the digest of a turn, and which key got each
+# response that a provider has stored. No text is in it.
 histories = Table(
     "foe_histories",
     metadata,

@@ -2,19 +2,24 @@
 
 What is handed over is gathered into batches, each written in one transaction. A batch that fails is
 tried again until it succeeds, and counts once. Meanwhile records wait in memory, up to a limit.
-Those beyond it are counted and reported as lost; their amounts still reach the accounts.
+Those beyond it are counted and reported as lost; their amounts still reach the accounts. So is a
+record that the database will never take, which would otherwise hold up all that follow.
 """
 
 import logging
+import math
 import secrets
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from threading import Event, Lock, Thread
 from typing import Any, TypeVar
+
+import sqlalchemy as sa
 
 from foe_service.core.errors import StoreError
 from foe_service.store import schema
@@ -36,6 +41,7 @@ REMIND_S = 60
 MAX_WAITING_BYTES = 200_000_000
 BATCH_BYTES = 2_000_000
 ROW_BYTES = 1000  # what a row takes beside its record
+_REFUSED = object()
 
 
 @dataclass
@@ -55,13 +61,24 @@ class _Batch:
     def records(self) -> int:
         return len(self.requests) + len(self.changes)
 
+    def steps(self, row_by_row: bool) -> list[Change]:
+        groups = [[row] for row in self.requests] if row_by_row else [self.requests]
+        return [*(partial(_insert, rows) for rows in groups), self._file_histories, *self.changes]
+
+    def _file_histories(self, transaction: Transaction) -> None:
+        upsert(transaction.connection, schema.histories, list(self.histories.values()))
+
+
+def _insert(requests: list[dict[str, Any]], transaction: Transaction) -> None:
+    insert(transaction.connection, schema.requests, requests)
+
 
 class Writer:
     """Takes writes from any thread, and never blocks it."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.failure: str | None = None  # why the store cannot be written to just now
+        self._failure: str | None = None  # of the last transaction
         self.lost = 0
         self.name = secrets.token_hex(8)
         self.holders: set[object] = set()  # while any holds a reservation, it writes every second
@@ -78,6 +95,15 @@ class Writer:
         self._thread.start()
 
     @property
+    def failure(self) -> str | None:
+        """Why the store cannot be written to just now."""
+        return self._failure or ("it does not answer" if self.store.is_frozen else None)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
     def waiting(self) -> int:
         with self._lock:
             return sum(batch.records for batch in self._batches)
@@ -87,7 +113,7 @@ class Writer:
         with self._lock:
             batch = self._open_batch()
             for total, amount in amounts.items():
-                batch.amounts[total] += amount
+                batch.amounts[total] += amount if math.isfinite(amount) else 0
             if request and self._admit(batch, len(request["record"] or "")):
                 batch.requests.append(request)
 
@@ -165,11 +191,11 @@ class Writer:
             batch = self._batches[0] if self._batches else self._open_batch()
             batch.closed, self._written_at = True, time.monotonic()
             asked = []
-            if len(self._batches) == 1 or self.failure:
+            if len(self._batches) == 1 or self._failure:
                 asked, self._questions = self._questions, []
         asked = [entry for entry in asked if entry[1].set_running_or_notify_cancel()]
         try:
-            answers = self._commit(batch, [question for question, _ in asked])
+            answers, refused = self._commit(batch, [question for question, _ in asked])
         except Exception as error:
             self._note_failure(error)
             for _, future in asked:
@@ -177,32 +203,40 @@ class Writer:
             return False
         with self._lock:
             self._size -= self._batches.popleft().size
+        self.lost += refused
         for (_, future), answer in zip(asked, answers, strict=True):
-            future.set_result(answer)
-        if self.failure:
-            self.failure = None
+            if answer is _REFUSED:
+                future.set_exception(StoreError("the store has refused this"))
+            else:
+                future.set_result(answer)
+        if self._failure:
+            self._failure = None
             log.info("The store is back")
         return True
 
-    def _commit(self, batch: _Batch, questions: list[Change]) -> list[object]:
+    def _commit(self, batch: _Batch, questions: list[Change]) -> tuple[list[object], int]:
+        """Return the answers, and how many records were refused.
+
+        After a failure each step runs apart, so that a bad one can be left out.
+        """
+        run = _apart if self._failure else _together
         with self.store.writing() as connection:
-            transaction = Transaction(connection)
+            transaction, refused = Transaction(connection), 0
             if self._is_new(transaction, batch):
                 transaction.amounts |= batch.amounts
-                insert(connection, schema.requests, batch.requests)
-                upsert(connection, schema.histories, list(batch.histories.values()))
-                for change in batch.changes:
-                    change(transaction)
-                if batch.lost:
-                    message = f"{batch.lost} records were lost while the store was out of reach"
-                    add_event(connection, "lost", "store", message)
-            answers = [question(transaction) for question in questions]
+                steps = batch.steps(row_by_row=run is _apart)
+                refused = [run(step, transaction) for step in steps].count(_REFUSED)
+                causes = {"while the store was out of reach": batch.lost}
+                for cause, lost in (causes | {"since the store refused them": refused}).items():
+                    if lost:
+                        add_event(connection, "lost", "store", f"{lost} records were lost {cause}")
+            answers = [run(question, transaction) for question in questions]
             transaction.write_amounts()
-        return answers
+        return answers, refused
 
     def _is_new(self, transaction: Transaction, batch: _Batch) -> bool:
         writers, connection = schema.writers, transaction.connection
-        if self.failure:
+        if self._failure:
             last = writers.select().where(writers.c.writer == self.name)
             row = connection.execute(last).first()
             if row and row.batch == batch.number:
@@ -212,8 +246,28 @@ class Writer:
 
     def _note_failure(self, error: Exception) -> None:
         cause = str(error) if isinstance(error, StoreError) else type(error).__name__
-        if not self.failure or time.monotonic() > self._reminded + REMIND_S:
+        if not self._failure or time.monotonic() > self._reminded + REMIND_S:
             self._reminded = time.monotonic()
             message = "The store cannot be written to, and %d records wait for it: %s"
             log.error(message, self.waiting, cause, exc_info=not isinstance(error, StoreError))
-        self.failure = cause
+        self._failure = cause
+
+
+def _together(step: Change, transaction: Transaction) -> object:
+    return step(transaction)
+
+
+def _apart(step: Change, transaction: Transaction) -> object:
+    """Run a step. If it fails by its own fault, undo it and return _REFUSED."""
+    savepoint = transaction.connection.begin_nested()
+    try:
+        answer = step(transaction)
+    except Exception as error:
+        is_bad_data = isinstance(error, sa.exc.IntegrityError | sa.exc.DataError)
+        if isinstance(error, sa.exc.DBAPIError) and not is_bad_data:
+            raise
+        savepoint.rollback()
+        log.error("The store has refused a record, which is lost: %s", type(error).__name__)
+        return _REFUSED
+    savepoint.commit()
+    return answer

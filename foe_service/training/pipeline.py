@@ -10,15 +10,17 @@ import numpy as np
 from experts.core.inputs import is_chat
 from foe_service.bundle.bundle import Bundle, Profile, TrainingSummary, Truth, labels_of
 from foe_service.bundle.compatibility import load_encoder, name_to_keep
-from foe_service.bundle.dataset import Dataset, commonest_fingerprint, queries_in, usable
+from foe_service.bundle.dataset import Dataset, queries_in, telling_fingerprint, usable
 from foe_service.bundle.pricing import CostModel
 from foe_service.bundle.reply_form import ReplyForm
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
 from foe_service.core.inputs import common_kind
+from foe_service.data.abilities import able_for
+from foe_service.data.judging import judge_fingerprints, judge_mark
 from foe_service.data.records import Record
 from foe_service.data.traffic import served_at
-from foe_service.training.roster import able_for, check_samples, roster_of
+from foe_service.training.roster import check_samples, roster_of
 from foe_service.training.rows import Split, split, uneven_gaps, with_stand_ins
 from foe_service.training.targets import (
     check_fuser_suits,
@@ -30,6 +32,7 @@ from frugal.calibration import Folds, OperatingPoints
 from frugal.forecasters.knn import Knn
 from frugal.forecasters.lookahead import Lookahead
 from frugal.planner import Forecaster, Planner
+from fuser.arrays import Array, Bools
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit
 from fuser.input_encoder import InputEncoder, fit_input_encoder
@@ -64,6 +67,8 @@ class Encoded:
     task: Task
     input_encoder: InputEncoder
     dataset: Dataset
+    taught_truth: Array  # of each row, with what feedback says in its place
+    is_corrected: Bools  # where it does
 
 
 def train(
@@ -99,6 +104,7 @@ def train(
         candidates=losses,
         reference=config.reference,
         by_reference=truth.by_reference,
+        judge=_fingerprint_of_judge(config, records),
         trained_until=max(filter(None, map(served_at, [*records, *unlabelled])), default=None),
     )
     return assemble(encoded, crossfit, folds, summary)
@@ -122,18 +128,28 @@ def encode(
         quality = qualities_alone(task, dataset.examples.take(slice(len(known))))
         encoder, features = fit_input_encoder(queries_in(rows), quality, seed, load_encoder(config))
         dataset = dataset.reading(features)
-    return Encoded(config, parts, task, encoder, dataset.changed(Evidence.compact))
+    taught_truth, is_corrected = (
+        dataset.examples.truth.copy(),
+        np.array([bool(r.taught) for r in rows]),
+    )
+    if is_corrected.any():
+        taught = labelled([row.taught for row in rows if row.taught], config, names, truth)
+        targets, outputs = [row.target for row in taught], [usable(row, names) for row in taught]
+        taught_truth[is_corrected] = task.truth(targets, outputs)
+    compact = dataset.changed(Evidence.compact)
+    return Encoded(config, parts, task, encoder, compact, taught_truth, is_corrected)
 
 
 def fit_fuser(encoded: Encoded, name: str | None, seed: int) -> tuple[CrossFit, dict[str, float]]:
     log.info(
         "Choosing the fuser by cross-validation on %d rows", rows := len(encoded.rows.labelled)
     )
-    examples = encoded.dataset.examples
+    examples = replace(encoded.dataset.examples, truth=encoded.taught_truth)
     crossfit, losses = choose_fuser(encoded.task, examples.take(slice(rows)), seed, name)
     if unlabelled := len(encoded.rows.unlabelled):
         log.info("Learning from %d unlabelled rows", unlabelled)
-        crossfit = self_train(crossfit, examples.take(slice(rows + unlabelled)), seed, name)
+        is_known = encoded.is_corrected[: rows + unlabelled] | (np.arange(rows + unlabelled) < rows)
+        crossfit = self_train(crossfit, examples.take(slice(len(is_known))), is_known, seed, name)
     return crossfit, losses
 
 
@@ -153,12 +169,13 @@ def assemble(
     encoder, dataset = encoded.input_encoder, encoded.dataset
     if not summary["reads_input"]:
         encoder, dataset = InputEncoder.blank(), dataset.changed(Evidence.without_input_features)
+    truth = crossfit.examples.truth.copy()
+    truth[:measured] = dataset.examples.truth[:measured]  # feedback has taught, and does no more
+    crossfit = replace(crossfit, examples=replace(crossfit.examples, truth=truth))
     most, costliest = _rows_to_keep(dataset, folds), dataset.costliest()
     kept = np.arange(min(most, len(fitting)) // FOLDS * FOLDS)
     trained = dataset.take(kept)
-    trained = replace(
-        trained, examples=replace(trained.examples, truth=crossfit.examples.truth[kept])
-    )
+    trained = replace(trained, examples=replace(trained.examples, truth=truth[kept]))
     held_out = dataset.take(np.arange(len(fitting), len(dataset))[:most])
     crossfit = replace(crossfit, examples=crossfit.examples.take(slice(measured)))
     priced = CostModel.of(config.experts, list(config.calls.values()), trained, costliest).apply
@@ -175,6 +192,14 @@ def assemble(
         settings, profiles, summary, encoder, folds, trained, held_out, costliest, points, form
     )
     return Training(bundle, crossfit, [fitting[row].domain for row in kept[:measured]])
+
+
+def _fingerprint_of_judge(config: Config, records: Sequence[Record]) -> str | None:
+    names = list(map(judge_mark, config.calls))
+    marks = [record.fingerprints.get(name) for record in records for name in names]
+    return telling_fingerprint(
+        marks, min(judge_fingerprints(config).intersection(marks), default=None)
+    )
 
 
 def _check_choice(what: str, name: str | None, known: Mapping[str, Any]) -> None:
@@ -208,7 +233,9 @@ def _profile(
         meter=spec.meter,
         label_map=spec.label_map,
         domain=spec.domain,
-        fingerprint=commonest_fingerprint(records, name),
+        fingerprint=telling_fingerprint(
+            (row.fingerprints.get(name) for row in records), spec.fingerprint
+        ),
         latency_ms=float(np.quantile(latencies, 0.9)) if latencies else None,
         solo_quality=quality,
         samples=spec.samples,

@@ -1,18 +1,14 @@
 """From the config and the records to the calls that the planner chooses among."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from experts.core.meter import BYTES_PER_TOKEN, Meter
 from foe_service.bundle.dataset import Dataset
-from foe_service.config.abilities import able_experts
 from foe_service.config.loader import Config
-from foe_service.core.errors import InputError
 from foe_service.data.records import Record
-from fuser.arrays import Bools
 from fuser.roster import Roster
 
 # A cap is tried if it lets most calls finish, and saves this share of what the next looser costs.
@@ -30,16 +26,6 @@ def check_samples(config: Config, records: Sequence[Record]) -> None:
                 f"{records[0].path} holds no output of {name!r}: run `foe collect`, or set "
                 f"`samples: {sample.sample - 1}`",
             )
-
-
-def able_for(config: Config, records: Sequence[Record]) -> Bools:
-    able = np.ones((len(records), len(config.calls)), bool)
-    for row, record in enumerate(records):
-        with suppress(InputError):  # recorded experts need not say what they support
-            if record.options:
-                samples = able_experts(config, config.experts, record.options).calls
-                able[row] = [name in samples for name in config.calls]
-    return able
 
 
 def samples_in(config: Config) -> tuple[int, ...]:

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 
 MIN_ROWS, MAX_HELD_OUT, MAX_UNLABELLED = 20, 4000, 10_000
+MIN_FAIR = 2 * FOLDS
 MIN_COMPARED = 10  # on each side of a comparison
 CLEAR_DIFFERENCE = 3.3  # standard errors, and so many since every pair of experts is compared
 
@@ -57,12 +58,12 @@ def split(
     if unanswered := len(labelled) - len(answered):
         log.warning("%d rows have no usable output, and are left out", unanswered)
     shuffled = [answered[i] for i in rng.permutation(len(answered))]
-    is_fair = np.array(fair_sample(shuffled, bool(unlabelled)))
-    if is_fair.sum() < MIN_ROWS:
-        log.warning(
-            "Few labelled rows were picked at random, so the reported quality may be biased"
+    is_fair = np.array(fair_sample(shuffled))
+    if is_fair.sum() < MIN_FAIR:
+        raise InputError(
+            f"{labelled[0].path}: only {is_fair.sum()} labelled rows were picked at random, and "
+            f"measuring quality needs {MIN_FAIR}; fill in the rows whose `picked` is 'at random'"
         )
-        is_fair[:] = True
     spare = [record for record in unlabelled if usable(record, names)]
     spare = [spare[i] for i in rng.permutation(len(spare))]
     dealer = _Dealer([*answered, *spare], rng)

@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from statistics import median
 from typing import Any
 
 from experts.core.errors import SetupError
-from experts.core.parsing.answers import Parts, canonical, is_worked, json_in
+from experts.core.parsing.answers import canonical, is_worked, json_in
 from experts.core.types import Output
 from foe_service.bundle.bundle import MODEL_LABELLED, Truth
 from foe_service.config.loader import Config
+from foe_service.core.errors import InputError
 from foe_service.data.judging import judge_mark
 from foe_service.data.labels import fair_sample
 from foe_service.data.records import Record
+from foe_service.data.traffic import as_correction
 from foe_service.training.rows import MIN_ROWS
 from foe_service.training.text_metrics import GRADED
 
@@ -28,6 +32,8 @@ def choose_truth(
     """Choose from what the rows hold, unless `by_reference` has been settled already."""
     if by_reference is None:
         by_reference = _needs_reference(config, records)
+    if not (by_reference or needs_no_label(config)):
+        _refuse_only_corrections(config, records)
     settings = config.settings
     metric = None if settings.kind.quality else _metric_for(config, records, by_reference)
     name = metric or settings.kind.quality or ""
@@ -42,11 +48,15 @@ def choose_truth(
 
 
 def with_truth(truth: Truth, config: Config, records: Sequence[Record]) -> Sequence[Record]:
-    """Return the rows that can be judged, and warn of the others."""
+    """Return the rows that quality can be measured on, and warn of the others."""
     rows, unlabelled = split_by_truth(truth, config, records)
     if unlabelled:
-        log.warning("%d rows have no `target` or `score`, and are left out", len(unlabelled))
-    return rows
+        log.warning("%d rows have no fair `target` or `score`, and are left out", len(unlabelled))
+    if not (fair := list(compress(rows, fair_sample(rows)))):
+        raise rows[0].error("every labelled row was picked in doubt, so none is fit to measure on")
+    if len(fair) < len(rows):
+        log.warning("%d rows were picked in doubt, and are left out", len(rows) - len(fair))
+    return fair
 
 
 def split_by_truth(
@@ -55,17 +65,20 @@ def split_by_truth(
     """Return the rows that have a truth, and those that could only be learnt from without one."""
     labelled = [record for record in records if is_labelled(record, config)]
     if not truth.by_reference:
-        if not labelled or _needs_no_label(config):
+        if not labelled or needs_no_label(config):
             return records, []
-        return labelled, [record for record in records if not is_labelled(record, config)]
+        others = (record for record in records if not is_labelled(record, config))
+        return labelled, [_with_correction(record, truth) for record in others]
+    pairs = zip(records, fair_sample(records), strict=True)
+    records = [record if is_fair else as_correction(record) for record, is_fair in pairs]
     rows = list(filter(None, (_by_reference(record, config) for record in records)))
     if not rows:
         raise records[0].error(
             f"no row has a `target`, or an answer of the reference {config.reference!r} to stand in"
         )
     log.info("Quality is agreement with the reference, %s", config.reference)
-    if labelled:
-        log.info("On %d rows, a `target` or a `score` overrules it", len(labelled))
+    if overruled := sum(is_labelled(record, config) for record in records):
+        log.info("On %d rows, a `target` or a `score` overrules it", overruled)
     if len(rows) < len(records):
         message = "%d rows are left out, for want of a sound answer of the reference"
         log.warning(message, len(records) - len(rows))
@@ -74,18 +87,35 @@ def split_by_truth(
     return rows, []
 
 
-def _needs_no_label(config: Config) -> bool:
+def _refuse_only_corrections(config: Config, records: Sequence[Record]) -> None:
+    corrections = sum(record.correction is not None for record in records)
+    if corrections and not any(is_labelled(record, config) for record in records):
+        raise InputError(
+            f"{records[0].path}: its only labels are feedback on {corrections} of {len(records)} "
+            "requests, which is no fair sample; pick rows to label with `foe label`, or name a "
+            "`reference` to agree with"
+        )
+
+
+def _with_correction(record: Record, truth: Truth) -> Record:
+    """Return an unlabelled row, with what feedback can teach of it."""
+    if record.correction is None or truth.metric == "recorded":
+        return record
+    return replace(record, taught=replace(record, target=record.correction))
+
+
+def needs_no_label(config: Config) -> bool:
     """Return whether the metric is `domain`, or a function of the user's."""
     metric = config.settings.metric or ""
     return metric == "domain" or ":" in metric
 
 
 def _needs_reference(config: Config, records: Sequence[Record]) -> bool:
-    """Return whether the reference stands in for labels. A little feedback only corrects it."""
-    if config.reference is None or _needs_no_label(config):
+    """Return whether the reference stands in for labels. A few labels only correct it."""
+    if config.reference is None or needs_no_label(config):
         return False
     labelled = [record for record in records if is_labelled(record, config)]
-    return 2 * len(labelled) < len(records) and sum(fair_sample(labelled, True)) < MIN_ROWS
+    return 2 * len(labelled) < len(records) and sum(fair_sample(labelled)) < MIN_ROWS
 
 
 def _metric_for(config: Config, records: Sequence[Record], by_reference: bool) -> str:
@@ -121,39 +151,45 @@ def is_labelled(record: Record, config: Config) -> bool:
 
 
 def _by_reference(record: Record, config: Config) -> Record | None:
-    """Return the row with the reference's answer as its target, unless feedback overrules it."""
-    outputs = record.outputs or {}
-    if record.target is not None:  # the judge's verdicts were about another answer
-        outputs = {name: o and replace(o, agrees=None) for name, o in outputs.items()}
-        return replace(record, outputs=outputs)
+    """Return the row with the reference's answer as its target, unless it has a fair label.
+
+    Feedback changes only what the row teaches.
+    """
+    if record.target is not None:
+        return _overruled(record, record.target)
     degraded = record.extra.get("degraded")
     if isinstance(degraded, list) and config.reference in degraded:
         return None
-    parser = config.plain_parser
-    said = outputs.get(config.reference or "")
-    target = said and parser.answer_of(said)
-    score, served = record.extra.get("feedback_score"), record.extra.get("answer")
-    if isinstance(score, int | float):  # a user's word on the answer that was served
-        if config.settings.kind.answer == "text":
-            outputs = {n: _rated(o, str(served), score, config) for n, o in outputs.items()}
-        elif parser.parts:
-            target = _rated_parts(target, served, score, parser.parts)
-        elif served in config.settings.labels:
-            target = served if score >= 0.5 else None if target == served else target
+    said = (record.outputs or {}).get(config.reference or "")
+    target = said and config.plain_parser.answer_of(said)
     if target is None:
         return None
+    row = replace(record, target=target)
+    return replace(row, taught=_after_feedback(row, config))
+
+
+def _overruled(record: Record, target: Any) -> Record:
+    """Return the row with this target, and without the judge's verdicts about another answer."""
+    outputs = {name: o and replace(o, agrees=None) for name, o in (record.outputs or {}).items()}
     return replace(record, target=target, outputs=outputs)
 
 
-def _rated_parts(target: Any, served: Any, score: float, parts: Parts) -> Any:
-    """Return the target that a score leaves. Only a full score says that every part was right."""
-    try:
-        served = parts.target(served)
-    except SetupError:  # there was no answer, or the config has changed since
-        return target
-    if score == 1:
-        return served
-    return None if score < 0.5 and target == served else target
+def _after_feedback(row: Record, config: Config) -> Record | None:
+    """Return the row as a caller's word on the served answer leaves it, if that changes it."""
+    if row.correction is not None:
+        return _overruled(row, row.correction)
+    score, served = row.extra.get("feedback_score"), row.extra.get("answer")
+    if not isinstance(score, int | float):
+        return None
+    if config.settings.kind.answer == "text":
+        said = (row.outputs or {}).items()
+        return replace(row, outputs={n: _rated(o, str(served), score, config) for n, o in said})
+    if (parts := config.plain_parser.parts) and score == 1:  # only then was every part right
+        with suppress(SetupError):  # there was no answer, or the config has changed since
+            return replace(row, target=parts.target(served))
+    if not parts and score >= 0.5 and served in config.settings.labels:
+        return replace(row, target=served)
+    return None
 
 
 def _rated(output: Output | None, served: str, score: float, config: Config) -> Output | None:

@@ -16,6 +16,7 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
+from experts.chat import responses
 from experts.chat.apis import MALFORMED, Api, ReplyWriter, data_of, reply_of
 from experts.chat.common import without
 from experts.core.chat import COMMENT, Event, Json, Text, Transcript, Update, Usage, json_bytes
@@ -29,7 +30,7 @@ from foe_service.engine.engine import Engine
 from foe_service.engine.request import Caller, Result
 from foe_service.engine.route import Route
 from foe_service.rest.asgi.problems import chat_error_reply
-from foe_service.rest.chat.memory import RecentFailures
+from foe_service.rest.chat.memory import Owners, RecentFailures
 from foe_service.rest.chat.request import ChatRequest
 
 ABSTAINED = "No answer is sure enough for `min_accuracy`."
@@ -47,6 +48,7 @@ class Exchange:
     writer: ReplyWriter
     caller: Caller
     failures: RecentFailures
+    owners: Owners
     relays: str | None  # the API whose replies the caller can take as they came
 
     @cached_property
@@ -84,7 +86,10 @@ class Exchange:
         if is_plain and not self.engine.route.training["on_chats"]:
             item = text_of(item) or ""  # as the experts got it in training
         policy = self.request.policy
-        return await self.engine.predict(item, policy.policy(), policy.id, options, self.caller)
+        result = await self.engine.predict(item, policy.policy(), policy.id, options, self.caller)
+        if self.engine.config.keys and self.relays == responses.NAME:
+            self.owners.note(self.caller.key, result)
+        return result
 
     async def _relayed(
         self, batches: AsyncIterator[list[Update]], work: asyncio.Task[Result]

@@ -3,13 +3,18 @@
 import json
 import time
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from experts.chat import responses
+from experts.chat.apis import MALFORMED, data_of
 from experts.chat.common import OURS
-from experts.core.chat import Json
+from experts.core.chat import Json, Transcript
 from foe_service.core.errors import InputError
+from foe_service.core.inputs import digest
+from foe_service.engine.conversations import Shared
+from foe_service.engine.request import Result
 
 REMEMBERED_S = 30  # clients' retries are over by then
 MAX_REMEMBERED = 10_000
@@ -79,3 +84,48 @@ class RecentItems:
                 raise InputError(FORGOTTEN, param="input")
             whole.append(item)
         return whole
+
+
+@dataclass
+class Owners:
+    """Which key got each response that a provider has stored, and each of its items.
+
+    All keys share the expert's key, so the provider would show one's text to another who names it.
+    """
+
+    shared: Shared | None
+    _keys: OrderedDict[str, str] = field(default_factory=OrderedDict)  # by the digest of an id
+
+    def note(self, key: str, result: Result) -> None:
+        outputs = (attempt.output for attempt in result.state.attempts if attempt.output)
+        for id in chain.from_iterable(_ids_in(o.transcript) for o in outputs if o.transcript):
+            self._keys[name := _name_of(id)] = key
+            if len(self._keys) > MAX_REMEMBERED:
+                self._keys.popitem(last=False)
+            if self.shared:
+                self.shared.file_history(name, key, True)
+
+    async def check(self, key: str, body: Json) -> None:
+        """Refuse a request that names what another key got."""
+        items = body["input"] if isinstance(body.get("input"), list) else []
+        fetched = (i for i in items if responses.is_reference(i) or i.get("type") == "reasoning")
+        ids = [body.get("previous_response_id"), *(item.get("id") for item in fetched)]
+        names = {_name_of(id) for id in ids if id}
+        owners = {name: self._keys[name] for name in names if name in self._keys}
+        if self.shared and (unknown := names - owners.keys()):
+            owners |= await self.shared.find_histories(unknown)
+        if set(owners.values()) - {key}:
+            raise InputError("this key has no response or item of that id", param="input")
+
+
+def _name_of(id: object) -> str:
+    return digest("stored response", id).hex()
+
+
+def _ids_in(transcript: Transcript) -> list[str]:
+    if transcript.api == responses.NAME:
+        with suppress(*MALFORMED):
+            closing = (responses.foe_place(data_of(e) or {}) for e in reversed(transcript.events))
+            response = next(filter(None, closing), None) or json.loads(transcript.body)
+            return [each["id"] for each in (response, *response["output"]) if "id" in each]
+    return []

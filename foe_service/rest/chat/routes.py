@@ -22,7 +22,7 @@ from foe_service.engine.route import Route
 from foe_service.rest.asgi.callers import KEY_NAME
 from foe_service.rest.asgi.problems import chat_error_reply
 from foe_service.rest.chat.exchange import Exchange
-from foe_service.rest.chat.memory import RecentFailures, RecentItems
+from foe_service.rest.chat.memory import Owners, RecentFailures, RecentItems
 from foe_service.rest.chat.request import MODEL, STATELESS, ChatRequest
 from foe_service.rest.gateway import Gateway
 
@@ -43,7 +43,7 @@ def _documented(**example: Any) -> dict[str, Any]:
 
 def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
     about = {"object": "model", "created": int(time.time()), "owned_by": "foe-service"}
-    failures, recent = RecentFailures(), RecentItems()
+    failures, recent, owners = RecentFailures(), RecentItems(), Owners(gateway.recorder)
 
     def names() -> list[str]:
         return list(dict.fromkeys([MODEL, *gateway.engine.config.aliases]))
@@ -64,7 +64,7 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
         writer = writer or chat.api.Writer(chat.body)
         api = chat.api.NAME if relays else None
         caller = gateway.caller(chat.policy.conversation)
-        return await Exchange(gateway.engine, chat, writer, caller, failures, api).reply()
+        return await Exchange(gateway.engine, chat, writer, caller, failures, owners, api).reply()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -88,6 +88,8 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
         if isinstance(items, list) and all(isinstance(item, dict) for item in items):
             body["input"] = recent.expanded(key, items)
         chat = ChatRequest.read(responses, body, request.headers)
+        if gateway.engine.config.keys:
+            await owners.check(key, body)
         keep = None if body.get("store") is False else partial(recent.add, key)
         return await answer(chat, responses.Writer(chat.body, keep))
 

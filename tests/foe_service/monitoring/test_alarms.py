@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -10,6 +9,7 @@ from experts.core.types import Output
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.engine import Engine
+from foe_service.engine.files import FileRun
 from foe_service.engine.trained import TrainedRoute
 from foe_service.monitoring.readings import Audit, Expectations
 from foe_service.store.events import Alarm
@@ -17,7 +17,7 @@ from frugal.alarms import Detector, Reading
 from tests.support import crowd
 
 AUDITS = 200  # of 2,000 requests, at --audit 0.1
-TICKETS = [f"ticket {number}" for number in range(5000, 9000)]
+TICKETS = [f"ticket {number}" for number in range(5000, 7500)]
 
 
 def outputs_for(item, spoiled=()):
@@ -29,17 +29,13 @@ def outputs_for(item, spoiled=()):
 @pytest.fixture(scope="module")
 def read(bundle, config):
     expected = Expectations(bundle)
-    record = Record(input="ticket 1000", outputs=outputs_for("ticket 1000"))
-    route = TrainedRoute(bundle, config, start=None)
-    result = asyncio.run(Engine(route).predict_record(record, Policy()))
-
-    def about(item):
-        request = result.state.request._replace(input=item)
-        return replace(result, state=replace(result.state, request=request))
+    engine = Engine(TrainedRoute(bundle, config, start=None))
 
     def readings(items, spoiled=(), degraded=()):
-        """For a labelled bundle they rest on the outputs and the input, and not on the answer."""
-        audits = (Audit(route, about(i), outputs_for(i, spoiled), degraded) for i in items)
+        records = [Record(input=item, outputs=outputs_for(item, spoiled)) for item in items]
+        results = asyncio.run(FileRun(engine, records, Policy()).answer_all())
+        pairs = zip(results, records, strict=True)
+        audits = (Audit(engine.route, result, row.outputs, degraded) for result, row in pairs)
         return list(map(expected.readings, audits))
 
     return readings
@@ -69,7 +65,7 @@ def test_at_most_5_of_100_healthy_runs_raise_an_alarm(healthy):
 @pytest.mark.parametrize("name", ["cheap", "dear"])
 def test_a_spoiled_expert_is_caught_in_time_and_cleared_only_once_it_is_mended(read, healthy, name):
     alarm, caught = Alarm("expert", name), 0
-    spoiled, mended = read(TICKETS[:1500], [name]), read(TICKETS[:1000], degraded=[name])
+    spoiled, mended = read(TICKETS[:800], [name]), read(TICKETS[:600], degraded=[name])
     for rng in map(random.Random, range(12)):
         raised, tests = run(rng.choices(healthy, k=100) + rng.choices(spoiled, k=AUDITS))
         if [each for each in raised if each.kind == "expert"] == [alarm]:
@@ -82,7 +78,12 @@ def test_a_spoiled_expert_is_caught_in_time_and_cleared_only_once_it_is_mended(r
 def test_harder_traffic_is_reported_and_blamed_on_no_expert(read):
     hard = read([item for item in TICKETS if crowd.row(item)[1] > 0.7])
     runs = [run(random.Random(seed).choices(hard, k=2 * AUDITS))[0] for seed in range(20)]
-    assert sum(raised == [Alarm("quality")] for raised in runs) >= 17
+    assert sum({alarm.kind for alarm in raised} == {"quality"} for raised in runs) >= 17
+
+
+def test_answers_that_get_worse_are_reported_whoever_is_to_blame(read):
+    spoiled = read(TICKETS[:300], ["cheap", "twin"])
+    assert Alarm("quality") in run(spoiled)[0]
 
 
 def test_longer_inputs_are_reported(read):

@@ -118,12 +118,12 @@ def test_a_number_is_compared_with_the_references(tmp_path):
     assert evaluation.experts["small"].measures["rmse"] == pytest.approx(10, rel=0.25)
 
 
-def test_feedback_overrules_the_reference(trained):
+def test_a_label_overrules_the_reference_but_a_score_changes_no_measure(trained):
     def row(**feedback):
         outputs = {name: {"label": "red" if name == "dear" else "blue"} for name in crowd.PRICES}
         return {"outputs": outputs, **feedback}
 
-    said = [{"target": "blue"}, {"answer": "blue", "feedback_score": 1}]
-    unknown = [{"answer": "red", "feedback_score": 0}, {"degraded": ["dear"]}]
-    evaluation = foe_service.load(trained).evaluate([row(**f) for f in [*said, *unknown, {}, {}]])
-    assert (evaluation.rows, evaluation.experts["dear"].quality) == (4, 0.5)
+    scored = [{"answer": "blue", "feedback_score": 1}, {"answer": "red", "feedback_score": 0}]
+    rows = [row(**more) for more in [{"target": "blue"}, *scored, {"degraded": ["dear"]}, {}]]
+    evaluation = foe_service.load(trained).evaluate(rows)
+    assert (evaluation.rows, evaluation.experts["dear"].quality) == (4, 0.75)

@@ -4,17 +4,20 @@ import json
 import shutil
 
 import pytest
+from filelock import FileLock
 
 from foe_service.bundle.folder import load_bundle
 from tests.support import crowd
 from tests.support.gateways import gateway, rows_in
 from tests.support.manual import ROOT
 
+DEAR_TWINS = "experts:\n" + "\n".join(f"  {n}: {{kind: python, call: 'crowd:dear'}}" for n in "xyz")
 
-def audit(config, store, start, count, bundle=None):
+
+def audit(config, store, start, count, bundle=None, **policy):
     with gateway(bundle=bundle, config=config, store=store, audit=1) as client:
         inputs = [f"ticket {number}" for number in range(start, start + count)]
-        client.post("/v1/predict/batch", json={"inputs": inputs})
+        client.post("/v1/predict/batch", json={"inputs": inputs} | policy)
 
 
 def test_a_bundle_is_replaced_only_by_a_better_one_on_rows_new_to_both(
@@ -28,12 +31,17 @@ def test_a_bundle_is_replaced_only_by_a_better_one_on_rows_new_to_both(
     assert "has no previous bundle" in foe("rollback", "bundle").stderr
     assert "no such folder" in foe("rollback", "bundel").stderr
 
+    config.write_text(config.read_text().replace("experts:", DEAR_TWINS))
     audit(config, "foe.db", 150, 450)
     outcome = json.loads(foe("refresh", "bundle", "--all", "--json").stdout)
-    assert (outcome["replaced"], outcome["rows"]) == (True, 120)  # a vote can outvote the reference
+    assert (outcome["replaced"], outcome["rows"]) == (
+        True,
+        120,
+    )  # the vote now follows the reference
     assert outcome["new"]["quality"] > outcome["old"]["quality"]
     new = load_bundle(config.parent / "bundle")
     assert new.training["rows"] + new.training["held_out_rows"] == 480
+    assert (new.training["fuser"], new.training["planner"]) == ("vote", "knn")
 
     assert "Kept the bundle" in foe("refresh", "bundle", "--all").stdout
     for checksum in first, new.checksum:
@@ -99,3 +107,71 @@ def test_a_bundle_that_does_not_know_the_reference_can_be_compared_and_refreshed
     assert outcome["rows"] == 40
     assert outcome["old"]["cost"] == pytest.approx(1.1)
     assert outcome["new"]["cost"] == pytest.approx(11.1)
+
+
+def test_corrections_do_not_decide_a_refresh_and_a_sheet_of_labels_does(
+    configured, project, foe, monkeypatch
+):
+    monkeypatch.chdir((config := configured()).parent)
+    folder = shutil.copytree(project.bundle, config.parent / "bundle")
+    with gateway(bundle=folder, config=config, store="foe.db", audit=1) as client:
+        items = [f"ticket {number}" for number in range(5000, 5300)]
+        body = {"inputs": items, "budget": 0.1}
+        for item, said in zip(
+            items, client.post("/v1/predict/batch", json=body).json()["predictions"], strict=True
+        ):
+            if said["output"] != (truth := crowd.row(item)[0]):
+                client.post(
+                    "/v1/feedback", json={"request_id": said["request_id"], "target": truth}
+                )
+    assert (
+        "only 0 audited requests that are new to it have a fair one"
+        in foe("refresh", folder).stdout
+    )
+
+    lines = [f"{row['id']},{crowd.row(row['input'])[0]}\n" for row in rows_in("foe.db")[::3]]
+    (sheet := config.parent / "labels.csv").write_text("".join(["id,target\n", *lines]))
+    outcome = json.loads(foe("refresh", folder, "--labels", sheet, "--json").stdout)
+    assert (outcome["replaced"], outcome["rows"], outcome["policies"]) == (
+        False,
+        30,
+        [{"budget": 0.1}],
+    )
+
+
+def test_a_bundle_that_would_lose_a_certificate_that_callers_use_is_kept(
+    configured, foe, monkeypatch
+):
+    monkeypatch.chdir((config := configured()).parent)
+    rows = [row | {"target": None} for row in crowd.records(1000)]
+    quickly = "--fuser", "agreement", "--planner", "knn"
+    assert (
+        foe(
+            "train", crowd.write_lines(config.parent / "rows.jsonl", rows), "-o", "bundle", *quickly
+        ).status
+        == 0
+    )
+    audit(config, "foe.db", 5000, 250, bundle=config.parent / "bundle", min_accuracy=0.7)
+    outcome = json.loads(foe("refresh", "bundle", "--json").stdout)
+    assert (outcome["replaced"], outcome["new"]["answered"]) == (False, 0)
+    assert outcome["why"] == "the new one may have a lower quality under min_accuracy 0.7"
+
+
+def test_a_second_refresh_stops_while_one_is_running(configured, foe, tmp_path):
+    (folder := tmp_path / "bundle").mkdir()
+    with FileLock(folder / ".refresh.lock"):
+        ran = foe("refresh", folder, "-c", configured(), "--store", tmp_path / "foe.db")
+    assert (ran.status, ran.stdout) == (0, "Kept the bundle: another refresh of it is running.\n")
+
+
+def test_stored_rows_with_a_label_that_has_gone_are_left_out(configured, foe, monkeypatch):
+    monkeypatch.chdir((config := configured()).parent)
+    audit(config, "foe.db", 0, 10)
+    renamed = config.read_text().replace("blue]", "navy]")
+    config.write_text(renamed.replace("    cost:", "    label_map: {blue: navy}\n    cost:"))
+    audit(config, "foe.db", 10, 60)
+    foe("export", "foe.db", "-o", "export.jsonl")
+    for rows in "foe.db", "export.jsonl":
+        ran = foe("train", rows, "-o", "bundle", "--fuser", "vote", "--planner", "knn")
+        assert "10 stored requests no longer fit the config" in ran.stderr
+        assert load_bundle(config.parent / "bundle").training["rows"] == 60

@@ -7,17 +7,21 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from threading import Barrier
+from urllib.parse import quote
 
 import pytest
 import sqlalchemy as sa
 
 from foe_service.core.errors import InputError, StoreError
-from foe_service.store import schema, writer
+from foe_service.store import database, schema, writer
 from foe_service.store.accounts import Measure, Total
 from foe_service.store.address import Address
 from foe_service.store.database import Store
 from foe_service.store.events import Alarm, add_readings, raised_alarms, read_events
+from foe_service.store.expiry import delete_before
 from foe_service.store.limits import Reservation
 from foe_service.store.writer import Writer
 from frugal.alarms import Reading
@@ -73,24 +77,93 @@ def test_what_finds_no_room_while_the_store_is_full_is_reported_and_still_charge
 ):
     monkeypatch.setattr(writer, "MAX_WAITING_BYTES", 500_000)
     monkeypatch.setattr(writer.log, "handlers", [caplog.handler])
-    pages = [1]
     with writing(path := tmp_path / "foe.db") as to:
-
-        @sa.event.listens_for(to.store.engine, "checkout")
-        def fill_the_disk(connection, *_):
-            connection.execute(f"PRAGMA max_page_count = {pages[0]}")
-
+        monkeypatch.setattr(database, "FEWEST_PAGES", 1)
+        monkeypatch.setattr(database, "SPARE_BYTES", 10**18)  # more than any disk has free
         for number in range(10):
             add(to, str(number), text="x" * 100_000)
         assert "disk is full" in eventually(lambda: to.failure)
         assert (to.waiting, to.lost) == (4, 6)
-        pages[0] = 10**6
+        monkeypatch.setattr(database, "SPARE_BYTES", 0)
         eventually(lambda: not to.failure)
         with to.store.reading() as connection:
             assert "6 records were lost" in read_events(connection, 0, 9)[0]["message"]
     assert (len(rows_in(path)), spend_in(path).total) == (4, 10)
     assert "are lost" in caplog.text
     assert "xxx" not in caplog.text
+
+
+def test_a_full_store_deletes_its_old_rows_and_takes_those_that_waited(tmp_path, monkeypatch):
+    with writing(path := tmp_path / "foe.db") as to:
+        for number in range(20):
+            add(to, f"old {number}", text="x" * 100_000)
+        eventually(lambda: not to.waiting)
+        monkeypatch.setattr(database, "SPARE_BYTES", 10**18)
+        add(to, "new", text="y" * 500_000)
+        assert "full" in eventually(lambda: to.failure)
+        delete_before(to.store, schema.requests, 1)
+        eventually(lambda: not to.waiting)
+    assert [row["id"] for row in rows_in(path)] == ["new"]
+
+
+def test_a_reader_holds_up_neither_deleting_nor_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "WAIT_S", 3600)  # so a wait for the reader would never end
+    with writing(path := tmp_path / "foe.db") as to, closing(sqlite3.connect(path)) as reader:
+        reader.executescript("BEGIN; SELECT * FROM foe_totals")
+        add(to, "old")
+        to.ask(lambda _: None).result()
+        delete_before(to.store, schema.requests, 1)
+        to.store.forget_deleted()
+        assert asyncio.run(Reservation(to, "a", DAY, 10, "day").reserve(1))
+
+
+def test_what_the_database_refuses_is_lost_alone(store):
+    with writing(store) as to:
+        for id in "first", "first", "second":
+            add(to, id)
+        to.change(lambda transaction: 1 / 0)
+        eventually(lambda: not to.waiting)
+        with pytest.raises(StoreError):
+            to.ask(lambda transaction: 1 / 0).result()
+        add(to, "third")
+        assert eventually(lambda: not to.waiting and to.lost) == 2
+    assert [row["id"] for row in rows_in(store)] == ["first", "second", "third"]
+    assert spend_in(store).total == 4
+
+
+def test_many_can_open_a_new_store_at_once(store):
+    together = Barrier(8)
+
+    def write(number):
+        together.wait()
+        with writing(store) as to:
+            add(to, str(number))
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(write, range(8)))
+    assert spend_in(store).total == 8
+
+
+def test_a_database_that_does_not_answer_is_down(store, monkeypatch):
+    monkeypatch.setattr(database, "FROZEN_S", 0.2)
+    with writing(store) as to, Store.open(Address.of(store)) as other:
+        with other.writing():
+            add(to, "waits")
+            assert eventually(lambda: to.failure) == "it does not answer"
+        eventually(lambda: not (to.failure or to.waiting))
+
+
+def test_any_url_of_libpq_works_and_the_isolation_level_is_ours(postgres):
+    name, port = postgres.new_database().rpartition("/")[2], postgres.port
+    options = quote("-c default_transaction_isolation=serializable")
+    for url in (
+        f"postgres://foe:p@ss/w?rd@127.0.0.1:{port}/{name}?options={options}",
+        f"postgresql://foe@127.0.0.1:{port},127.0.0.1:{port}/{name}?target_session_attrs=any",
+        f"postgresql:///{name}?host=127.0.0.1&port={port}&user=foe&password=p@ss",
+    ):
+        with Store.open(Address.of(url), create=True) as opened, opened.writing() as connection:
+            assert connection.scalar(sa.text("SHOW transaction_isolation")) == "read committed"
+            assert "ss" not in opened.address.name
 
 
 def test_a_file_that_is_taken_away_is_a_store_that_is_down(tmp_path):
@@ -113,9 +186,7 @@ def test_a_read_only_store_is_read_and_no_gateway_starts_on_it(store):
         if to.store.address.url:
             with to.store.writing() as connection:
                 setting = "SET default_transaction_read_only = on"
-                connection.exec_driver_sql(
-                    f"ALTER DATABASE {to.store.engine.url.database} {setting}"
-                )
+                connection.exec_driver_sql(f"ALTER DATABASE {store.rpartition('/')[2]} {setting}")
     if file := Address.of(store).file:  # a later "write version", since root heeds no file's mode
         file.write_bytes((content := file.read_bytes())[:18] + b"\3" + content[19:])
     assert spend_in(store).total == 1

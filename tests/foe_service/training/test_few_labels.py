@@ -74,7 +74,7 @@ def test_a_sheet_goes_round_a_spreadsheet_and_only_its_random_rows_are_measured_
     records = with_labels(list(read_records(Source.of("records.jsonl"), config)), sheets, config)
     known = [record for record in records if record.target]
     assert all(record.target == crowd.row(record.input)[0] for record in known)
-    assert 80 <= sum(fair_sample(known, True)) < 120
+    assert 80 <= sum(fair_sample(known)) < 120
     ran = foe(
         "train",
         "records.jsonl",
@@ -86,7 +86,7 @@ def test_a_sheet_goes_round_a_spreadsheet_and_only_its_random_rows_are_measured_
         "second.csv",
         *QUICKLY,
     )
-    assert f"measured on {sum(fair_sample(known, True))} labelled rows" in ran.stdout
+    assert f"measured on {sum(fair_sample(known))} labelled rows" in ran.stdout
 
 
 @pytest.mark.parametrize(
