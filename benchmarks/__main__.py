@@ -12,7 +12,7 @@ PARTS = {
     **dict.fromkeys(["published", "pruning", "ablations", "guarantees", "steering"], "quality"),
     **dict.fromkeys(["alarms", "months"], "quality"),
     # Merging is last, since it stops without mergekit.
-    **dict.fromkeys(["speed", "chat", "store", "workers", "scaling"], "performance"),
+    **dict.fromkeys(["speed", "chat", "store", "workers", "host", "scaling"], "performance"),
     **dict.fromkeys(["emr", "upcycling", "merging"], "performance"),
 }
 

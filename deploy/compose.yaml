@@ -32,6 +32,9 @@ x-server: &server
 x-environment: &environment
   FOE_WORKER_KEY: ${FOE_WORKER_KEY:?choose a key for the workers, and set it in deploy/.env}
   HF_TOKEN: # yours: add whatever else foe.yaml reads, such as OPENAI_API_KEY
+  # Docker passes on your proxy, which cannot reach these services.
+  NO_PROXY: &direct localhost,127.0.0.1,small,large,gateway,${NO_PROXY:-}
+  no_proxy: *direct
   SMALL_WORKER_URL: http://small:8000
   LARGE_WORKER_URL: http://large:8000
 
@@ -52,7 +55,9 @@ services:
 
   train:
     <<: *foe
-    environment: *environment
+    environment:
+      <<: *environment
+      PGPASSWORD: &password ${FOE_STORE_PASSWORD:?choose one, and set it in deploy/.env}
     command:
       - sh
       - -ec
@@ -69,7 +74,7 @@ services:
     environment:
       POSTGRES_USER: foe
       POSTGRES_DB: foe
-      POSTGRES_PASSWORD: &password ${FOE_STORE_PASSWORD:?choose one, and set it in deploy/.env}
+      POSTGRES_PASSWORD: *password
     volumes:
       - store:/var/lib/postgresql/data
     healthcheck:
@@ -81,6 +86,11 @@ services:
 
   gateway:
     <<: *server
+    build:
+      context: ..
+      target: ${FOE_GATEWAY_IMAGE:-gateway} # or full, for an `encoder` or a model with no worker
+      args:
+        EXTRAS: ${FOE_EXTRAS:-}
     environment:
       <<: *environment
       FOE_API_KEY: ${FOE_API_KEY:?choose a key for the gateway's callers, and set it in deploy/.env}

@@ -1,7 +1,7 @@
 """From a spec to an expert that can be asked. Each kind's libraries load only when it is used."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from experts.core.errors import SetupError
 from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Options
+from experts.remote.joining import JoiningClient
 from experts.specs.base import Spec
 from experts.specs.kinds import (
     ChatSpec,
@@ -19,6 +20,8 @@ from experts.specs.kinds import (
     TransformersSpec,
 )
 
+JOINED_INPUTS = 128  # in one request to a worker, unless `batch_size` is given
+
 
 def start_replicas(spec: Spec, name: str, folder: Path, parser: OutputParser) -> list[Expert]:
     """Interchangeable ways to ask it: one for each address, or the expert loaded here."""
@@ -26,7 +29,12 @@ def start_replicas(spec: Spec, name: str, folder: Path, parser: OutputParser) ->
         return _start(spec, folder, parser)
     from experts.remote.worker import WorkerClient
 
-    return [WorkerClient(url, name, spec.fingerprint) for url in spec.worker]
+    clients: list[Expert] = [WorkerClient(url, name, spec.fingerprint) for url in spec.worker]
+    # Others may hold a whole request up for one slow input, or fail it for a bad one.
+    if not isinstance(spec, TransformersSpec) or parser.task.answer == "text":
+        return clients
+    most = spec.batch_size if "batch_size" in spec.model_fields_set else JOINED_INPUTS
+    return [JoiningClient(client, min(most, spec.max_queue), True) for client in clients]
 
 
 def start_here(spec: Spec, folder: Path, parser: OutputParser) -> Expert:
@@ -54,12 +62,20 @@ def _start(spec: Spec, folder: Path, parser: OutputParser) -> list[Expert]:
         case TeiSpec():
             from experts.remote.tei import TeiClient
 
-            return [TeiClient(spec, url, _api_key(spec), parser) for url in spec.url]
+            return _joining(
+                spec, (TeiClient(spec, url, _api_key(spec), parser) for url in spec.url)
+            )
         case OipSpec():
             from experts.remote.oip import OipClient
 
-            return [OipClient(spec, url, _api_key(spec), parser) for url in spec.url]
+            return _joining(
+                spec, (OipClient(spec, url, _api_key(spec), parser) for url in spec.url)
+            )
     raise SetupError("it has no `kind`, so it exists only in records")
+
+
+def _joining(spec: Spec, clients: Iterable[Expert]) -> list[Expert]:
+    return [JoiningClient(client, spec.batch_size) for client in clients]
 
 
 def _api_key(spec: RemoteSpec) -> str | None:

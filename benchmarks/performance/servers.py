@@ -36,7 +36,13 @@ class Server:
         yield
         os.killpg(self.group, signal.SIGSTOP)
 
-    async def post(self, path: str, bodies: Sequence[dict], key: str | None = None) -> list[bytes]:
+    async def post(
+        self,
+        path: str,
+        bodies: Sequence[dict],
+        key: str | None = None,
+        in_flight: int = CONNECTIONS,
+    ) -> list[bytes]:
         """Over raw sockets, because an HTTP library would be slower than some of the servers."""
 
         async def caller(jobs: Jobs, replies: list) -> None:
@@ -54,14 +60,16 @@ class Server:
             writer.close()
 
         with self.awake():
-            return await concurrently(caller, bodies)
+            return await concurrently(caller, bodies, in_flight)
 
 
-async def concurrently(caller: Callable[[Jobs, list], Awaitable[None]], work: Sequence) -> list:
+async def concurrently(
+    caller: Callable[[Jobs, list], Awaitable[None]], work: Sequence, callers: int = CONNECTIONS
+) -> list:
     """Each caller takes one job, and the next when it has the answer."""
     jobs, replies = enumerate(work), [None] * len(work)
     async with asyncio.timeout(PATIENCE_S):
-        await asyncio.gather(*(caller(jobs, replies) for _ in range(CONNECTIONS)))
+        await asyncio.gather(*(caller(jobs, replies) for _ in range(callers)))
     return replies
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -23,7 +24,8 @@ from foe_service.pool.pool import start_replicas
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPU = torch.cuda.is_available()
 ROUNDS = 5
-TEXTS_A_ROUND = 512  # many times the connections, or starting and draining would count for much
+IN_FLIGHT = 1024 if GPU else CONNECTIONS  # texts, through the gateway's client
+TEXTS_A_ROUND = 8 * IN_FLIGHT  # or starting and draining would count for much
 BATCH_SIZES = (1, 8, 32, 64, 128, 256) if GPU else (1, 2, 4, 8, 16, 32)
 SORTED_BATCH = 128 if GPU else 16
 PRECISIONS = ("float32", "bfloat16", "float16") if GPU else ("float32", "int8")
@@ -31,9 +33,13 @@ CALLS_A_ROUND = 3200
 INSTANT = "async def predict(inputs):\n    return [{'label': 'POSITIVE'} for _ in inputs]\n"
 
 
-def run(data: Path) -> str:
+def sentences(data: Path) -> list[str]:
     with gzip.open(data / "sentiment" / "test.jsonl.gz") as file:
-        texts = [json.loads(line)["input"] for line in file][: ROUNDS * TEXTS_A_ROUND]
+        return [json.loads(line)["input"] for line in file]
+
+
+def run(data: Path) -> str:
+    texts = list(islice(cycle(sentences(data)), ROUNDS * TEXTS_A_ROUND))
     timed = _servers(texts)
     base = next(iter(timed.values()))
     servers = [
@@ -70,7 +76,11 @@ def _servers(texts: list[str]) -> dict[str, Timed]:
         for precision in PRECISIONS:
             settings = f"kind: transformers, model: {MODEL}, precision: {precision}"
             worker = stack.enter_context(_worker(settings))
-            others[f"`foe worker`, {precision}"] = partial(_worker_labels, worker)
+            remote = _remote(settings, worker)
+            others[f"`foe worker`, {precision}"] = partial(_gateway_labels, worker, remote)
+            if precision == PRECISIONS[0]:
+                name = f"`foe worker`, {precision}, one text in each call"
+                others[name] = partial(_worker_labels, worker)
         size = max(best, 2)
         command = [sys.executable, "-m", "benchmarks.performance.litserver", MODEL, str(size)]
         litserve = stack.enter_context(serving(command))
@@ -108,7 +118,7 @@ def _ask(server: Server, texts: Sequence[str]) -> list[bytes]:
 def _clients() -> dict[str, Timed]:
     settings = "kind: python, call: 'instant:predict'"
     with _worker(settings) as server:
-        remote = load_config(_config(f"{settings}, worker: 'http://127.0.0.1:{server.port}'"))
+        remote = _remote(settings, server)
         clients = {
             "Raw sockets": partial(_ask, server),
             "The gateway's client": partial(_ask_as_gateway, server, remote),
@@ -116,7 +126,17 @@ def _clients() -> dict[str, Timed]:
         return in_turns(clients, [str(n) for n in range(ROUNDS * CALLS_A_ROUND)], CALLS_A_ROUND)
 
 
-def _ask_as_gateway(server: Server, config: Config, texts: Sequence[str]) -> list[Output]:
+def _gateway_labels(server: Server, config: Config, texts: Sequence[str]) -> list[str]:
+    return [output.answer for output in _ask_as_gateway(server, config, texts, IN_FLIGHT)]
+
+
+def _remote(settings: str, server: Server) -> Config:
+    return load_config(_config(f"{settings}, worker: 'http://127.0.0.1:{server.port}'"))
+
+
+def _ask_as_gateway(
+    server: Server, config: Config, texts: Sequence[str], in_flight: int = CONNECTIONS
+) -> list[Output]:
     (client,) = start_replicas(config, "it")
 
     async def caller(jobs: Jobs, replies: list) -> None:
@@ -125,7 +145,7 @@ def _ask_as_gateway(server: Server, config: Config, texts: Sequence[str]) -> lis
             assert isinstance(replies[i], Output), replies[i]
 
     with server.awake():
-        return uvloop.run(concurrently(caller, texts))
+        return uvloop.run(concurrently(caller, texts, in_flight))
 
 
 def _worker(settings: str) -> AbstractContextManager[Server]:

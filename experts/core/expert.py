@@ -57,6 +57,7 @@ class Expert(Protocol):
 
     slots: int | None = None  # how many calls it can run at once, if it has a limit of its own
     has_queue: bool = False  # it can be handed more calls than that, and keeps to its slots itself
+    max_inputs: float = math.inf  # in one call, as far as its server has shown
 
     @property
     def alive(self) -> bool:

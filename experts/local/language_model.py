@@ -14,6 +14,7 @@ from experts.local.loading import load_model, load_tokenizer, loading, pad_token
 
 Tokens = list[int]
 
+MAX_LOGIT_ROWS, MAX_READ_TOKENS = 1024, 16384  # in one pass; a row may have 250,000 logits
 _TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_bos_token_id")
 
 
@@ -25,11 +26,18 @@ class Prompt(NamedTuple):
     thinking: bool  # it ends in an opening tag
 
 
-class ForwardPass(NamedTuple):
-    """One row for each position at which a token follows the prompt."""
+class Written(NamedTuple):
+    """A reply."""
 
-    log_probs: torch.Tensor  # [positions, vocabulary]
-    states: torch.Tensor  # [positions, width], of the last layer
+    tokens: Tokens
+    log_probs: list[float]  # of each, before any temperature or penalty
+
+
+class Continuation(NamedTuple):
+    """A prompt, and the tokens that are taken to follow it."""
+
+    prompt: Tokens
+    start: Tokens
 
 
 class LanguageModel:
@@ -49,7 +57,11 @@ class LanguageModel:
         special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         self._tags = {i for i, text in special.items() if text in (*TAGS, *TAGS.values())}
         self._unspoken = special.keys() - self._tags
-        self._trims = "logits_to_keep" in inspect.signature(model.forward).parameters
+        parameters = inspect.signature(model.forward).parameters
+        self._trims, self._takes_positions = (
+            "logits_to_keep" in parameters,
+            "position_ids" in parameters,
+        )
 
     def prompt(
         self, template: str | None, item: Input, limit: int, variables: Mapping[str, Any] = {}
@@ -96,56 +108,79 @@ class LanguageModel:
     @torch.inference_mode()
     def write(
         self, prompts: Sequence[Tokens], is_done: Callable[[int, Tokens], bool], **settings: Any
-    ) -> list[Tokens]:
-        """What follows each prompt, all in one batch. `settings` are those of `generate`."""
-        written: list[Tokens] = [[] for _ in prompts]
-        done = [False] * len(prompts)
+    ) -> list[Written]:
+        """Return what follows each prompt, all in one batch. `settings` are those of `generate`."""
+        written = [Written([], []) for _ in prompts]
+        done, latest = [False] * len(prompts), torch.empty(0)
+
+        def keep_scores(_: Any, __: Any, result: Any) -> None:
+            nonlocal latest
+            latest = result.logits[:, -1].float().log_softmax(-1)
 
         def note(so_far: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            log_probs = latest.gather(1, so_far[:, -1:])[:, 0].tolist()
             for i, token in enumerate(so_far[:, -1].tolist()):
                 if not done[i]:
-                    written[i].append(token)
-                    done[i] = is_done(i, written[i])
+                    written[i].tokens.append(token)
+                    written[i].log_probs.append(log_probs[i])
+                    done[i] = is_done(i, written[i].tokens)
             return torch.tensor(done, device=so_far.device)
 
-        self.model.generate(
-            input_ids=self._padded(prompts, self._pad),
-            attention_mask=self._padded([[1] * len(prompt) for prompt in prompts], 0),
-            logits_processor=transformers.LogitsProcessorList([_require_finite]),
-            stopping_criteria=transformers.StoppingCriteriaList([note]),
-            **settings,
-        )
+        with self.model.register_forward_hook(keep_scores):
+            self.model.generate(
+                **self._batch(prompts),
+                logits_processor=transformers.LogitsProcessorList([_require_finite]),
+                stopping_criteria=transformers.StoppingCriteriaList([note]),
+                **settings,
+            )
         return written
 
+    def _batch(self, rows: Sequence[Tokens]) -> dict[str, torch.Tensor]:
+        mask = self._padded([[1] * len(row) for row in rows], 0)
+        return {"input_ids": self._padded(rows, self._pad), "attention_mask": mask}
+
     def _padded(self, rows: Sequence[Tokens], filler: int) -> torch.Tensor:
-        return torch.nn.utils.rnn.pad_sequence(
-            [torch.tensor(row, device=self.model.device) for row in rows],
-            batch_first=True,
-            padding_value=filler,
-            padding_side="left" if self.causal else "right",
-        )
+        width = max(map(len, rows))
+        gaps = ([filler] * (width - len(row)) for row in rows)
+        pairs = zip(rows, gaps, strict=True)
+        padded = [gap + row if self.causal else row + gap for row, gap in pairs]
+        return torch.tensor(padded, device=self.model.device)
 
     @torch.inference_mode()
-    def read(self, prompt: Tokens, start: Tokens) -> ForwardPass:
-        """What the model expects after the prompt, and after each token of `start`.
+    def score(self, rows: Sequence[Continuation], lasts: Tokens) -> torch.Tensor:
+        """[rows, lasts]: the log-probability of each row's `start`, and then each of these tokens.
 
-        It takes one row at a time: the logits of a batch would fill gigabytes.
+        The starts must be equally long. The rows are read together, as far as their logits fit.
         """
-        count = len(start) + 1
-        if self.causal:
-            tokens = {"input_ids": prompt + start}
-        else:
-            first = self.model.generation_config.decoder_start_token_id
-            tokens = {"input_ids": prompt, "decoder_input_ids": [first, *start]}
-        result = self.model(
-            **{key: torch.tensor([row], device=self.model.device) for key, row in tokens.items()},
-            **({"logits_to_keep": count} if self._trims else {}),
-            output_hidden_states=True,
-            use_cache=False,
-        )
+        count, longest = len(rows[0].start) + 1, max(len(row.prompt) for row in rows)
+        kept = count if self._trims or not self.causal else longest + count
+        size, parts = max(min(MAX_LOGIT_ROWS // kept, MAX_READ_TOKENS // longest), 1), []
+        for some in (rows[first : first + size] for first in range(0, len(rows), size)):
+            log_probs = self._read(some, count).logits[:, -count:].float().log_softmax(-1)
+            starts = torch.tensor([row.start for row in some], dtype=torch.long).to(
+                log_probs.device
+            )
+            so_far = log_probs[:, :-1].gather(2, starts[:, :, None]).sum((1, 2))
+            parts.append(so_far[:, None] + log_probs[:, -1, lasts])
+        return torch.cat(parts).cpu().double()
+
+    @torch.inference_mode()
+    def mean_state(self, row: Continuation) -> torch.Tensor:
+        """Return the last layer's, over the positions at which a token follows the prompt."""
+        result = self._read([row], 1, output_hidden_states=True)
         layers = result.hidden_states if self.causal else result.decoder_hidden_states
-        logits, states = result.logits[0, -count:].float(), layers[-1][0, -count:].float()
-        return ForwardPass(logits.log_softmax(-1), states)
+        return layers[-1][0, -len(row.start) - 1 :].float().mean(0)
+
+    def _read(self, rows: Sequence[Continuation], logits: int, **settings: Any) -> Any:
+        """Run the model once, for at least so many of the last positions' logits."""
+        batch = self._batch([row.prompt + row.start * self.causal for row in rows])
+        if not self.causal:
+            first = self.model.generation_config.decoder_start_token_id
+            batch["decoder_input_ids"] = self._padded([[first, *row.start] for row in rows], 0)
+        elif self._takes_positions:
+            batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        trimming = {"logits_to_keep": logits} if self._trims else {}
+        return self.model(**batch, **trimming, **settings, use_cache=False)
 
 
 def _require_finite(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

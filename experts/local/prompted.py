@@ -1,9 +1,10 @@
 """The two ways to ask a language model on this machine: let it write, or score the labels."""
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -11,7 +12,8 @@ import torch
 from experts.core.errors import SetupError
 from experts.core.parsing.thinking import CLOSING, AnswerFilter
 from experts.core.types import HINTS, Input, Options, Output
-from experts.local.language_model import LanguageModel, Prompt, Tokens
+from experts.local.batching import Prepared
+from experts.local.language_model import Continuation, LanguageModel, Prompt, Tokens, Written
 
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "seed", *HINTS}
 # Below the least, a draw is as good as greedy, and dividing by it could overflow into NaN.
@@ -33,16 +35,16 @@ class Prompted:
     embedding: bool
     variables: dict[str, Any]  # for its chat template
 
-    def count_tokens(self, item: Input) -> int:
-        return len(self._prompts([item], 0)[0].tokens)
-
     def _prompts(self, inputs: Sequence[Input], output_tokens: int) -> list[Prompt]:
         room = self.model.positions - output_tokens * self.model.causal
         limit = min(self.max_input_tokens or room, room)
         return [self.model.prompt(self.template, item, limit, self.variables) for item in inputs]
 
-    def _embedding(self, states: torch.Tensor) -> list[float] | None:
-        return states.mean(0).cpu().double().round(decimals=5).tolist() if self.embedding else None
+    def _embedding(self, prompt: Prompt, start: Tokens) -> list[float] | None:
+        if not self.embedding:
+            return None
+        state = self.model.mean_state(Continuation(prompt.tokens, start))
+        return state.cpu().double().round(decimals=5).tolist()
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,10 @@ class Writer(Prompted):
                 f"prompt in the model's {self.model.positions} positions"
             )
 
-    def count_tokens(self, item: Input) -> int:
-        """With the longest reply, which takes memory as the prompt does."""
-        return super().count_tokens(item) + self.max_output_tokens
+    def prepare(self, inputs: Sequence[Input]) -> list[Prepared]:
+        """Count each with the longest reply, which takes memory as the prompt does."""
+        prompts = self._prompts(inputs, self.max_output_tokens)
+        return [Prepared(each, len(each.tokens) + self.max_output_tokens) for each in prompts]
 
     def adapt(self, options: Options) -> Self:
         # Clients send a penalty of 0 to mean none.
@@ -76,11 +79,10 @@ class Writer(Prompted):
         variables = self.variables | template_variables(options.sampling.get("reasoning_effort"))
         return replace(self, max_output_tokens=cap, sampling=options.sampling, variables=variables)
 
-    def __call__(self, inputs: Sequence[Input]) -> list[Output]:
+    def __call__(self, prompts: Sequence[Prompt]) -> list[Output]:
         seed = self.sampling.get("seed")
-        if seed is not None and len(inputs) > 1:  # a batch's rows draw from one stream
-            return [output for item in inputs for output in self([item])]
-        prompts = self._prompts(inputs, self.max_output_tokens)
+        if seed is not None and len(prompts) > 1:  # a batch's rows draw from one stream
+            return [output for prompt in prompts for output in self([prompt])]
         with torch.random.fork_rng(enabled=seed is not None):
             if seed is not None:
                 torch.manual_seed(seed % 2**64)
@@ -114,17 +116,17 @@ class Writer(Prompted):
         stopped = any(stop in self._split(prompt, tokens)[1] for stop in self._stops)
         return stopped or tokens[-1] in self.model.ends
 
-    def _output(self, prompt: Prompt, tokens: Tokens) -> Output:
+    def _output(self, prompt: Prompt, written: Written) -> Output:
+        tokens = written.tokens
         reasoning, text = self._split(prompt, tokens)
         end = min((text.index(stop) for stop in self._stops if stop in text), default=None)
-        reading = self.model.read(prompt.tokens, tokens[:-1])
         thought = 0 if reasoning is None else self._tokens_before(text, tokens)
-        log_probs = reading.log_probs[range(len(tokens)), tokens][thought:]
+        log_probs = written.log_probs[thought:]
         return Output(
             text=text[:end].strip(),
             reasoning=reasoning or None,
-            confidence=round(log_probs.mean().item(), 6) if len(log_probs) else None,
-            embedding=self._embedding(reading.states),
+            confidence=round(fmean(log_probs), 6) if log_probs else None,
+            embedding=self._embedding(prompt, tokens[:-1]),
             input_tokens=len(prompt.tokens),
             input_truncated=prompt.cut or None,
             output_tokens=len(tokens),
@@ -143,20 +145,35 @@ class LabelScorer(Prompted):
 
     labels: Sequence[str]
 
-    def __call__(self, inputs: Sequence[Input]) -> list[Output]:
-        # Spellings that differ only in their last token, such as letters, share a pass.
-        endings: dict[tuple[int, ...], list[tuple[int, int]]] = defaultdict(list)
-        for i, label in enumerate(self.labels):
-            for *start, last in self._spellings(label):
-                endings[tuple(start)].append((i, last))
-        longest = 1 + max(map(len, endings))
+    @cached_property
+    def _spelt(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Each spelling's label and tokens."""
+        return [(i, each) for i, label in enumerate(self.labels) for each in self._spellings(label)]
+
+    def prepare(self, inputs: Sequence[Input]) -> list[Prepared]:
+        longest = max(len(tokens) for _, tokens in self._spelt)
         prompts = self._prompts(inputs, longest)
         if any(prompt.thinking for prompt in prompts):
             # It is the answer's first token that counts, so the template's thinking is ended.
             closing = self.model.encode(f"\n{CLOSING}\n\n")
             prompts = self._prompts(inputs, longest + len(closing))
             prompts = [p._replace(tokens=p.tokens + closing * p.thinking) for p in prompts]
-        return [self._output(prompt, endings) for prompt in prompts]
+        return [Prepared(prompt, len(prompt.tokens)) for prompt in prompts]
+
+    def __call__(self, prompts: Sequence[Prompt]) -> list[Output]:
+        scores = torch.full([len(prompts), len(self.labels)], -torch.inf, dtype=torch.float64)
+        for length in {len(tokens) for _, tokens in self._spelt}:
+            spelt = [(label, tokens) for label, tokens in self._spelt if len(tokens) == length]
+            # Spellings that differ only in their last token, such as letters, share a row.
+            starts = list(dict.fromkeys(tokens[:-1] for _, tokens in spelt))
+            rows = [Continuation(p.tokens, list(start)) for p in prompts for start in starts]
+            table = self.model.score(rows, [tokens[-1] for _, tokens in spelt])
+            table = table.view(len(prompts), len(starts), len(spelt))
+            for place, (label, tokens) in enumerate(spelt):
+                own = table[:, starts.index(tokens[:-1]), place]
+                scores[:, label] = scores[:, label].logaddexp(own)
+        probs = scores.softmax(1).round(decimals=6).tolist()
+        return [self._output(*pair) for pair in zip(prompts, probs, strict=True)]
 
     def _spellings(self, label: str) -> list[tuple[int, ...]]:
         capital = label[:1].upper() + label[1:]
@@ -165,20 +182,10 @@ class LabelScorer(Prompted):
             texts += [f" {text}" for text in texts]  # it goes on from the prompt's last word
         return sorted({tuple(self.model.encode(text)) for text in texts})
 
-    def _output(
-        self, prompt: Prompt, endings: dict[tuple[int, ...], list[tuple[int, int]]]
-    ) -> Output:
-        scores = torch.full([len(self.labels)], -torch.inf, dtype=torch.float64)
-        for start, lasts in endings.items():
-            reading = self.model.read(prompt.tokens, list(start))
-            log_probs = reading.log_probs.cpu().double()
-            so_far = log_probs[range(len(start)), list(start)].sum()
-            for i, last in lasts:
-                scores[i] = scores[i].logaddexp(so_far + log_probs[-1, last])
-        probs = scores.softmax(0).round(decimals=6).tolist()
+    def _output(self, prompt: Prompt, probs: list[float]) -> Output:
         return Output(
             probs=dict(zip(self.labels, probs, strict=True)),
-            embedding=self._embedding(reading.states[:1]),  # the same in every pass
+            embedding=self._embedding(prompt, []),
             input_tokens=len(prompt.tokens),
             input_truncated=prompt.cut or None,
             output_tokens=1,

@@ -1,7 +1,7 @@
 """Starting a `transformers` expert: load its model, give it a batcher, and warm it up."""
 
 import logging
-from collections.abc import Callable
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,11 @@ from experts.core.errors import SetupError
 from experts.core.expert import Expert
 from experts.core.parsing.parser import OutputParser
 from experts.core.threads import on_a_passing_thread
-from experts.core.types import Input, Options
+from experts.core.types import Options
 from experts.local.batching import BatchedExpert, Model
-from experts.local.classifiers.classifier import Classifier, load_classifier
+from experts.local.classifiers.classifier import Classifier, ImageEncoder, load_classifier
+from experts.local.classifiers.fast_bert import Layers
+from experts.local.classifiers.graphs import cuda_capture
 from experts.local.classifiers.heads import WithHead, head_of
 from experts.local.classifiers.int8 import require_onnx
 from experts.local.classifiers.zero_shot import ZeroShot
@@ -33,10 +35,13 @@ FLOAT32_ROUNDING, COARSE_ROUNDING = 1e-4, 0.1  # as shares of a score
 SMALL_BATCH_TOKENS = 256
 UNPADDED_BATCH_TOKENS = 1024
 LARGE_BATCH_TOKENS = 16384
+MAX_PADDING = 1024  # tokens, which take a GPU about as long as starting another batch
+GPU_BATCH_TEXTS = 1024  # so many that the tokens bound a batch
 
 
 def start_model(spec: TransformersSpec, folder: Path, parser: OutputParser) -> Expert:
-
+    # One thread tokenises faster than a GPU reads, and more would spin on the model's cores.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     source = source_of(spec.model, folder)
     if inside := ", ".join(experts_in(folder / source)):
         raise SetupError(f"{source} is a pack; name one of its experts: {inside}")
@@ -72,10 +77,15 @@ def _classifier(
     if spec.hypothesis_template and (task.answer == "number" or task.option_letters):
         raise SetupError(f"`hypothesis_template` needs named labels, which `{task.name}` lacks")
     classifier = load_classifier(source, device, spec.precision, spec.max_input_tokens)
-    cpu_tokens = UNPADDED_BATCH_TOKENS if classifier.skips_padding else SMALL_BATCH_TOKENS
-    tokens = _batch_tokens(spec, device, cpu_tokens)
-    model, count_tokens = _answering(classifier, spec, source, parser, tokens)
-    expert = _batched(spec, model, count_tokens, device, cpu_tokens)
+    skips_padding = classifier.layers is Layers.UNPADDED
+    cpu_tokens = UNPADDED_BATCH_TOKENS if skips_padding else SMALL_BATCH_TOKENS
+    model = _answering(classifier, spec, source, parser, _batch_tokens(spec, device, cpu_tokens))
+    expert = _batched(spec, model, device, cpu_tokens)
+    expert.max_padding = MAX_PADDING
+    if isinstance(classifier.encoder, ImageEncoder):
+        expert.max_prepared = 2 * spec.batch_size
+    elif device.type != "cpu" and "batch_size" not in spec.model_fields_set:
+        expert.batch_size = GPU_BATCH_TEXTS
     if device.type == "cpu":
         expert = replace(expert, thread=cpu_thread())
     tolerance = FLOAT32_ROUNDING if spec.precision == "float32" else COARSE_ROUNDING
@@ -88,18 +98,20 @@ def _classifier(
         expert.batch_size = 1
         if isinstance(model, ZeroShot):
             model.max_batch_tokens = 1
+    elif device.type == "cuda":
+        expert.thread.submit(
+            classifier.use_graphs, tolerance, device, cuda_capture(device)
+        ).result()
     expert.warm_up(classifier.encoder.sample())
     return expert
 
 
 def _answering(
     classifier: Classifier, spec: TransformersSpec, source: str, parser: OutputParser, tokens: int
-) -> tuple[Model, Callable[[Input], int]]:
+) -> Model:
     if spec.hypothesis_template:
-        model = ZeroShot(classifier, spec.hypothesis_template, parser, tokens)
-        return model, model.count_tokens
-    head = head_of(classifier, parser, source)
-    return WithHead(classifier, head), classifier.encoder.count_tokens
+        return ZeroShot(classifier, spec.hypothesis_template, parser, tokens)
+    return WithHead(classifier, head_of(classifier, parser, source))
 
 
 def _language_model(
@@ -123,10 +135,10 @@ def _language_model(
             )
         labels = parser.labels.spellings
         scorer = LabelScorer(*shared, variables | {"enable_thinking": False}, labels)
-        expert = _batched(spec, scorer, scorer.count_tokens, device, SMALL_BATCH_TOKENS)
+        expert = _batched(spec, scorer, device, SMALL_BATCH_TOKENS)
     else:
         writer = Writer(*shared, variables, spec.max_output_tokens, spec.temperature)
-        expert = _batched(spec, writer, writer.count_tokens, device, LARGE_BATCH_TOKENS)
+        expert = _batched(spec, writer, device, LARGE_BATCH_TOKENS)
         expert = replace(expert, adapt=writer.adapt)
     expert.warm_up(SAMPLE_TEXT, Options(max_output_tokens=2))
     return expert
@@ -135,15 +147,12 @@ def _language_model(
 def _batched(
     spec: TransformersSpec,
     model: Model,
-    count_tokens: Callable[[Input], int],
     device: torch.device,
     cpu_tokens: int,
 ) -> BatchedExpert:
 
     tokens = _batch_tokens(spec, device, cpu_tokens)
-    return BatchedExpert(
-        model, spec.batch_size, tokens, count_tokens, recover=partial(recover, device)
-    )
+    return BatchedExpert(model, spec.batch_size, tokens, recover=partial(recover, device))
 
 
 def _batch_tokens(spec: TransformersSpec, device: torch.device, cpu_tokens: int) -> int:

@@ -41,4 +41,7 @@ class BatchClient(Expert, Generic[Row]):
             if len(rows) == 1 or error.fault is not Fault.INPUT:
                 return [error] * len(rows)
         half = len(rows) // 2
-        return [*await self._answer(rows[:half]), *await self._answer(rows[half:])]
+        outcomes = [*await self._answer(rows[:half]), *await self._answer(rows[half:])]
+        if all(isinstance(each, Output) and not each.input_truncated for each in outcomes):
+            self.max_inputs = min(self.max_inputs, len(rows) - half)  # only their number was wrong
+        return outcomes

@@ -222,6 +222,7 @@ class TransformersSpec(Spec):
     # Not half precision on a GPU by default: an expert would answer differently where it is moved.
     precision: Literal["float32", "bfloat16", "float16", "int8"] = "float32"
     max_batch_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_queue: Annotated[int, Field(ge=1)] = 4096  # several of a GPU's batches
     max_input_tokens: Annotated[int, Field(ge=1)] | None = None
     hypothesis_template: str | None = None  # makes an NLI model a zero-shot classifier
     prompt: str | None = None

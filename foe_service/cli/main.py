@@ -7,6 +7,11 @@ from collections.abc import Sequence
 from foe_service.cli.arguments import make_parser
 from foe_service.core.errors import ExpertDiedError, InputError, StoreError
 
+NO_TORCH = (
+    "this needs torch and transformers, which the image `gateway` lacks; use the image `full` to "
+    "train, for an `encoder`, and for a model that has no `worker`"
+)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
@@ -18,6 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return getattr(commands, f"run_{args.command}")(args) or 0
     except (InputError, StoreError) as error:
         print(f"foe: {error}", file=sys.stderr)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers"):
+            raise
+        print(f"foe: {NO_TORCH}", file=sys.stderr)
     except ExpertDiedError as error:
         print(f"foe: {error}", file=sys.stderr)
         return 1

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 # Old timings are forgotten, so that an expert left out for being slow gets another chance.
 LATENCY_MEMORY_S = 60
 REFUSAL_MEMORY_S = 600  # and so is a refusal of tools, which a restarted server may take
-CONCURRENCY = 256  # for each replica, unless the config says otherwise
+CONCURRENCY = 256  # for each replica, unless it has a long queue or the config says otherwise
 STALL_S, STALL_TIMES = 1, 10  # silence beyond both this and so many usual answers is a stall
 
 TERMS = ("cost", "cut_off", "samples", "supports", "domain")  # no started expert reads these
@@ -223,7 +223,7 @@ def start_replicas(config: Config, name: str) -> list[Expert]:
 
 
 def _replica(name: str, spec: Spec, expert: Expert) -> Replica:
-    slots = spec.concurrency or expert.slots or CONCURRENCY
+    slots = spec.concurrency or expert.slots or max(CONCURRENCY, spec.max_queue // 4)
     return Replica(expert, Health(name, spec.breaker_failures, spec.breaker_wait_s), slots)
 
 

@@ -36,3 +36,30 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert "curl" not in ran.stdout
     assert all((tmp_path / "kept" / name).exists() for name in ("foe.yaml", "bundle/report.html"))
     assert (site / "foe_service/rest/static/index.html").exists()
+
+
+WITHOUT_TORCH = """
+import sys
+from pathlib import Path
+sys.modules["torch"] = sys.modules["transformers"] = None  # so importing them fails
+
+from foe_service.cli.main import main
+from tests.support.gateways import ask, gateway
+
+bundle, config, records, folder = map(Path, sys.argv[1:])
+for each in Path("tests/fixtures").glob("v*/*/bundle"):
+    assert main(["predict", str(each), str(each.with_name("records.jsonl"))]) == 0
+with gateway(bundle=bundle, config=config, store=str(folder / "foe.db"), audit=1) as client:
+    assert ask(client, "a", min_accuracy=0.5).json()["output"]
+    client.get("/v1/bundle").raise_for_status()
+sys.exit(main(["train", str(records), "-c", str(config), "-o", str(folder / "bundle")]))
+"""
+
+
+@pytest.mark.slow
+def test_every_bundle_is_served_without_torch_and_training_says_that_it_needs_it(project, tmp_path):
+    arguments = project.bundle, project.config, project.records, tmp_path
+    command = [sys.executable, "-c", WITHOUT_TORCH, *arguments]
+    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (ran.returncode, "Traceback" in ran.stderr) == (2, False), ran.stderr
+    assert "use the image `full`" in ran.stderr

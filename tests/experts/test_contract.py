@@ -11,7 +11,7 @@ import transformers
 from fastapi.testclient import TestClient
 
 import foe_service
-from experts.local.classifiers.classifier import Classifier
+from experts.local.classifiers.heads import WithHead
 from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import load_config
 from foe_service.core.files import read_json_lines
@@ -104,8 +104,19 @@ def path(request, tmp_path_factory):
         if kind == "transformers":
             config = transformers.BertConfig(**TEXT, id2label=dict(enumerate(LABELS)))
             save(folder, transformers.BertForSequenceClassification, config, tokenizer())
-            patch, run = stack.enter_context(pytest.MonkeyPatch.context()), Classifier.read
-            patch.setattr(Classifier, "read", lambda c, i: TROUBLE.maybe_raise(i) or run(c, i))
+            patch, run = stack.enter_context(pytest.MonkeyPatch.context()), WithHead.__call__
+            prepare = WithHead.prepare
+
+            def prepare_with_texts(model, inputs):
+                pairs = zip(inputs, prepare(model, inputs), strict=True)
+                return [each._replace(data=(text, each.data)) for text, each in pairs]
+
+            def run_or_raise(model, batch):
+                texts, data = zip(*batch, strict=True)
+                return TROUBLE.maybe_raise(texts) or run(model, data)
+
+            patch.setattr(WithHead, "prepare", prepare_with_texts)
+            patch.setattr(WithHead, "__call__", run_or_raise)
         if kind == "worker":
             url = stack.enter_context(Server("worker", "-c", write_config(folder, expert))).url
             eventually(lambda: httpx.get(f"{url}/readyz", trust_env=False).is_success)

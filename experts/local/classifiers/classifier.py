@@ -5,15 +5,19 @@ import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
 
 from experts.core.inputs import image_of, pair_of
 from experts.core.types import Input
-from experts.local.classifiers.fast_bert import take_shortcuts
+from experts.local.batching import Prepared
+from experts.local.classifiers.fast_bert import Layers, take_shortcuts
+from experts.local.classifiers.graphs import Capture, with_graphs
 from experts.local.classifiers.int8 import Tensors, quantize
 from experts.local.loading import (
     SAMPLE_TEXT,
@@ -28,6 +32,13 @@ from experts.local.merge_files import is_packed
 _SHORT_TEXT = "A short one"
 
 
+class Tokenised(NamedTuple):
+    """One text, or one pair, as a model reads it."""
+
+    rows: dict[str, list[int]]  # such as `input_ids`, with no padding and no mask
+    is_cut: bool
+
+
 @dataclass
 class TextEncoder:
     """Turns texts into a classifier's tensors."""
@@ -40,27 +51,45 @@ class TextEncoder:
     def sample(self) -> Input:
         return SAMPLE_TEXT
 
-    def count_tokens(self, item: Input) -> int:
-        return len(self._encode([item], self.limit).input_ids[0])
-
-    def batch(self, inputs: Sequence[Input]) -> tuple[Tensors, list[bool]]:
-        """The tensors, and whether each input was cut."""
-        tensors = self._encode(inputs, self.limit, padding=len(inputs) > 1, return_tensors="pt")
-        if "attention_mask" in tensors and not tensors.attention_mask.any(1).all():
-            raise ValueError("this model's tokenizer makes no token of the text")
-        if self.pad is not None and "attention_mask" in tensors:
-            tensors.input_ids.masked_fill_(tensors.attention_mask == 0, self.pad)
-        if tensors.input_ids.shape[1] < self.limit:
-            return dict(tensors), [False] * len(inputs)
-        longer = self._encode(inputs, self.limit + 1).input_ids
-        return dict(tensors), [len(tokens) > self.limit for tokens in longer]
-
-    def _encode(self, inputs: Sequence[Input], limit: int, **settings: Any) -> Any:
+    def prepare(self, inputs: Sequence[Input]) -> list[Prepared]:
+        """Tokenise them together. One token more than fits shows which are too long."""
         pairs = [pair for item in inputs if (pair := pair_of(item))]
         if len(pairs) < len(inputs):
             raise ValueError("this model needs text or chat messages")
         texts = [tuple(pair) if len(pair) == 2 else pair[0] for pair in pairs]
-        return self.tokenizer(texts, truncation=self.truncation, max_length=limit, **settings)
+        prepared = []
+        for text, rows in zip(texts, self._encode(texts, self.limit + 1), strict=True):
+            if is_cut := len(rows["input_ids"]) > self.limit:
+                (rows,) = self._encode([text], self.limit)
+            if not rows["input_ids"]:
+                raise ValueError("this model's tokenizer makes no token of the text")
+            prepared.append(Prepared(Tokenised(rows, is_cut), len(rows["input_ids"])))
+        return prepared
+
+    def collate(self, batch: Sequence[Tokenised]) -> tuple[Tensors, list[bool]]:
+        """Return the padded tensors, and whether each input was cut."""
+        tokenizer, lengths = self.tokenizer, np.array([len(t.rows["input_ids"]) for t in batch])
+        real = np.arange(lengths.max()) < lengths[:, None]
+        real = real[:, ::-1] if tokenizer.padding_side == "left" else real
+        has_mask = "attention_mask" in tokenizer.model_input_names
+        pad = self.pad if has_mask and self.pad is not None else tokenizer.pad_token_id
+        if pad is None and not real.all():
+            raise ValueError("this model has no padding token")
+        arrays = {"attention_mask": real.astype(np.int64)} if has_mask else {}
+        for name in batch[0].rows:
+            filler = (pad or 0) if name == "input_ids" else tokenizer.pad_token_type_id
+            arrays[name] = np.full(real.shape, filler, np.int64)
+            arrays[name][real] = list(chain.from_iterable(text.rows[name] for text in batch))
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return tensors, [text.is_cut for text in batch]
+
+    def batch(self, inputs: Sequence[Input]) -> tuple[Tensors, list[bool]]:
+        return self.collate([each.data for each in self.prepare(inputs)])
+
+    def _encode(self, texts: list[Any], limit: int) -> list[dict[str, list[int]]]:
+        settings = {"truncation": self.truncation, "max_length": limit}
+        columns = dict(self.tokenizer(texts, return_attention_mask=False, **settings))
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 @dataclass
@@ -75,12 +104,17 @@ class ImageEncoder:
         Image.new("RGB", size, "gray").save(file := io.BytesIO(), "PNG")
         return {"image": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
 
-    def count_tokens(self, item: Input) -> int:
-        return 0  # they need no padding, so `batch_size` alone bounds a batch
+    def prepare(self, inputs: Sequence[Input]) -> list[Prepared]:
+        """Decode and resize them. They need no padding, so `batch_size` alone bounds a batch."""
+        images = (self.processor([image_of(item)], return_tensors="pt") for item in inputs)
+        return [Prepared(dict(tensors), 0) for tensors in images]
+
+    def collate(self, batch: Sequence[Tensors]) -> tuple[Tensors, list[bool]]:
+        tensors = {name: torch.cat([image[name] for image in batch]) for name in batch[0]}
+        return tensors, [False] * len(batch)
 
     def batch(self, inputs: Sequence[Input]) -> tuple[Tensors, list[bool]]:
-        tensors = self.processor([image_of(item) for item in inputs], return_tensors="pt")
-        return dict(tensors), [False] * len(inputs)
+        return self.collate([each.data for each in self.prepare(inputs)])
 
 
 @dataclass
@@ -91,11 +125,11 @@ class Classifier:
     logits: Callable[[Tensors], torch.Tensor]
     labels: list[str]
     problem_type: str | None
-    skips_padding: bool
+    layers: Layers
 
-    def read(self, inputs: Sequence[Input]) -> tuple[torch.Tensor, list[bool]]:
-        """[inputs, labels] logits, and whether each input was cut."""
-        tensors, cuts = self.encoder.batch(inputs)
+    def read(self, batch: Sequence[Any]) -> tuple[torch.Tensor, list[bool]]:
+        """Return the [inputs, labels] logits of prepared inputs, and whether each was cut."""
+        tensors, cuts = self.encoder.collate(batch)
         return self.logits(tensors).cpu().double(), cuts
 
     def feels_padding(self, tolerance: float) -> bool:
@@ -108,6 +142,14 @@ class Classifier:
         except ValueError:  # it has no padding token
             return True
         return bool((alone - beside).abs().max() > tolerance * (1 + alone.abs().max()))
+
+    def use_graphs(self, tolerance: float, device: torch.device, capture: Capture) -> None:
+        """Replay graphs from now on, if its layers have fixed shapes."""
+        if self.layers is Layers.PADDED and isinstance(self.encoder, TextEncoder):
+            sample, _ = self.encoder.batch([_SHORT_TEXT, SAMPLE_TEXT * 2])
+            if "attention_mask" in sample and not sample["attention_mask"][0, -1]:
+                terms = self.encoder.limit, tolerance, device, capture
+                self.logits = with_graphs(self.logits, sample, *terms)
 
 
 def load_classifier(
@@ -136,11 +178,11 @@ def load_classifier(
             limit = min(max_input_tokens or tokenizer.model_max_length, positions(model))
             encoder = TextEncoder(tokenizer, limit, pad_token(model))
         labels = [config.id2label[i] for i in range(config.num_labels)]
-        skips_padding = take_shortcuts(model, shares_weights=is_packed(source))
+        layers = take_shortcuts(model, shares_weights=is_packed(source))
         logits: Callable[[Tensors], torch.Tensor] = partial(_logits, model)
         if precision == "int8":
             logits = quantize(model, encoder.batch([encoder.sample()])[0])
-        return Classifier(encoder, logits, labels, config.problem_type, skips_padding)
+        return Classifier(encoder, logits, labels, config.problem_type, layers)
 
 
 @torch.inference_mode()

@@ -1,9 +1,12 @@
-"""The layers of a BERT-like classifier, rewritten to give its linear layers the fewest rows.
+"""The layers of a BERT-like classifier, rewritten to do the least work on each device.
 
-They get none for padding, and in the last layer only first tokens, which are all that the head
-reads. int8 traces these layers on one batch, so what it runs must read no shape as a Python number.
+In the last layer, only first tokens go on, which are all that the head reads. In float32 on a CPU,
+the linear layers get no rows for padding. Elsewhere the padding stays, so that no shape depends on
+a value and the host never waits for the device. int8 traces these layers on one batch, so what it
+runs must read no shape as a Python number.
 """
 
+from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -11,6 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers.activations import GELUActivation
+
+
+class Layers(Enum):
+    """How a model's layers run."""
+
+    OWN = auto()  # as transformers has them
+    UNPADDED = auto()
+    PADDED = auto()
 
 
 class Submodules(NamedTuple):
@@ -27,24 +38,29 @@ class Submodules(NamedTuple):
     norm: Any
 
 
-class Unpadded(nn.Module):
+class Stack(nn.Module):
     """Stands in for all of a model's layers."""
 
-    def __init__(self, layers: list[Submodules], heads: int) -> None:
+    def __init__(self, layers: list[Submodules], heads: int, skips_padding: bool) -> None:
         super().__init__()
         *inner, last = layers
         self.layers = nn.ModuleList(_Layer(parts, _Attention(parts, heads)) for parts in inner)
         self.layers.append(_Layer(last, _FirstTokenAttention(last, heads)))
-        for part in self.modules():
+        self.batch_of = _Batch if skips_padding else _PaddedBatch
+        for part in self.modules() if skips_padding else ():
             if type(part) is nn.Linear:  # MKL is quicker when it need not transpose
                 part.weight.data = part.weight.data.T.contiguous().T
 
-    def note_mask(self, _: Any, __: Any, batch: dict[str, Tensor]) -> None:
-        """A layer is given the mask in a form that depends on the version of transformers."""
+    def take_mask(
+        self, _: Any, given: Any, batch: dict[str, Tensor]
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """Keep the mask from transformers, which would read it back from the device."""
+        others = {name: tensor for name, tensor in batch.items() if name != "attention_mask"}
         self.real = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+        return given, others
 
     def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
-        batch = _Batch(self.real)
+        batch = self.batch_of(self.real)
         rows = batch.unpad(states)
         for layer in self.layers:
             rows = layer(rows, batch)
@@ -72,9 +88,43 @@ class _Batch:
         """
         return embedding(self._rows[:, None] * rows.size(1) + heads[:, None], rows.flatten(0, 1))
 
+    def texts(self, rows: Tensor) -> Tensor:
+        """From [rows, width] to [texts, 1, tokens, width]."""
+        return self.pad(rows[:, None], torch.arange(1))
+
+    def attend(self, projected: Tensor, heads: int) -> Tensor:
+        """From [rows, queries' keys' and values' heads, width] to [rows, heads, width]."""
+        if torch.onnx.is_in_onnx_export():  # twice the work, but a trace cannot loop over texts
+            thirds = torch.arange(3 * heads).chunk(3)
+            queries, keys, values = (self.pad(projected, third) for third in thirds)
+            mixed = scaled_dot_product_attention(queries, keys, values, self.mask)
+            return self.unpad(mixed.transpose(1, 2))
+        texts = projected.transpose(0, 1)[None].split(self.lengths.tolist(), dim=2)
+        each = (scaled_dot_product_attention(*text.chunk(3, dim=1)) for text in texts)
+        return torch.cat([text[0].transpose(0, 1) for text in each])
+
+
+class _PaddedBatch:
+    """The same, with a row for every token and its padding."""
+
+    def __init__(self, real: Tensor) -> None:
+        self.mask, self._shape = real[:, None, None].bool(), real.shape
+        self.first_rows = torch.arange(0, real.numel(), real.size(1), device=real.device)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1)
+
+    def texts(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(0, self._shape)[:, None]
+
+    def attend(self, projected: Tensor, heads: int) -> Tensor:
+        queries, keys, values = projected.unflatten(0, self._shape).transpose(1, 2).chunk(3, dim=1)
+        mixed = scaled_dot_product_attention(queries, keys, values, self.mask)
+        return self.unpad(mixed.transpose(1, 2))
+
 
 class _Layer(nn.Module):
-    """One transformer layer, on tokens without padding."""
+    """One transformer layer, on a row for each token."""
 
     def __init__(self, parts: Submodules, attention: nn.Module) -> None:
         super().__init__()
@@ -85,7 +135,7 @@ class _Layer(nn.Module):
         is_gelu = type(parts.activation) is GELUActivation
         self.activation = torch.ops.aten.gelu_ if is_gelu else parts.activation
 
-    def forward(self, rows: Tensor, batch: _Batch) -> Tensor:
+    def forward(self, rows: Tensor, batch: _Batch | _PaddedBatch) -> Tensor:
         rows, mixed = self.attention(rows, batch)
         rows = self.attention_norm(self.output(mixed).add_(rows))
         return self.norm(self.down(self.activation(self.up(rows))).add_(rows))
@@ -102,23 +152,10 @@ class _Attention(nn.Module):
         self.project.bias = nn.Parameter(torch.cat([each.bias for each in three]))
         self.heads = heads
 
-    def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Tensor, batch: _Batch | _PaddedBatch) -> tuple[Tensor, Tensor]:
         """The rows that go on, and what each has gathered from its text."""
         projected = self.project(rows).view(rows.size(0), 3 * self.heads, -1)
-        attend = self._padded if torch.onnx.is_in_onnx_export() else self._text_by_text
-        return rows, attend(projected, batch).flatten(1)
-
-    def _text_by_text(self, projected: Tensor, batch: _Batch) -> Tensor:
-        texts = projected.transpose(0, 1)[None].split(batch.lengths.tolist(), dim=2)
-        mixed = (scaled_dot_product_attention(*text.chunk(3, dim=1)) for text in texts)
-        return torch.cat([text[0].transpose(0, 1) for text in mixed])
-
-    def _padded(self, projected: Tensor, batch: _Batch) -> Tensor:
-        """Twice the work, but a trace cannot loop over texts."""
-        thirds = torch.arange(3 * self.heads).chunk(3)
-        queries, keys, values = (batch.pad(projected, heads) for heads in thirds)
-        mixed = scaled_dot_product_attention(queries, keys, values, batch.mask)
-        return batch.unpad(mixed.transpose(1, 2))
+        return rows, batch.attend(projected, self.heads).flatten(1)
 
 
 class _FirstTokenAttention(nn.Module):
@@ -134,9 +171,9 @@ class _FirstTokenAttention(nn.Module):
         self.key = nn.Buffer(parts.key.weight.detach().unflatten(0, self.shape))
         self.value = nn.Buffer(parts.value.weight.detach().unflatten(0, self.shape).mT)
 
-    def forward(self, rows: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Tensor, batch: _Batch | _PaddedBatch) -> tuple[Tensor, Tensor]:
         firsts = rows.index_select(0, batch.first_rows)
-        texts = batch.pad(rows[:, None], torch.arange(1))  # the heads all read the same rows
+        texts = batch.texts(rows)  # the heads all read the same rows
         queries = _by_head(self.query(firsts).view(-1, *self.shape), self.key)
         scale = self.shape[1] ** -0.5
         mixed = scaled_dot_product_attention(
@@ -183,21 +220,21 @@ _FAMILIES = dict.fromkeys(["bert", "camembert", "electra", "roberta", "xlm-rober
 _FAMILIES["distilbert"] = _DISTILBERT
 
 
-def take_shortcuts(model: Any, shares_weights: bool = False) -> bool:
-    """Whether the model now skips padding. One of another family is left as it is."""
+def take_shortcuts(model: Any, shares_weights: bool = False) -> Layers:
+    """Replace a model's layers. One of another family is left as it is."""
     config = model.config
     family = _FAMILIES.get(config.model_type)
     if family is None or getattr(config, "is_decoder", False) or config.chunk_size_feed_forward:
-        return False
+        return Layers.OWN
     path, names = family
     layers = [
         Submodules(*attrgetter(*names)(layer)) for layer in model.base_model.get_submodule(path)
     ]
-    # The unpadded layers copy weights, and have been measured on a CPU alone.
-    if shares_weights or model.device.type != "cpu" or model.dtype != torch.float32:
+    if shares_weights:  # the stack copies some
         layers[-1].attention_norm.register_forward_hook(lambda _, __, states: states[:, :1])
-        return False
-    stack = Unpadded(layers, config.num_attention_heads)
-    model.register_forward_pre_hook(stack.note_mask, with_kwargs=True)
+        return Layers.OWN
+    skips_padding = model.device.type == "cpu" and model.dtype == torch.float32
+    stack = Stack(layers, config.num_attention_heads, skips_padding)
+    model.register_forward_pre_hook(stack.take_mask, with_kwargs=True)
     model.base_model.set_submodule(path, torch.nn.ModuleList([stack]))
-    return True
+    return Layers.UNPADDED if skips_padding else Layers.PADDED

@@ -12,6 +12,7 @@ from experts.core.errors import SetupError
 from experts.core.parsing.labels import Labels
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Output
+from experts.local.batching import Prepared
 from experts.local.classifiers.classifier import Classifier
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,11 @@ class WithHead:
     classifier: Classifier
     head: Head
 
-    def __call__(self, inputs: Sequence[Input]) -> list[Output]:
-        logits, cuts = self.classifier.read(inputs)
+    def prepare(self, inputs: Sequence[Input]) -> list[Prepared]:
+        return self.classifier.encoder.prepare(inputs)
+
+    def __call__(self, batch: Sequence[Any]) -> list[Output]:
+        logits, cuts = self.classifier.read(batch)
         return outputs(self.head(logits), cuts)
 
 

@@ -12,6 +12,7 @@ from experts.core.errors import SetupError
 from experts.core.inputs import as_pair, text_of
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Output
+from experts.local.batching import Prepared
 from experts.local.classifiers.classifier import Classifier, TextEncoder
 from experts.local.classifiers.heads import class_named, outputs, sigmoids, softmax
 
@@ -40,20 +41,24 @@ class ZeroShot:
         self._hypotheses = [template.replace("{}", name) for name in self._names]
         self.max_batch_tokens = max_batch_tokens
         tokenizer = encoder.tokenizer
-        tokens, self._longest = max((len(tokenizer.tokenize(h)), h) for h in self._hypotheses)
+        tokens, longest = max((len(tokenizer.tokenize(h)), h) for h in self._hypotheses)
         if tokens + tokenizer.num_special_tokens_to_add(pair=True) >= encoder.limit:
             raise SetupError(
-                f"the hypothesis {self._longest!r} leaves no room for an input in {encoder.limit} "
+                f"the hypothesis {longest!r} leaves no room for an input in {encoder.limit} "
                 "tokens; shorten `hypothesis_template`, or raise `max_input_tokens`"
             )
 
-    def count_tokens(self, item: Input) -> int:
-        return self._width(item) * len(self._hypotheses)
+    def prepare(self, inputs: Sequence[Input]) -> list[Prepared]:
+        prepared = []
+        for item in inputs:
+            pairs = self._encoder.prepare([_pair(item, each) for each in self._hypotheses])
+            prepared.append(Prepared(pairs, len(pairs) * max(pair.tokens for pair in pairs)))
+        return prepared
 
-    def __call__(self, inputs: Sequence[Input]) -> list[Output]:
-        pairs = [_pair(item, hypothesis) for item in inputs for hypothesis in self._hypotheses]
+    def __call__(self, inputs: Sequence[list[Prepared]]) -> list[Output]:
+        pairs = [pair.data for own in inputs for pair in own]
         # With many labels, even one input is more than a batch.
-        size = max(1, self.max_batch_tokens // max(map(self._width, inputs)))
+        size = max(1, self.max_batch_tokens // max(pair.tokens for own in inputs for pair in own))
         parts = [self._classifier.read(pairs[i : i + size]) for i in range(0, len(pairs), size)]
         logits = torch.cat([part for part, _ in parts]).unflatten(0, (len(inputs), -1))
         cuts = torch.tensor([cut for _, part in parts for cut in part]).view(len(inputs), -1)
@@ -63,9 +68,6 @@ class ZeroShot:
             odds = logits[..., self._for] - logits[..., self._against]
             rows = sigmoids(self._names, self._labels, odds)
         return outputs(rows, cuts.any(1).tolist())
-
-    def _width(self, item: Input) -> int:
-        return self._encoder.count_tokens(_pair(item, self._longest))
 
 
 def _pair(item: Input, hypothesis: str) -> Input:

@@ -1,5 +1,7 @@
 import asyncio
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from threading import Event
 
 import pytest
@@ -8,11 +10,25 @@ from hypothesis import strategies as st
 
 from experts.core.errors import Failure, SetupError
 from experts.core.types import Options, Output
-from experts.local.batching import BatchedExpert, next_batch
+from experts.local.batching import BatchedExpert, Prepared, next_batch
 from tests.support.failures import DOWN, sort_of
+from tests.support.servers import eventually
 
 
-class Echo:
+@dataclass(eq=False)
+class Plain:
+    """A function as a model, which counts an input's characters as its tokens."""
+
+    run: Callable
+
+    def prepare(self, inputs):
+        return [Prepared(item, len(item)) for item in inputs]
+
+    def __call__(self, batch):
+        return self.run(batch)
+
+
+class Echo(Plain):
     """Answers with the input, and holds any batch with "hold" in it until released."""
 
     def __init__(self):
@@ -33,6 +49,21 @@ def test_like_lengths_share_a_batch_and_answers_keep_their_order():
     outputs = asyncio.run(BatchedExpert(model, 2).ask(inputs))
     assert [output.label for output in outputs] == inputs
     assert model.batches == [["ccc", "aaaa"], ["b", "dd"], ["eeeee"]]
+
+
+def test_the_next_inputs_are_prepared_while_a_batch_runs_but_only_so_many():
+    model, prepared = Echo(), []
+    model.prepare = lambda inputs: prepared.extend(inputs) or Plain.prepare(model, inputs)
+    expert = BatchedExpert(model, 1, max_prepared=2)
+
+    async def scene():
+        asking = asyncio.create_task(expert.ask(["hold", *"abcde"]))
+        await asyncio.to_thread(eventually, lambda: model.holding.is_set() and len(prepared) > 2)
+        meanwhile = list(prepared)
+        model.released.set()
+        return meanwhile, len(await asking)
+
+    assert asyncio.run(scene()) == (["hold", "a", "b"], 6)
 
 
 def test_a_bad_input_fails_alone():
@@ -73,6 +104,12 @@ def test_a_batch_holds_the_oldest_and_its_nearest_within_both_bounds(lengths, si
         assert len(batch) == len(lengths)
 
 
+def test_a_batch_ends_before_it_is_mostly_padding():
+    lengths = [10] * 20 + [100]
+    assert len(next_batch(lengths, 99, 10**6)) == 21
+    assert len(next_batch(lengths, 99, 10**6, max_padding=1000)) == 20
+
+
 def test_a_stream_of_short_inputs_does_not_starve_a_long_one():
     model = Echo()
     expert = BatchedExpert(model, 2, max_batch_tokens=4)
@@ -101,9 +138,7 @@ def test_only_callers_with_the_same_options_share_a_batch():
 
 
 def test_an_input_that_cannot_be_counted_fails_alone():
-    nothing, good = asyncio.run(
-        BatchedExpert(lambda x: Echo()([*map(str.lower, x)]), 8).ask([None, "A"])
-    )
+    nothing, good = asyncio.run(BatchedExpert(Echo(), 8).ask([None, "a"]))
     assert (nothing.summary, good.label) == ("TypeError", "a")
 
 
@@ -116,7 +151,7 @@ def test_a_batch_too_big_for_memory_is_split_after_its_tensors_are_freed():
             raise MemoryError
         return tensor(inputs)
 
-    expert = BatchedExpert(model, 8, recover=lambda: held_at_recovery.append(len(held)))
+    expert = BatchedExpert(Plain(model), 8, recover=lambda: held_at_recovery.append(len(held)))
     assert [output.label for output in asyncio.run(expert.ask("abcdefgh"))] == list("abcdefgh")
     assert held_at_recovery == [0, 0, 0]
     assert expert.alive
@@ -139,7 +174,7 @@ def raising(error):
     ],
 )
 def test_a_dead_loop_fails_every_waiter_and_stays_dead(fault, caplog):
-    expert = BatchedExpert(batch_size=2, **fault)
+    expert = BatchedExpert(batch_size=2, **fault | {"model": Plain(fault["model"])})
     results = asyncio.run(expert.ask("abcde"))
     expert.model = Echo()
     results += asyncio.run(expert.ask("f"))
@@ -149,7 +184,7 @@ def test_a_dead_loop_fails_every_waiter_and_stays_dead(fault, caplog):
     assert "secret" not in caplog.text
 
 
-@pytest.mark.parametrize("model", [Echo(), lambda inputs: []])
+@pytest.mark.parametrize("model", [Echo(), Plain(lambda inputs: [])])
 def test_a_failed_warm_up_is_a_setup_error(model):
     with pytest.raises(SetupError, match="failed its warm-up"):
         BatchedExpert(model, 8).warm_up("bad")

@@ -29,13 +29,14 @@ PRECISIONS = [("float32", 2e-3), ("float16", 0.02), ("bfloat16", 0.1)]
 # A device-side assert spoils CUDA for the whole process, so it gets a process of its own.
 LOSE_THE_GPU = """
 import asyncio, torch
-from experts.local.batching import BatchedExpert
+from experts.local.batching import BatchedExpert, Prepared
 from experts.local.devices import recover
 from experts.core.errors import Failure
 
 def model(inputs):
     return torch.zeros(2, device="cuda")[torch.tensor([9], device="cuda")].tolist()
 
+model.prepare = lambda inputs: [Prepared(item, 1) for item in inputs]
 expert = BatchedExpert(model, 8, recover=lambda: recover(torch.device("cuda")))
 results = asyncio.run(expert.ask(["a", "b"]))
 print(expert.alive, [isinstance(r, Failure) and r.fault == "outage" for r in results])
@@ -83,6 +84,12 @@ def test_a_language_model_writes_as_on_the_cpu(tmp_path, family):
         tiny.ask(TEXTS, f"max_output_tokens: 5, device: {d}") for d in ("cpu", "cuda")
     )
     assert [o.text for o in on_gpu] == [o.text for o in on_cpu]
+
+
+def test_small_batches_are_replayed_from_graphs(tmp_path):
+    save_bert(tmp_path)
+    expert = start(tmp_path, f"{MAP}, device: cuda").replicas[0].expert
+    assert list(expert.model.classifier.logits.by_shape) == [(1, 16), (8, 16), (32, 16), (128, 16)]
 
 
 def test_the_gpu_is_chosen_by_default_or_by_index(tmp_path):

@@ -137,7 +137,11 @@ def test_counters_are_copied_and_batchnorm_statistics_averaged(workdir):
         assert merged[f"{norm}.running_var"].tolist() == [2, 2]
         assert_same(merged[f"{norm}.num_batches_tracked"], torch.tensor(count))
     classifier = load_classifier(str(workdir.out), torch.device("cpu"), "float32", None)
-    assert classifier.read([classifier.encoder.sample()])[0].isfinite().all()
+    assert (
+        classifier.logits(classifier.encoder.batch([classifier.encoder.sample()])[0])
+        .isfinite()
+        .all()
+    )
 
 
 def test_classifiers_on_a_bare_encoder_with_their_labels_in_another_order(workdir):
@@ -156,7 +160,10 @@ def test_classifiers_on_a_bare_encoder_with_their_labels_in_another_order(workdi
     sums = {name: ours[name] + theirs[name] for name in ours}
     assert_same(merged, {n: x / 2 if "classifier" in n else x - base[n] for n, x in sums.items()})
     classifier = load_classifier(str(workdir.out), torch.device("cpu"), "float32", None)
-    assert (classifier.labels, classifier.read(["x y"])[0].shape) == (LABELS, (1, 3))
+    assert (classifier.labels, classifier.logits(classifier.encoder.batch(["x y"])[0]).shape) == (
+        LABELS,
+        (1, 3),
+    )
 
 
 def test_a_bare_encoder_among_classifiers_takes_their_head(workdir):

@@ -16,7 +16,7 @@ import transformers
 from PIL import Image
 
 from experts.core.errors import Failure
-from experts.local.classifiers.fast_bert import take_shortcuts
+from experts.local.classifiers.fast_bert import Layers, take_shortcuts
 from experts.local.classifiers.int8 import quantize
 from experts.local.devices import in_turn
 from foe_service.config.loader import load_config
@@ -221,7 +221,7 @@ def random_batches():
 @torch.no_grad()
 def test_shortcuts_change_no_answer(family, settings, shared):
     model, quick = trained_looking(family, **settings), trained_looking(family, **settings)
-    assert take_shortcuts(quick, shares_weights=shared) != shared
+    assert take_shortcuts(quick, shared) is (Layers.OWN if shared else Layers.UNPADDED)
     for batch in random_batches():
         torch.testing.assert_close(quick(**batch).logits, model(**batch).logits, atol=1e-3, rtol=0)
 

@@ -1,0 +1,126 @@
+"""The CPU time that a worker's host spends on each text, beside that of `transformers.pipeline`.
+
+The model is so thin that its arithmetic is nearly free, as it is on a GPU. In bfloat16 it takes the
+GPU's path through the code.
+"""
+
+import json
+import random
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+import uvloop
+
+import foe_service
+from benchmarks.performance.servers import Server, serving
+from benchmarks.performance.workers import MODEL, sentences
+from benchmarks.sets import FOE, SCRATCH, table
+
+ROUNDS, TEXTS_A_ROUND, IN_FLIGHT = 3, 4096, 200
+BATCH_SIZES = (32, 64, 128, 256)
+LABELS = ["NEGATIVE", "POSITIVE"]
+SETTINGS = "precision: bfloat16, batch_size: 256, max_batch_tokens: 16384, device: cpu"
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # idle threads spin, which would count as work
+
+
+def run(data: Path) -> str:
+    torch.set_num_threads(1)
+    folder = Path(SCRATCH.name, "host")
+    _save_thin_model(folder / "model")
+    pipeline = transformers.pipeline(
+        "text-classification", str(folder / "model"), device="cpu", dtype=torch.bfloat16
+    )
+    with ExitStack() as stack:
+        command = [FOE, "worker", "--expert", "it", "-c", _config(folder, None)]
+        worker = stack.enter_context(serving(command, ONE_THREAD))
+        config = _config(folder, worker)
+        with worker.awake():
+            gateway = stack.enter_context(
+                serving([FOE, "serve", _bundle(folder, config), "-c", config])
+            )
+        plain = {
+            f"`transformers.pipeline`, batches of {n}": partial(_in_pipeline, pipeline, n)
+            for n in BATCH_SIZES
+        }
+        ours = {
+            "`foe worker`, under `foe collect`": partial(
+                _in_worker, worker, partial(_collect, config)
+            ),
+            f"`foe worker`, behind a gateway with {IN_FLIGHT} requests in flight": partial(
+                _in_worker, worker, partial(_predict, gateway)
+            ),
+        }
+        seconds, rng = defaultdict[str, float](float), random.Random(0)
+        for _ in range(ROUNDS):
+            texts = rng.choices(sentences(data), k=TEXTS_A_ROUND)
+            for name, contender in (plain | ours).items():
+                seconds[name] += contender(texts)
+    best = min(plain, key=seconds.__getitem__)
+    lines = [
+        [
+            name,
+            f"{1e6 * seconds[name] / ROUNDS / TEXTS_A_ROUND:.0f}",
+            f"{seconds[best] / seconds[name]:.2f}",
+        ]
+        for name in (best, *ours)
+    ]
+    return table(["Server", "µs of CPU a text", "Speed"], lines)
+
+
+def _save_thin_model(folder: Path) -> None:
+    config = transformers.AutoConfig.from_pretrained(MODEL, dim=8, hidden_dim=8, n_heads=1)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+
+
+def _config(folder: Path, worker: Server | None) -> Path:
+    at = f", worker: 'http://127.0.0.1:{worker.port}'" if worker else ""
+    path = folder / ("gateway.yaml" if worker else "worker.yaml")
+    expert = f"{{kind: transformers, model: ./model, {SETTINGS}{at}}}"
+    path.write_text(
+        f"task: classify\nlabels: {LABELS}\nread_input: false\nexperts:\n  it: {expert}"
+    )
+    return path
+
+
+def _bundle(folder: Path, config: Path) -> Path:
+    rows = [{"target": each, "outputs": {"it": {"label": each}}} for each in LABELS * 20]
+    foe_service.train(rows, folder / "bundle", config, fuser="single")
+    return folder / "bundle"
+
+
+def _in_pipeline(pipeline: Callable, size: int, texts: Sequence[str]) -> float:
+    started = time.process_time()
+    pipeline(texts, batch_size=size)
+    return time.process_time() - started
+
+
+def _in_worker(
+    worker: Server, send: Callable[[Sequence[str]], None], texts: Sequence[str]
+) -> float:
+    process = psutil.Process(worker.group)
+    with worker.awake():
+        started = sum(process.cpu_times()[:2])
+        send(texts)
+        return sum(process.cpu_times()[:2]) - started
+
+
+def _collect(config: Path, texts: Sequence[str]) -> None:
+    examples, records = config.with_name("examples.jsonl"), config.with_name("records.jsonl")
+    rows = ({"id": number, "input": text} for number, text in enumerate(texts))
+    examples.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    records.unlink(missing_ok=True)
+    command = [FOE, "collect", examples, "-c", config, "-o", records]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def _predict(gateway: Server, texts: Sequence[str]) -> None:
+    uvloop.run(gateway.post("/v1/predict", [{"input": text} for text in texts], None, IN_FLIGHT))
