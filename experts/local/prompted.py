@@ -175,6 +175,13 @@ class LabelScorer(Prompted):
         probs = scores.softmax(1).round(decimals=6).tolist()
         return [self._output(*pair) for pair in zip(prompts, probs, strict=True)]
 
+    def feels_padding(self, tolerance: float) -> bool:
+        """Return whether a prompt's scores change beside a longer one, as a few families' do."""
+        short, long = (Continuation([token] * count, []) for token, count in ((1, 2), (2, 7)))
+        lasts = [tokens[-1] for _, tokens in self._spelt]
+        alone, beside = (self.model.score(rows, lasts)[0] for rows in ([short], [short, long]))
+        return bool((alone - beside).abs().max() > tolerance * (1 + alone.abs().max()))
+
     def _spellings(self, label: str) -> list[tuple[int, ...]]:
         capital = label[:1].upper() + label[1:]
         texts = [label] if capital in self.labels else [label, capital]

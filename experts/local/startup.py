@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -88,17 +89,11 @@ def _classifier(
         expert.batch_size = GPU_BATCH_TEXTS
     if device.type == "cpu":
         expert = replace(expert, thread=cpu_thread())
-    tolerance = FLOAT32_ROUNDING if spec.precision == "float32" else COARSE_ROUNDING
-    try:
-        feels_padding = expert.thread.submit(classifier.feels_padding, tolerance).result()
-    except Exception as error:
-        raise SetupError(f"the model failed its warm-up: {error}") from error
-    if feels_padding:
-        log.warning("%s answers differently when padded, so it runs one text at a time", source)
-        expert.batch_size = 1
+    if _feels_padding(expert, classifier.feels_padding, spec, source):
         if isinstance(model, ZeroShot):
             model.max_batch_tokens = 1
     elif device.type == "cuda":
+        tolerance = _tolerance(spec)
         expert.thread.submit(
             classifier.use_graphs, tolerance, device, cuda_capture(device)
         ).result()
@@ -136,12 +131,31 @@ def _language_model(
         labels = parser.labels.spellings
         scorer = LabelScorer(*shared, variables | {"enable_thinking": False}, labels)
         expert = _batched(spec, scorer, device, SMALL_BATCH_TOKENS)
+        _feels_padding(expert, scorer.feels_padding, spec, source)
     else:
         writer = Writer(*shared, variables, spec.max_output_tokens, spec.temperature)
         expert = _batched(spec, writer, device, LARGE_BATCH_TOKENS)
         expert = replace(expert, adapt=writer.adapt)
     expert.warm_up(SAMPLE_TEXT, Options(max_output_tokens=2))
     return expert
+
+
+def _feels_padding(
+    expert: BatchedExpert, test: Callable[[float], bool], spec: TransformersSpec, source: str
+) -> bool:
+    """Test whether padding changes its scores, and if so have it run one text at a time."""
+    try:
+        is_so = expert.thread.submit(test, _tolerance(spec)).result()
+    except Exception as error:
+        raise SetupError(f"the model failed its warm-up: {error}") from error
+    if is_so:
+        log.warning("%s answers differently when padded, so it runs one text at a time", source)
+        expert.batch_size = 1
+    return is_so
+
+
+def _tolerance(spec: TransformersSpec) -> float:
+    return FLOAT32_ROUNDING if spec.precision == "float32" else COARSE_ROUNDING
 
 
 def _batched(

@@ -6,6 +6,7 @@ many as should be answered in time, and a request is given up only once all its 
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from experts.core.errors import Failure, Fault
 from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.types import Input, Options, Output
 
-LINGER_S = 0.02
+LINGER_S, RETRY_LARGER_S = 0.02, 30
 MAX_CHARACTERS = 250_000  # in a request, which a server may limit to 2 MB
 FIRST_GUESS_S = 0.05  # for one input
 _NO_SETTINGS = Options()
@@ -42,6 +43,7 @@ class JoiningClient(Expert):
     _requests: set[asyncio.Task[None]] = field(default_factory=set)
     _timer: asyncio.Handle | None = None
     _each_s: float = FIRST_GUESS_S  # what the last request took for each of its inputs
+    _retry_at: float = 0.0
 
     async def is_up(self) -> bool:
         return await self.client.is_up()
@@ -55,7 +57,9 @@ class JoiningClient(Expert):
         loop, ticket = asyncio.get_running_loop(), ticket or Ticket()
         call = _Call(inputs[0], ticket, ticket.patience_s, loop.create_future())
         self._waiting.append(call)
-        if self._requests and len(self._waiting) >= self._room_for(call):
+        ticket.queued = True
+        is_hurried = call.patience_s < 2 * LINGER_S
+        if self._requests and (is_hurried or len(self._waiting) >= self._room_for(call)):
             self._send_waiting()
         elif len(self._waiting) == 1:
             later = partial(loop.call_later, LINGER_S) if self._requests else loop.call_soon
@@ -73,6 +77,8 @@ class JoiningClient(Expert):
     def _send_waiting(self) -> None:
         if self._timer:
             self._timer.cancel()
+        if time.monotonic() > self._retry_at:  # a refusal of a large batch may have been passing
+            self.client.max_inputs, self._retry_at = math.inf, time.monotonic() + RETRY_LARGER_S
         calls, self._waiting = [call for call in self._waiting if not call.outcome.done()], []
         joined, characters = list[_Call](), 0
         for call in sorted(calls, key=lambda call: call.patience_s):
@@ -105,8 +111,11 @@ class JoiningClient(Expert):
 
     async def _answer(self, calls: list[_Call]) -> None:
         started, outcomes = time.monotonic(), list[Output | Exception]()
+        most_patient = calls[-1].ticket  # or the server would drop them all at the first deadline
+        for call in calls:
+            call.ticket.queued = False
         try:
-            outcomes += await self.client.ask([call.input for call in calls], None, calls[0].ticket)
+            outcomes += await self.client.ask([call.input for call in calls], None, most_patient)
         except Exception as error:
             outcomes = [error] * len(calls)
         finally:
@@ -123,7 +132,7 @@ class JoiningClient(Expert):
         staying = [call for call in calls if not call.outcome.done()]
         await asyncio.gather(*(self._answer([call]) for call in staying))
         if all(not c.outcome.cancelled() and isinstance(c.outcome.result(), Output) for c in calls):
-            self.max_inputs = min(self.max_inputs, len(calls) // 2)
+            self.client.max_inputs = min(self.client.max_inputs, len(calls) // 2)
 
 
 def _may_be_the_company(outcome: Output | Exception) -> bool:

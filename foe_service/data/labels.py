@@ -22,6 +22,7 @@ from foe_service.data.sources import Source
 from foe_service.data.tables import delimited
 from foe_service.data.tables.layout import fold
 from foe_service.data.targets import read_target
+from foe_service.data.traffic import served_at
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +71,12 @@ def with_labels(
     for place, record in enumerate(records):
         for name in filter(None, [key_of(record), record.id and f"id {record.id}"]):
             places.setdefault(name, []).append(place)
+    is_traffic = any(map(served_at, records))  # whose older rows may have been deleted
     for sheet in sheets:
-        filled = blank = 0
+        filled = blank = gone = 0
         for line, cells in replace(sheet, only_labels=True).rows(config, targets=True):
             try:
-                found, target, how = _entry(cells, places, config)
+                found, target, how = _entry(cells, places, config, is_traffic)
                 for place in found if target is not None else ():
                     if rows[place].target not in (None, target):
                         raise InputError(f"this row has the target {rows[place].target!r} already")
@@ -83,6 +85,11 @@ def with_labels(
             except InputError as error:
                 raise InputError(f"{sheet.path}:{line}: {error}") from None
             filled, blank = filled + (target is not None), blank + (target is None)
+            gone += not found
+        if gone:
+            log.warning(
+                "%s: %d rows are not among the stored requests that count", sheet.path, gone
+            )
         if not filled:
             raise InputError(f"{sheet.path}: no row has a `target`; fill that column in")
         if blank:
@@ -90,7 +97,9 @@ def with_labels(
     return rows
 
 
-def _entry(cells: Any, places: dict[str, list[int]], config: Config) -> tuple[list[int], Any, str]:
+def _entry(
+    cells: Any, places: dict[str, list[int]], config: Config, may_be_gone: bool
+) -> tuple[list[int], Any, str]:
     """The records that a line names, their target, and how they were picked."""
     cells = {fold(key): cell for key, cell in cells.items()} if isinstance(cells, dict) else {}
     if cells.get("row") is None and cells.get("id") is None:
@@ -103,12 +112,12 @@ def _entry(cells: Any, places: dict[str, list[int]], config: Config) -> tuple[li
             "it says which rows quality is measured on"
         )
     name = name if is_ours else f"id {as_name(cells.get('id'))}"
-    if name not in places:
+    if name not in places and not may_be_gone:
         raise InputError(f"the records have no {name}; is this sheet from other records?")
     target = as_name(cells.get("target"))
     is_blank = target is None or (isinstance(target, str) and not target.strip())
     target = None if is_blank else read_target(target, config.plain_parser)
-    return places[name], target, how or BY_THE_USER
+    return places.get(name, []), target, how or BY_THE_USER
 
 
 def fair_sample(labelled: Sequence[Record]) -> list[bool]:

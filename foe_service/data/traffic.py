@@ -87,9 +87,9 @@ def _with_corrections_apart(records: list[Record]) -> list[Record]:
 
 
 def _are_all_labelled(records: Sequence[Record]) -> bool:
-    """Return whether they are, from the first label to the last. The newest may still lack one."""
+    """Return whether they are, from the first label to the last, and those are most of them."""
     places = [place for place, record in enumerate(records) if record.target is not None]
-    if len(places) < MIN_LABELLED:
+    if len(places) < max(MIN_LABELLED, len(records) / 2):
         return len(places) == len(records)
     return len(places) >= LABELLED_SHARE * (places[-1] - places[0] + 1)
 

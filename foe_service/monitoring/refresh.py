@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -220,8 +219,13 @@ class _Contest:
             route.resolver.check_input(policy, "", live=False)
         except InputError:
             return None
-        with suppress(InputError):
+        try:
+            route.check_records(self.rows, policy)
+        except InputError:  # they include other callers' inputs, too long for this one's cap
+            policy = policy.model_copy(update={"max_cost": None})
+        try:
             return run_alone(evaluate(route, self.rows, policy, self.truth))
-        # The rows include other callers' inputs, which may be too long for this one's cap.
-        uncapped = policy.model_copy(update={"max_cost": None})
-        return run_alone(evaluate(route, self.rows, uncapped, self.truth))
+        except InputError as error:
+            if error.param in ("tolerance", "min_accuracy"):
+                return None
+            raise

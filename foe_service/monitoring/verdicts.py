@@ -92,7 +92,7 @@ class Trial:
 
     @property
     def _scale(self) -> float:
-        return abs(float(_quality(self.old).mean()))
+        return max(abs(float(_quality(self.old).mean())), abs(self.old.evaluation.all.quality))
 
     @property
     def _gains_quality(self) -> bool:
@@ -101,6 +101,8 @@ class Trial:
     @property
     def _may_lose_quality(self) -> bool:
         """It clearly loses some, or the rows are too few to rule out a large loss."""
+        if self.old.answers.abstained.all():
+            return False
         gain, scale = self._gain, self._scale
         return gain.high < -DEFAULT_SLACK * scale or gain.low < -MAX_LOSS * scale
 

@@ -12,6 +12,11 @@ from foe_service.core.errors import InputError
 SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 _URL = re.compile(r"(\w[\w+]+)://(.*)", re.DOTALL)
+_HOST = r"(?:\[[^]]*\]|[^@/?:,]*)(?::\d*)?"
+_USER_AND_PLACE = re.compile(
+    rf"(?:(?P<user>.*?)@)??(?P<place>{_HOST}(?:,{_HOST})*(?:/[^@/?]*)?(?:\?\w+=.*)?)", re.DOTALL
+)
+URL_FORM = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
 
 
 def is_store(location: str | os.PathLike[str]) -> bool:
@@ -40,10 +45,12 @@ class Address:
                 f"{scheme}:// is not supported: name a file, or a store at postgresql://…"
             )
         # People paste a password as it is, though a URL should have its @, / and ? escaped.
-        before, *query = re.split(r"(\?\w+=)", rest, maxsplit=1)
-        user, at, place = before.rpartition("@")
-        url = f"postgresql://{quote(user, safe=':%')}{at}{place}{''.join(query)}"
-        return cls(f"postgresql:{place}", url)
+        parts = _USER_AND_PLACE.fullmatch(rest)
+        if parts is None:
+            raise InputError(f"the store's URL should have the form {URL_FORM}")
+        user, after = parts["user"] or "", parts["place"]
+        url = f"postgresql://{quote(user, safe=':%')}{'@' * bool(user)}{after}"
+        return cls(f"postgresql:{after.partition('?')[0]}", url)
 
     @classmethod
     def _of_file(cls, name: str) -> Self:

@@ -7,7 +7,6 @@ so that costs little, and what a transaction has read stays true until it commit
 import json
 import math
 import os
-import re
 import shutil
 import sqlite3
 import sys
@@ -25,7 +24,7 @@ import sqlalchemy as sa
 
 from foe_service.core.errors import InputError, StoreError
 from foe_service.store import schema
-from foe_service.store.address import Address
+from foe_service.store.address import URL_FORM, Address
 
 WAIT_S = 10  # for a connection, or for the lock
 FROZEN_S = 5
@@ -217,10 +216,7 @@ def _postgresql(url: str) -> sa.Engine:
     try:
         given: dict[str, Any] = psycopg.conninfo.conninfo_to_dict(url)
     except psycopg.Error:  # its words may quote the password
-        given = {"port": "?"}
-    if not re.fullmatch(r"[\d,]*", given.get("port", "")):
-        form = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
-        raise InputError(f"the store's URL should have the form {form}")
+        raise InputError(f"the store's URL should have the form {URL_FORM}") from None
     return sa.create_engine(
         "postgresql+psycopg://",
         # Without prepared statements, it also works behind a pooler such as PgBouncer.

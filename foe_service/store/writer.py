@@ -124,10 +124,10 @@ class Writer:
             if self._admit(batch, size):
                 batch.changes.append(change)
 
-    def file(self, digest: str, history: str, is_urgent: bool) -> None:
+    def file(self, digest: str, history: str, is_urgent: bool, longer_s: float = 0) -> None:
         """Queue a conversation's history. While the store is down, those are not worth keeping."""
         if not self.failure:
-            row = {"digest": digest, "time": time.time(), "history": history}
+            row = {"digest": digest, "time": time.time() + longer_s, "history": history}
             with self._lock:
                 batch = self._open_batch()
                 if len(batch.histories) < MAX_HISTORIES:

@@ -120,7 +120,9 @@ def test_the_charge_is_that_of_the_tokens_used(replies):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
         read = len(prompt["input_ids"]) * len(reply.foe["queried"])
         written = sum(output["output_tokens"] for *_, output in reply.calls)
-        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (read, written)
+        summed = reply.foe["usage"]
+        assert (summed["input_tokens"], summed["output_tokens"]) == (read, written)
+        assert reply.usage.prompt_tokens == len(prompt["input_ids"])
         assert reply.foe["cost"] == pytest.approx(verbose_model.bill(read, written))
         for *_, output in reply.calls:
             # A model may spell a word in other pieces than its tokenizer does, and adds an end.

@@ -35,7 +35,7 @@ class ZeroShot:
         guess = -1 if entailment == 0 else 0
         self._for, self._against = entailment, guess if contradiction is None else contradiction
         self._encoder = replace(encoder, truncation="only_first")  # a hypothesis stays whole
-        self._classifier = replace(classifier, encoder=self._encoder)
+        self._classifier = classifier
         self._labels, self._names = parser.labels, parser.labels.spellings
         self._has_one_answer = parser.task.answer == "label"
         self._hypotheses = [template.replace("{}", name) for name in self._names]

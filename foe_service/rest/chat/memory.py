@@ -1,23 +1,28 @@
 """What the chat routes remember for a while, because some clients count on it."""
 
+import asyncio
 import json
 import time
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, takewhile
 
 from experts.chat import responses
 from experts.chat.apis import MALFORMED, data_of
 from experts.chat.common import OURS
 from experts.core.chat import Json, Transcript
-from foe_service.core.errors import InputError
+from foe_service.core.errors import InputError, StoreError
 from foe_service.core.inputs import digest
-from foe_service.engine.conversations import Shared
 from foe_service.engine.request import Result
+from foe_service.monitoring.recorder import Recorder
+from foe_service.store.histories import find_histories
+from foe_service.store.writer import GATHER_S
 
 REMEMBERED_S = 30  # clients' retries are over by then
 MAX_REMEMBERED = 10_000
+STORED_S = 30 * 86_400  # as long as OpenAI keeps a response
 MAX_BYTES = 32_000_000
 FORGOTTEN = (
     "an `item_reference` names an item that this server does not have: send whole items, "
@@ -93,7 +98,7 @@ class Owners:
     All keys share the expert's key, so the provider would show one's text to another who names it.
     """
 
-    shared: Shared | None
+    recorder: Recorder | None
     _keys: OrderedDict[str, str] = field(default_factory=OrderedDict)  # by the digest of an id
 
     def note(self, key: str, result: Result) -> None:
@@ -102,20 +107,31 @@ class Owners:
             self._keys[name := _name_of(id)] = key
             if len(self._keys) > MAX_REMEMBERED:
                 self._keys.popitem(last=False)
-            if self.shared:
-                self.shared.file_history(name, key, True)
+            if self.recorder:
+                self.recorder.writer.file(name, key, True, STORED_S)
 
     async def check(self, key: str, body: Json) -> None:
-        """Refuse a request that names what another key got."""
+        """Refuse a request that names what this key is not known to have got."""
         items = body["input"] if isinstance(body.get("input"), list) else []
-        fetched = (i for i in items if responses.is_reference(i) or i.get("type") == "reasoning")
-        ids = [body.get("previous_response_id"), *(item.get("id") for item in fetched)]
-        names = {_name_of(id) for id in ids if id}
-        owners = {name: self._keys[name] for name in names if name in self._keys}
-        if self.shared and (unknown := names - owners.keys()):
-            owners |= await self.shared.find_histories(unknown)
-        if set(owners.values()) - {key}:
+        references = [item.get("id") for item in items if responses.is_reference(item)]
+        named = {_name_of(id) for id in (body.get("previous_response_id"), *references) if id}
+        # Thinking may be looked up by its id too, but may as well have come from elsewhere.
+        thoughts = {_name_of(item.get("id")) for item in items if item.get("type") == "reasoning"}
+        owners = await self._owners(named | thoughts)
+        if named - owners.keys():  # another process may be about to store it
+            await asyncio.sleep(2 * GATHER_S)
+            owners = await self._owners(named | thoughts)
+        if named - owners.keys() or set(owners.values()) - {key}:
             raise InputError("this key has no response or item of that id", param="input")
+
+    async def _owners(self, names: set[str]) -> dict[str, str]:
+        owners = {name: self._keys[name] for name in names if name in self._keys}
+        if self.recorder and (unknown := names - owners.keys()):
+            try:
+                owners |= await self.recorder.read(partial(find_histories, unknown))
+            except StoreError:  # its words name the store
+                raise StoreError("the store is out of reach") from None
+        return owners
 
 
 def _name_of(id: object) -> str:

@@ -21,7 +21,7 @@ from tests.experts.local.classifiers.test_classifier import (
     tokenizer,
     trained_looking,
 )
-from tests.experts.local.test_language_model import TEXTS, Tiny
+from tests.experts.local.test_language_model import TEXTS, TOKENS, Tiny
 
 CPU = torch.device("cpu")
 FAMILIES = ["Bert", "DistilBert", "Roberta"]
@@ -145,3 +145,12 @@ def test_a_replys_confidence_needs_the_logits_of_one_token_at_a_time(tmp_path):
     outputs = writer([each.data for each in writer.prepare(TEXTS)])
     assert all(output.confidence < 0 for output in outputs)
     assert widths == [1] * max(output.output_tokens for output in outputs)
+
+
+def test_a_model_whose_positions_shift_with_padding_scores_each_text_alone(tmp_path):
+    tiny, task = Tiny("causal", tmp_path), "classify\nlabels: [good, bad]"
+    sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    config = transformers.BartConfig(**TOKENS, **sizes, init_std=1.0, is_encoder_decoder=False)
+    transformers.BartForCausalLM(config).save_pretrained(tmp_path / "model")
+    together, (alone,) = tiny.ask(TEXTS, "", task), tiny.ask(TEXTS[1:2], "", task)
+    assert together[1].probs == pytest.approx(alone.probs, abs=1e-4)

@@ -21,6 +21,7 @@ class Server(Expert):
 
     async def ask(self, inputs, options=None, ticket=None):
         self.requests.append(list(inputs))
+        self.ticket = ticket
         try:
             await self.open.wait()
         except asyncio.CancelledError:
@@ -39,6 +40,7 @@ async def labels(client, items, ticket=None):
 @pytest.fixture(autouse=True)
 def endless_linger(monkeypatch):
     monkeypatch.setattr(joining, "LINGER_S", 3600)
+    monkeypatch.setattr(joining, "RETRY_LARGER_S", 3600)
 
 
 def test_a_lone_call_goes_at_once_and_those_that_come_meanwhile_go_together():
@@ -65,7 +67,7 @@ def test_a_request_is_bounded_in_inputs_and_in_length():
 def test_an_input_that_fails_its_request_fails_alone():
     client = JoiningClient(Server(), 8)
     assert asyncio.run(labels(client, ["a", "poison", "b"])) == ["a", None, "b"]
-    assert client.max_inputs == 8
+    assert client.client.max_inputs > 8
 
 
 def test_a_server_that_takes_no_batch_is_soon_sent_none():
@@ -74,6 +76,20 @@ def test_a_server_that_takes_no_batch_is_soon_sent_none():
         server.requests.clear()
         assert asyncio.run(labels(client, "abcd")) == list("abcd")
     assert server.requests == [["a"], ["b"], ["c"], ["d"]]
+
+    server.most, client._retry_at = 99, 0
+    asyncio.run(labels(client, "abcd"))
+    assert server.requests[-1] == list("abcd")
+
+
+def test_one_callers_deadline_is_not_that_of_the_whole_request():
+    async def scene():
+        hurried = Ticket(start_by=time.monotonic() + 100)
+        await asyncio.gather(labels(client, "x", hurried), labels(client, "ab"))
+
+    client = JoiningClient(server := Server(), 8)
+    asyncio.run(scene())
+    assert (server.requests, server.ticket.patience_s) == ([["x", "a", "b"]], float("inf"))
 
 
 def test_a_call_in_a_hurry_or_with_settings_goes_alone():

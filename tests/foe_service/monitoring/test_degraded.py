@@ -114,7 +114,8 @@ def test_no_key_continues_anothers_stored_response(provider, tmp_path, monkeypat
             statuses = [
                 send(client, key, previous_response_id="resp_1").status_code for key in "ba"
             ]
-        assert statuses == [400, 200]
+            statuses.append(send(client, "a", previous_response_id="resp_unknown").status_code)
+        assert statuses == [400, 200, 400]
 
 
 def test_what_is_written_from_a_store_is_as_private_as_it(configured, foe, tmp_path):

@@ -65,6 +65,14 @@ def test_labels_on_every_request_or_on_a_random_share_are_fair(project, about, c
     assert (evaluation.metric, evaluation.rows) == ("accuracy", count)
 
 
+def test_a_run_of_corrections_is_no_fair_sample(project):
+    rows = served(crowd.records(200, 5000))
+    for row in rows[100:130]:
+        row["target"] = "red"
+    evaluation = foe_service.load(project.bundle, reference="dear").evaluate(rows)
+    assert (evaluation.metric, evaluation.rows) == ("agreement", 200)
+
+
 def test_rows_picked_in_doubt_do_not_measure(project, tmp_path):
     rows = [row | {"picked": "in doubt"} for row in crowd.records(500, 5000)]
     with pytest.raises(InputError, match="only 0 labelled rows were picked at random"):

@@ -1,12 +1,19 @@
 """`foe refresh` and `foe rollback`. The main guide's test has them under a running gateway."""
 
+import asyncio
 import json
 import shutil
 
 import pytest
 from filelock import FileLock
 
+from foe_service.bundle.dataset import read_collected
 from foe_service.bundle.folder import load_bundle
+from foe_service.core.policy import Policy
+from foe_service.data.sources import Source
+from foe_service.engine.trained import TrainedRoute
+from foe_service.evaluation.evaluate import evaluate
+from foe_service.monitoring.verdicts import Trial
 from tests.support import crowd
 from tests.support.gateways import gateway, rows_in
 from tests.support.manual import ROOT
@@ -130,7 +137,9 @@ def test_corrections_do_not_decide_a_refresh_and_a_sheet_of_labels_does(
     )
 
     lines = [f"{row['id']},{crowd.row(row['input'])[0]}\n" for row in rows_in("foe.db")[::3]]
-    (sheet := config.parent / "labels.csv").write_text("".join(["id,target\n", *lines]))
+    (sheet := config.parent / "labels.csv").write_text(
+        "".join(["id,target\n", "deleted,red\n", *lines])
+    )
     outcome = json.loads(foe("refresh", folder, "--labels", sheet, "--json").stdout)
     assert (outcome["replaced"], outcome["rows"], outcome["policies"]) == (
         False,
@@ -155,6 +164,14 @@ def test_a_bundle_that_would_lose_a_certificate_that_callers_use_is_kept(
     outcome = json.loads(foe("refresh", "bundle", "--json").stdout)
     assert (outcome["replaced"], outcome["new"]["answered"]) == (False, 0)
     assert outcome["why"] == "the new one may have a lower quality under min_accuracy 0.7"
+
+
+def test_a_policy_that_neither_bundle_can_certify_is_no_harm(project, bundle):
+    route, policy = TrainedRoute(bundle, start=None), Policy(min_accuracy=0.9999)
+    rows = read_collected(Source.of(crowd.records(50, 5000)), route.config)
+    run = asyncio.run(evaluate(route, rows, policy))
+    trial = Trial(policy, run, run)
+    assert (run.evaluation.policy.answered, trial.harm, trial.benefit) == (0, None, None)
 
 
 def test_a_second_refresh_stops_while_one_is_running(configured, foe, tmp_path):

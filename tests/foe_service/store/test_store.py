@@ -157,6 +157,7 @@ def test_any_url_of_libpq_works_and_the_isolation_level_is_ours(postgres):
     name, port = postgres.new_database().rpartition("/")[2], postgres.port
     options = quote("-c default_transaction_isolation=serializable")
     for url in (
+        f"postgres://foe:pa?ss=word@127.0.0.1:{port}/{name}",
         f"postgres://foe:p@ss/w?rd@127.0.0.1:{port}/{name}?options={options}",
         f"postgresql://foe@127.0.0.1:{port},127.0.0.1:{port}/{name}?target_session_attrs=any",
         f"postgresql:///{name}?host=127.0.0.1&port={port}&user=foe&password=p@ss",
