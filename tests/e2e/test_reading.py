@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from contextlib import contextmanager
+from functools import partial
 
 import openai
 import pytest
@@ -20,7 +21,7 @@ REQUESTS = 100
 @contextmanager
 def client_of(folder):
     with (
-        serving("serve", folder / "bundle", "-c", folder / "foe.yaml") as url,
+        serving("serve", folder / "bundle", "-c", folder / "foe.yaml", "--no-steer") as url,
         openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) as client,
     ):
         yield client
@@ -32,9 +33,9 @@ def train(folder, url, tell, free_text=False, **settings):
     return foe_service.train(records, folder / "bundle", config)
 
 
-def routes(client, provider, tell, easy, free_text=False):
+def routes(client, provider, tell, easy, free_text=False, **policy):
     provider.does(traffic.responder(easy, free_text))
-    rng, ask = random.Random(1), client.chat.completions.create
+    rng, ask = random.Random(1), partial(client.chat.completions.create, extra_body={"foe": policy})
     asked = [ask(model="foe", **tell(rng, easy)).foe["queried"] for _ in range(REQUESTS)]
     assert len(provider.bodies) == sum(map(len, asked))
     return asked
@@ -71,7 +72,9 @@ def by_meaning(tmp_path_factory):
 def test_an_encoder_tells_what_hashed_words_cannot(by_meaning):
     folder, provider = by_meaning
     with client_of(folder) as client:
-        easy = routes(client, provider, encoders.by_meaning, easy=True)
+        # The default itself may land on a point that has a few easy requests confirmed.
+        budget = 0.9 * load_bundle(folder / "bundle").operating_points.curve.default.cost
+        easy = routes(client, provider, encoders.by_meaning, easy=True, budget=budget)
     assert easy.count(["small"]) >= 0.9 * REQUESTS
     assert "encoder" not in json.dumps(list(load_bundle(folder / "bundle").settings.values()))
 

@@ -185,6 +185,6 @@ def test_the_default_learns_whether_long_replies_are_worth_their_price(tmp_path,
         model = foe_service.train(
             records, tmp_path / str(seed), config, fuser="agreement", seed=seed
         )
-        assert model._engine().bundle.roster.token_caps  # so the choice is the planner's
+        assert model._recorded.bundle.roster.token_caps  # so the choice is the planner's
         shares.append(share_of_long_replies_cut(model, long_is_right))
     assert sum(shares) / 3 == pytest.approx(0 if long_is_right else 1, abs=0.25)
