@@ -32,6 +32,17 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # idle threads spin, which would count as
 
 
 def run(data: Path) -> str:
+    """Keep every process on one core. A busy hyperthread beside the worker would slow it alone."""
+    this = psutil.Process()
+    cores = this.cpu_affinity()
+    this.cpu_affinity(cores[:1])
+    try:
+        return _measure(data)
+    finally:
+        this.cpu_affinity(cores)
+
+
+def _measure(data: Path) -> str:
     torch.set_num_threads(1)
     folder = Path(SCRATCH.name, "host")
     _save_thin_model(folder / "model")
