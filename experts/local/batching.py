@@ -9,9 +9,11 @@ the expert for good, and `alive` says so.
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from experts.core.errors import Failure, Fault, SetupError, read_exception
@@ -86,7 +88,6 @@ class BatchedExpert(Expert):
     thread: Executor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
     def __post_init__(self) -> None:
-        self._preparing_thread = ThreadPoolExecutor(1)
         self._stopped = False
         self._raw: list[_Entry] = []  # oldest first, as is the next
         self._ready: list[_Entry] = []
@@ -100,7 +101,8 @@ class BatchedExpert(Expert):
     def warm_up(self, sample: Input, options: Options | None = None) -> None:
         """Run it on the model's own thread, since CUDA and OpenMP set themselves up for each."""
         try:
-            (prepared,) = self._model(options).prepare([sample])
+            prepare = self._model(options).prepare
+            (prepared,) = _preparing_thread(os.getpid()).submit(prepare, [sample]).result()
             (result,) = self.thread.submit(self._run, [prepared.data], options).result()
         except Exception as error:
             raise SetupError(f"the model failed its warm-up: {error}") from error
@@ -140,7 +142,7 @@ class BatchedExpert(Expert):
             first, options = self._raw[: min(room, PREPARED_AT_ONCE)], self._raw[0].call.options
             entries = [entry for entry in first if entry.call.options == options]
             self._raw[: len(first)] = [entry for entry in first if entry.call.options != options]
-            results = await self._on(self._preparing_thread, self._prepare, entries)
+            results = await self._on(_preparing_thread(os.getpid()), self._prepare, entries)
             for entry, result in zip(entries, results, strict=True):
                 if isinstance(result, Failure) or self._stopped:
                     entry.settle(result if isinstance(result, Failure) else _unrun())
@@ -195,6 +197,12 @@ class BatchedExpert(Expert):
 
     def _run(self, batch: Sequence[Any], options: Options | None) -> list[Outcome]:
         return _halving(lambda some: self._model(options)(some), batch, self.recover)
+
+
+@cache
+def _preparing_thread(process: int) -> Executor:
+    """Return the one that all of a process's models share, since each would get an OpenMP team."""
+    return ThreadPoolExecutor(1)
 
 
 def _halving(
