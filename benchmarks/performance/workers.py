@@ -23,7 +23,7 @@ from foe_service.pool.pool import start_replicas
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPU = torch.cuda.is_available()
-ROUNDS = 5
+ROUNDS = 3
 IN_FLIGHT = 1024 if GPU else CONNECTIONS  # texts, through the gateway's client
 TEXTS_A_ROUND = 8 * IN_FLIGHT  # or starting and draining would count for much
 BATCH_SIZES = (1, 8, 32, 64, 128, 256) if GPU else (1, 2, 4, 8, 16, 32)
