@@ -23,8 +23,8 @@ import crowd
 
 def counted(name):
     async def predict(inputs):
-        with open("calls", "a") as calls:
-            calls.write(f"{os.getpid()} {name}\\n" * len(inputs))
+        with open(f"{os.getpid()}.calls", "a") as calls:
+            calls.write(f"{name}\\n" * len(inputs))
         await asyncio.sleep(0.02)
         return [crowd.say(name, item) for item in inputs]
     return predict
@@ -34,7 +34,12 @@ cheap, twin, reds, dear = map(counted, crowd.PRICES)
 
 
 def calls_in(folder):
-    return [line.split() for line in (folder / "calls").read_text().splitlines()]
+    """The process and the expert of each call. A line that is still being written is left out."""
+    return [
+        (path.stem, name)
+        for path in folder.glob("*.calls")
+        for name in path.read_text().split("\n")[:-1]
+    ]
 
 
 def paid_in(folder):
