@@ -24,7 +24,7 @@ from benchmarks.performance.servers import Server, serving
 from benchmarks.performance.workers import MODEL, sentences
 from benchmarks.sets import FOE, SCRATCH, table
 
-ROUNDS, TEXTS_A_ROUND, IN_FLIGHT = 3, 4096, 200
+ROUNDS, TEXTS_A_ROUND, IN_FLIGHT = 8, 4096, 200
 BATCH_SIZES = (32, 64, 128, 256)
 LABELS = ["NEGATIVE", "POSITIVE"]
 SETTINGS = "precision: bfloat16, batch_size: 256, max_batch_tokens: 16384, device: cpu"

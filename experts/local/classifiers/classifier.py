@@ -16,7 +16,7 @@ from PIL import Image
 from experts.core.inputs import image_of, pair_of
 from experts.core.types import Input
 from experts.local.batching import Prepared
-from experts.local.classifiers.fast_bert import Layers, take_shortcuts
+from experts.local.classifiers.fast_bert import Layers, take_shortcuts, to_round_up
 from experts.local.classifiers.graphs import Capture, with_graphs
 from experts.local.classifiers.int8 import Tensors, quantize
 from experts.local.loading import (
@@ -87,9 +87,22 @@ class TextEncoder:
         return self.collate([each.data for each in self.prepare(inputs)])
 
     def _encode(self, texts: list[Any], limit: int) -> list[dict[str, list[int]]]:
-        settings = {"truncation": self.truncation, "max_length": limit}
-        columns = dict(self.tokenizer(texts, return_attention_mask=False, **settings))
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        tokenizer = self.tokenizer
+        if not tokenizer.is_fast:  # written in Python
+            settings = {"truncation": self.truncation, "max_length": limit}
+            columns = dict(tokenizer(texts, return_attention_mask=False, **settings))
+            return [
+                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+            ]
+        backend = tokenizer.backend_tokenizer  # which is a third quicker when it finds no offsets
+        backend.enable_truncation(
+            limit, strategy=self.truncation, direction=tokenizer.truncation_side
+        )
+        backend.no_padding()
+        encodings = backend.encode_batch_fast(texts)
+        if "token_type_ids" in tokenizer.model_input_names:
+            return [{"input_ids": each.ids, "token_type_ids": each.type_ids} for each in encodings]
+        return [{"input_ids": each.ids} for each in encodings]
 
 
 @dataclass
@@ -129,8 +142,9 @@ class Classifier:
 
     def read(self, batch: Sequence[Any]) -> tuple[torch.Tensor, list[bool]]:
         """Return the [inputs, labels] logits of prepared inputs, and whether each was cut."""
-        tensors, cuts = self.encoder.collate(batch)
-        return self.logits(tensors).cpu().double(), cuts
+        spare = to_round_up(len(batch)) if self.layers is Layers.PADDED else 0
+        tensors, cuts = self.encoder.collate([batch[0]] * spare + list(batch))
+        return self.logits(tensors)[spare:].cpu().double(), cuts[spare:]
 
     def feels_padding(self, tolerance: float) -> bool:
         """Whether a text's scores change beside a longer one, as those of a few families do."""
@@ -179,16 +193,18 @@ def load_classifier(
             encoder = TextEncoder(tokenizer, limit, pad_token(model))
         labels = [config.id2label[i] for i in range(config.num_labels)]
         layers = take_shortcuts(model, shares_weights=is_packed(source))
-        logits: Callable[[Tensors], torch.Tensor] = partial(_logits, model)
+        logits: Callable[[Tensors], torch.Tensor] = partial(_logits, model, layers)
         if precision == "int8":
             logits = quantize(model, encoder.batch([encoder.sample()])[0])
         return Classifier(encoder, logits, labels, config.problem_type, layers)
 
 
 @torch.inference_mode()
-def _logits(model: Any, batch: Tensors) -> torch.Tensor:
+def _logits(model: Any, layers: Layers, batch: Tensors) -> torch.Tensor:
     moved = {
         name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
         for name, tensor in batch.items()
     }
+    if layers is Layers.PADDED and "attention_mask" in batch:  # they read its lengths on the host
+        moved["attention_mask"] = batch["attention_mask"]
     return model(**moved).logits

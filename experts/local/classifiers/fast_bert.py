@@ -1,19 +1,23 @@
 """The layers of a BERT-like classifier, rewritten to do the least work on each device.
 
 In the last layer, only first tokens go on, which are all that the head reads. In float32 on a CPU,
-the linear layers get no rows for padding. Elsewhere the padding stays, so that no shape depends on
-a value and the host never waits for the device. int8 traces these layers on one batch, so what it
-runs must read no shape as a Python number.
+the linear layers get no rows for padding. Elsewhere a batch is cut into a few groups, each padded
+to its own longest text. The host works that out, so it never waits for the device. int8 traces
+these layers on one batch, so what it runs must read no shape as a Python number.
 """
 
 from enum import Enum, auto
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers.activations import GELUActivation
+
+GROUPS = 4
 
 
 class Layers(Enum):
@@ -46,7 +50,7 @@ class Stack(nn.Module):
         *inner, last = layers
         self.layers = nn.ModuleList(_Layer(parts, _Attention(parts, heads)) for parts in inner)
         self.layers.append(_Layer(last, _FirstTokenAttention(last, heads)))
-        self.batch_of = _Batch if skips_padding else _PaddedBatch
+        self.skips_padding = skips_padding
         for part in self.modules() if skips_padding else ():
             if type(part) is nn.Linear:  # MKL is quicker when it need not transpose
                 part.weight.data = part.weight.data.T.contiguous().T
@@ -60,7 +64,7 @@ class Stack(nn.Module):
         return given, others
 
     def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
-        batch = self.batch_of(self.real)
+        batch = _Batch(self.real) if self.skips_padding else _PaddedBatch(self.real, states)
         rows = batch.unpad(states)
         for layer in self.layers:
             rows = layer(rows, batch)
@@ -73,9 +77,9 @@ class _Batch:
     def __init__(self, real: Tensor) -> None:
         self.mask = real[:, None, None].bool()
         self.lengths = real.sum(1)
-        self.first_rows = self.lengths.cumsum(0) - self.lengths
+        self._first_rows = self.lengths.cumsum(0) - self.lengths
         self._places = real.flatten().nonzero().flatten()
-        self._rows = self.first_rows[:, None] + (real.cumsum(1) - 1).clamp(min=0)
+        self._rows = self._first_rows[:, None] + (real.cumsum(1) - 1).clamp(min=0)
 
     def unpad(self, padded: Tensor) -> Tensor:
         """From [texts, tokens, …] to [rows, …]."""
@@ -88,9 +92,13 @@ class _Batch:
         """
         return embedding(self._rows[:, None] * rows.size(1) + heads[:, None], rows.flatten(0, 1))
 
-    def texts(self, rows: Tensor) -> Tensor:
-        """From [rows, width] to [texts, 1, tokens, width]."""
-        return self.pad(rows[:, None], torch.arange(1))
+    def firsts(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self._first_rows)
+
+    def attend_once(self, queries: Tensor, rows: Tensor, scale: float) -> Tensor:
+        """Mix each text's rows by its [texts, 1, heads, width] queries."""
+        texts = self.pad(rows[:, None], torch.arange(1))
+        return scaled_dot_product_attention(queries, texts, texts, self.mask, scale=scale)
 
     def attend(self, projected: Tensor, heads: int) -> Tensor:
         """From [rows, queries' keys' and values' heads, width] to [rows, heads, width]."""
@@ -104,23 +112,76 @@ class _Batch:
         return torch.cat([text[0].transpose(0, 1) for text in each])
 
 
-class _PaddedBatch:
-    """The same, with a row for every token and its padding."""
+class _Group(NamedTuple):
+    """Neighbouring texts of a batch, padded to one length."""
 
-    def __init__(self, real: Tensor) -> None:
-        self.mask, self._shape = real[:, None, None].bool(), real.shape
-        self.first_rows = torch.arange(0, real.numel(), real.size(1), device=real.device)
+    texts: slice
+    rows: slice
+    mask: Tensor  # [texts, 1, 1, tokens], to add to the attention's scores
+
+    def of(self, rows: Tensor) -> Tensor:
+        """From the batch's [rows, …] to the group's [texts, tokens, …]."""
+        return rows[self.rows].unflatten(0, (-1, self.mask.size(-1)))
+
+
+class _PaddedBatch:
+    """The same, with rows for each group's padding too. It is least if the texts are sorted."""
+
+    def __init__(self, real: Tensor, states: Tensor) -> None:
+        lowest = torch.finfo(states.dtype).min
+        mask = (1 - real.to(states, non_blocking=True)[:, None, None]) * lowest
+        self._groups, rows = list[_Group](), 0
+        for texts, tokens in _group_shapes(real):
+            end = rows + (texts.stop - texts.start) * tokens
+            self._groups.append(_Group(texts, slice(rows, end), mask[texts, ..., :tokens]))
+            rows = end
+        spare_rows = to_round_up(rows) if len(self._groups) > 1 else 0
+        self._filler = states.new_zeros(spare_rows, states.size(-1))
 
     def unpad(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1)
+        return self._rows_of([padded[g.texts, : g.mask.size(-1)] for g in self._groups])
 
-    def texts(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(0, self._shape)[:, None]
+    def firsts(self, rows: Tensor) -> Tensor:
+        return torch.cat([group.of(rows)[:, 0] for group in self._groups])
+
+    def attend_once(self, queries: Tensor, rows: Tensor, scale: float) -> Tensor:
+        mixed = []
+        for group in self._groups:
+            asked, texts = queries[group.texts], group.of(rows)[:, None]
+            mixed.append(scaled_dot_product_attention(asked, texts, texts, group.mask, scale=scale))
+        return torch.cat(mixed)
 
     def attend(self, projected: Tensor, heads: int) -> Tensor:
-        queries, keys, values = projected.unflatten(0, self._shape).transpose(1, 2).chunk(3, dim=1)
-        mixed = scaled_dot_product_attention(queries, keys, values, self.mask)
-        return self.unpad(mixed.transpose(1, 2))
+        mixed = []
+        for group in self._groups:
+            three = group.of(projected).transpose(1, 2).chunk(3, dim=1)
+            mixed.append(scaled_dot_product_attention(*three, group.mask).transpose(1, 2))
+        return self._rows_of(mixed)
+
+    def _rows_of(self, groups: list[Tensor]) -> Tensor:
+        rows = [group.reshape(-1, self._filler.size(1)) for group in groups]
+        return torch.cat([*rows, self._filler]) if len(rows) > 1 else rows[0]
+
+
+def to_round_up(size: int) -> int:
+    """Return what a size lacks of the next with four significant bits, which is an eighth at most.
+
+    Libraries choose or compile a kernel for each shape that they meet, so few shapes are quicker.
+    """
+    return -size % 2 ** max(size.bit_length() - 4, 0)
+
+
+def _group_shapes(real: Tensor) -> list[tuple[slice, int]]:
+    """Return each group's texts and length. A mask on the device, as in a graph, gives one."""
+    count, tokens = real.shape
+    if not real.is_cpu or count < GROUPS:
+        return [(slice(0, count), tokens)]
+    lengths = real.numpy().sum(1)
+    # Each group gets one text, and the rest are shared out so that all have about as many tokens.
+    tokens_so_far = lengths[GROUPS:].cumsum()
+    shares = np.linspace(0, lengths[GROUPS:].sum(), GROUPS + 1)
+    cuts = (tokens_so_far.searchsorted(shares, "right") + np.arange(GROUPS + 1)).tolist()
+    return [(slice(start, end), int(lengths[start:end].max())) for start, end in pairwise(cuts)]
 
 
 class _Layer(nn.Module):
@@ -172,13 +233,9 @@ class _FirstTokenAttention(nn.Module):
         self.value = nn.Buffer(parts.value.weight.detach().unflatten(0, self.shape).mT)
 
     def forward(self, rows: Tensor, batch: _Batch | _PaddedBatch) -> tuple[Tensor, Tensor]:
-        firsts = rows.index_select(0, batch.first_rows)
-        texts = batch.texts(rows)  # the heads all read the same rows
+        firsts = batch.firsts(rows)
         queries = _by_head(self.query(firsts).view(-1, *self.shape), self.key)
-        scale = self.shape[1] ** -0.5
-        mixed = scaled_dot_product_attention(
-            queries[:, None], texts, texts, batch.mask, scale=scale
-        )
+        mixed = batch.attend_once(queries[:, None], rows, scale=self.shape[1] ** -0.5)
         return firsts, _by_head(mixed[:, 0], self.value).flatten(1) + self.value_bias
 
 

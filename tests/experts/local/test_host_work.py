@@ -56,15 +56,38 @@ def texts(count, longest=12):
 def test_a_calls_texts_are_tokenised_once_and_together(tmp_path, monkeypatch):
     saved(tmp_path, "Bert")
     expert, tokenised = start(tmp_path, f"{MAP}, precision: bfloat16, batch_size: 8"), []
-    real = transformers.BertTokenizer.__call__
+    real = classifier.TextEncoder._encode
 
-    def noting(self, given, **settings):
+    def noting(self, given, limit):
         tokenised.append(given)
-        return real(self, given, **settings)
+        return real(self, given, limit)
 
-    monkeypatch.setattr(transformers.BertTokenizer, "__call__", noting)
+    monkeypatch.setattr(classifier.TextEncoder, "_encode", noting)
     assert all(output.probs for output in asyncio.run(expert.ask(texts(50))))
     assert tokenised == [texts(50)]
+
+
+@pytest.mark.parametrize("make", [tokenizer, transformers.ByT5Tokenizer])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_texts_and_pairs_get_the_tokens_that_transformers_gives(make, side):
+    tokens = make()
+    tokens.truncation_side = side
+    pairs = list(zip(texts(20), texts(21), strict=False))
+    for given, inputs in (texts(20), texts(20)), (pairs, [{"a": a, "b": b} for a, b in pairs]):
+        batch, _ = classifier.TextEncoder(tokens, 9).batch(inputs)
+        wanted = tokens(given, truncation=True, max_length=9, padding=True)
+        assert {name: rows.tolist() for name, rows in batch.items()} == dict(wanted)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_in_groups_gives_the_plain_models_logits(tmp_path, family):
+    source = saved(tmp_path, family, initializer_range=0.3)
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(source, dtype="float64")
+    model = load_classifier(source, CPU, "float64", None)
+    for count in 1, 3, 4, 5, 17, 75:
+        for inputs in texts(count, 40), sorted(texts(count, 40), key=len):
+            logits, _ = model.read([each.data for each in model.encoder.prepare(inputs)])
+            torch.testing.assert_close(logits, plain(**model.encoder.batch(inputs)[0]).logits)
 
 
 def test_images_are_decoded_off_the_models_thread(tmp_path, monkeypatch):
@@ -86,7 +109,7 @@ def test_the_operators_do_not_grow_with_the_batch(tmp_path, family):
         with Operators() as operators:
             model.read(batch)
         counts.append(len(operators.names))
-    assert counts[0] == counts[1] > 0
+    assert counts[0] >= counts[1] > 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)
