@@ -18,6 +18,7 @@ from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers.activations import GELUActivation
 
 GROUPS = 4
+TOKENS_STEP = 16  # attention is up to twice as quick at a multiple of this length
 
 
 class Layers(Enum):
@@ -176,12 +177,14 @@ def _group_shapes(real: Tensor) -> list[tuple[slice, int]]:
     count, tokens = real.shape
     if not real.is_cpu or count < GROUPS:
         return [(slice(0, count), tokens)]
-    lengths = real.numpy().sum(1)
-    # Each group gets one text, and the rest are shared out so that all have about as many tokens.
-    tokens_so_far = lengths[GROUPS:].cumsum()
-    shares = np.linspace(0, lengths[GROUPS:].sum(), GROUPS + 1)
-    cuts = (tokens_so_far.searchsorted(shares, "right") + np.arange(GROUPS + 1)).tolist()
-    return [(slice(start, end), int(lengths[start:end].max())) for start, end in pairwise(cuts)]
+    longest = np.maximum.accumulate(real.numpy().sum(1))
+    lengths = (longest + -longest % TOKENS_STEP).clip(max=tokens)
+    # Groups have about equal tokens, end where the length steps up, and are never empty.
+    shares = lengths.sum() * np.arange(1, GROUPS) / GROUPS
+    steps = lengths.searchsorted(lengths[lengths.cumsum().searchsorted(shares)])
+    places = np.arange(GROUPS - 1)
+    cuts = [0, *np.maximum(steps - places[::-1], 1 + places).tolist(), count]
+    return [(slice(start, end), lengths.item(end - 1)) for start, end in pairwise(cuts)]
 
 
 class _Layer(nn.Module):
