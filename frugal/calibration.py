@@ -9,19 +9,20 @@ on held-out rows. Those trained no model and have no say in the cost weights, wh
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import Self
 
 import numpy as np
 
 from frugal.conversations import Turns
-from frugal.curve import Curve, Point
+from frugal.curve import DEFAULT_SLACK, Aims, Curve, Point, aims
 from frugal.forecasters.knn import Knn
 from frugal.planner import EVERYONE, PLANNED, Planner
 from frugal.replay import Outcomes, Priced, cost_without_gaps, replay
 from fuser.arrays import Bools, Floats, Ints
 from fuser.scorers.neighbours import Neighbours
-from fuser.scorers.simple import solo_qualities
-from fuser.tasks.base import Task
+from fuser.scorers.simple import qualities_alone, solo_qualities
+from fuser.tasks.base import Examples, Task
 
 POINTS = 24
 MAX_GAP = 3  # the factor between neighbouring cost weights, but for the two ends
@@ -30,6 +31,13 @@ MAX_POOLED = 4000  # rows on which the planner that serves is priced
 # Standard errors of the paired difference from the best single expert. Two would let noise
 # through too often, since many points are tested.
 CLEAR_LEAD = 2.5
+LIKELY_LEAD = 1.3  # for one test, and for money that the user has offered
+SHOWN_GAIN = 1.5  # of one point over another, without which the default is the cheaper
+SAME_COST = 0.05  # the share by which a default's cost may move, and it still be the same
+MIN_SAVING, MAX_TRIED = (
+    0.01,
+    8,
+)  # of the default's cost, and of the experts that it might go without
 
 
 @dataclass(frozen=True)
@@ -49,26 +57,17 @@ class Folds:
         forecaster = type(first.forecaster).pooled([p.forecaster for p in self.planners])
         return Planner(replace(first.fuser, scorer=scorer), forecaster)
 
-    def replay(
-        self,
-        rows: Priced,
-        cost_weights: Floats,
-        first_experts: Ints | None = None,
-        max_cost: float | None = None,
-    ) -> Outcomes:
+    def replay(self, rows: Priced, aims: Aims, max_cost: float | None = None) -> Outcomes:
         folds = len(self.planners)
         own = [np.arange(fold, len(rows), folds) for fold in range(folds)]
         parts = [
-            replay(p, rows.take(i), cost_weights, first_experts, max_cost)
-            for p, i in zip(self.planners, own, strict=True)
+            replay(p, rows.take(i), aims, max_cost) for p, i in zip(self.planners, own, strict=True)
         ]
         return Outcomes.joined(parts, order=np.concatenate(own).argsort())
 
-    def replay_as_live(
-        self, rows: Priced, cost_weights: Floats, first_experts: Ints | None = None
-    ) -> Outcomes:
+    def replay_as_live(self, rows: Priced, aims: Aims) -> Outcomes:
         """With costs that allow for the calls that the records lack."""
-        run = partial(self.replay, cost_weights=cost_weights, first_experts=first_experts)
+        run = partial(self.replay, aims=aims)
         outcomes = run(rows)
         return replace(outcomes, cost=cost_without_gaps(run, rows, outcomes.cost))
 
@@ -91,18 +90,89 @@ class OperatingPoints:
     quality_gaps: Floats
 
     @classmethod
-    def measure(cls, folds: Folds, trained: Priced, held_out: Priced, labels: LabelledRows) -> Self:
-        """Cost is measured on all the trained rows, with or without a label."""
+    def measure(
+        cls,
+        folds: Folds,
+        trained: Priced,
+        held_out: Priced,
+        labels: LabelledRows,
+        before: Point | None = None,
+    ) -> Self:
+        """Cost is measured on all the trained rows, with or without a label.
+
+        `before` is the default under other prices or experts.
+        """
         cost_weights = _choose_cost_weights(folds, trained)
-        outcomes = folds.replay_as_live(trained, cost_weights)
-        if not _remembers_rows(folds.pooled):
-            outcomes = _as_served(folds, trained, cost_weights, outcomes)
+        planned = Aims.planned(cost_weights)
+        outcomes = _as_served(folds, trained, planned)
         quality_gaps: Floats = np.zeros((len(cost_weights), 0))
         if len(held_out):
-            served = replay(folds.pooled, held_out, cost_weights)
+            served = replay(folds.pooled, held_out, planned)
             ideal = served.quality[-1] if labels.ideal is None else labels.ideal
             quality_gaps = (ideal - served.quality)[:, held_out.turns.independent()]
-        return cls(_beside_singles(folds, trained, labels, cost_weights, outcomes), quality_gaps)
+        curve = _beside_singles(folds, trained, labels, cost_weights, outcomes)
+        chooser = _DefaultChooser(folds, trained, labels)
+        default = (before and chooser.if_unchanged(before)) or chooser.thriftiest(curve, outcomes)
+        return cls(
+            curve if default is curve.default else replace(curve, chosen=default), quality_gaps
+        )
+
+
+@dataclass(frozen=True)
+class _DefaultChooser:
+    """Settles the default, which the noise in a curve would otherwise move far."""
+
+    folds: Folds
+    trained: Priced
+    labels: LabelledRows
+
+    def if_unchanged(self, before: Point) -> Point | None:
+        """Return an earlier default as it now measures, unless the change has touched it."""
+        now, _ = self._measured(before)
+        is_alike = abs(now.cost - before.cost) <= SAME_COST * before.cost
+        return now if is_alike and now.quality >= before.quality - before.error else None
+
+    def thriftiest(self, curve: Curve, outcomes: Outcomes) -> Point:
+        """Return the cheapest good point, less whatever it pays for that shows no gain.
+
+        A lucky row or two may be all that a costlier point has over a cheaper one.
+        """
+        good = curve.default
+        if good.first_expert != PLANNED:
+            return good
+        standard = outcomes.quality[curve.points.index(good)]
+
+        def is_as_good(quality: Floats) -> bool:
+            gaps = standard - quality
+            is_slight = gaps.mean() <= DEFAULT_SLACK * abs(good.height)
+            return bool(is_slight and self.trained.turns.standard_errors(gaps) < SHOWN_GAIN)
+
+        pairs = zip(curve.points, outcomes.quality, strict=True)
+        alike = [point for point, quality in pairs if point.justified and is_as_good(quality)]
+        point = min([good, *alike], key=attrgetter("cost"))
+        for columns in self._paid_experts(point, outcomes.turns[curve.points.index(point)]):
+            fewer, own = self._measured(replace(point, left_out=(*point.left_out, *columns)))
+            if is_as_good(own.quality[0]) and fewer.cost < (1 - MIN_SAVING) * point.cost:
+                point = fewer
+        return point
+
+    def _paid_experts(self, point: Point, turns: Ints) -> list[list[int]]:
+        """Return the columns of each expert that a point might go without, the costliest first."""
+        roster = self.trained.examples.evidence.roster
+        spend = roster.summed((self.trained.charge * (turns > 0)).mean(0)[None])[0]
+        owners = roster.owners if roster.samples else np.arange(len(spend))
+        paid = [k for k in np.argsort(-spend, kind="stable") if spend[k] > MIN_SAVING * point.cost]
+        if point.cost_weight == EVERYONE or len(spend) == 1:
+            return []
+        return [np.flatnonzero(owners == expert).tolist() for expert in paid[:MAX_TRIED]]
+
+    def _measured(self, point: Point) -> tuple[Point, Outcomes]:
+        own = aims([point])
+        outcomes = _as_served(self.folds, self.trained, own)
+        (now,) = curve_of(own.cost_weights, outcomes, self.trained.turns, self.labels.fair).points
+        (if_skipped,) = _if_skipped(self.trained, outcomes)
+        now = replace(now, first_expert=point.first_expert, left_out=point.left_out)
+        return replace(now, if_skipped=if_skipped), outcomes
 
 
 def _beside_singles(
@@ -116,7 +186,7 @@ def _beside_singles(
     if not folds.planners[0].forecaster.starts_with_anyone:  # then it starts with the best
         first_experts, best = np.array([PLANNED]), np.intp(0)
     highest = np.full(len(first_experts), cost_weights[0])
-    alone = folds.replay_as_live(trained, highest, first_experts)
+    alone = folds.replay_as_live(trained, Aims(highest, first_experts, [()] * len(highest)))
 
     def leads(own: Outcomes) -> Bools:
         turns = trained.turns.take(slice(labels.all))
@@ -131,7 +201,28 @@ def _beside_singles(
 
     singles = zip(tested(highest, alone, leads(alone)), first_experts.tolist(), strict=True)
     points = tuple(tested(cost_weights, outcomes, in_company(leads(outcomes))))
+    if _asking_again_helps(
+        folds.task, examples, first_experts[best], trained.turns.take(slice(labels.all))
+    ):
+        points = tuple(replace(point, likely=not point.justified) for point in points)
     return Curve(points, tuple(replace(point, first_expert=k) for point, k in singles))
+
+
+def _asking_again_helps(task: Task, examples: Examples, expert: int, turns: Turns) -> bool:
+    """Return whether a vote among the best expert's samples very likely beats one of them.
+
+    That is one test, with no luck in which sample came first. So it needs far fewer rows than
+    testing each point, and it starts from what is known: a vote seldom does worse.
+    """
+    evidence = examples.evidence
+    if not evidence.roster.samples or expert == PLANNED:
+        return False
+    own = examples.asked & (evidence.roster.owners == evidence.roster.owners[expert])
+    among = evidence.take(slice(None), own)
+    voted = task.quality(task.believe(task.vote(among), among, np.zeros(0)), examples.truth)
+    alone = (qualities_alone(task, examples) * own).sum(1) / own.sum(1).clip(min=1)
+    gains = np.where(among.answerable & (own.sum(1) > 1), voted - alone, 0)
+    return bool(turns.standard_errors(gains) > LIKELY_LEAD)
 
 
 def _if_skipped(rows: Priced, outcomes: Outcomes) -> list[tuple[float, ...]]:
@@ -152,10 +243,13 @@ def in_company(passes: Bools) -> Bools:
     return passes & (around[:-2] | around[2:])
 
 
-def _as_served(folds: Folds, trained: Priced, cost_weights: Floats, outcomes: Outcomes) -> Outcomes:
-    """Move the folds' costs to those of the pooled planner, which is surer than they are."""
+def _as_served(folds: Folds, trained: Priced, aims: Aims) -> Outcomes:
+    """Replay the folds, with their costs moved to those of the pooled planner, which is surer."""
+    outcomes = folds.replay_as_live(trained, aims)
+    if _remembers_rows(folds.pooled):
+        return outcomes
     rows = trained.take(slice(MAX_POOLED))
-    run = partial(replay, folds.pooled, cost_weights=cost_weights)
+    run = partial(replay, folds.pooled, aims=aims)
     served = cost_without_gaps(run, rows, run(rows).cost)
     difference = (served - outcomes.cost[:, :MAX_POOLED]).mean(1, keepdims=True)
     return replace(outcomes, cost=outcomes.cost + difference)
@@ -191,7 +285,7 @@ def _choose_cost_weights(folds: Folds, trained: Priced) -> Floats:
     steps = np.diff(np.unique([0, *paid]))
     wide = np.geomspace(10 / max(steps.min(), paid.min() / 1000), 1e-5 / paid.max(), 64)
     pilot = slice(min(PILOT_ROWS, max(40, len(trained) // 4)))
-    cost = folds.replay(trained.take(pilot), wide).cost.mean(1)
+    cost = folds.replay(trained.take(pilot), Aims.planned(wide)).cost.mean(1)
     # Even steps in the root of the cost: quality changes fastest where little is spent.
     progress = np.sqrt(np.maximum.accumulate(cost - cost[0])) + np.linspace(0, 1e-6, len(wide))
     chosen = np.interp(np.linspace(0, progress[-1], POINTS), progress, np.log(wide))

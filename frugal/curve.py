@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Point:
     # For each expert: what it would have charged beyond the expected, where this point skips it.
     # Those rows are the easy ones, on which a model writes less.
     if_skipped: tuple[float, ...] = field(default=(), compare=False)
+    left_out: tuple[int, ...] = ()  # the columns that it asks only if nobody else answers
+    likely: bool = False  # not justified, but very likely to gain, so a budget may pay for it
 
     @property
     def height(self) -> float:
@@ -45,6 +48,7 @@ class Curve:
     points: tuple[Point, ...]  # by falling cost weight; the last asks everyone
     # One expert, and another only if it fails. A forecast can err, and no weight may come to these.
     singles: tuple[Point, ...] = ()
+    chosen: Point | None = None  # the default, where it is not just the cheapest good point
 
     @property
     def everyone(self) -> Point:
@@ -57,7 +61,8 @@ class Curve:
         It ends where more money is not known to buy more quality.
         """
         hull: list[Point] = []
-        for point in sorted(self._justified, key=lambda p: (p.cost, -p.height)):
+        likely = [point for point in self.points if point.likely]
+        for point in sorted([*self._justified, *likely], key=lambda p: (p.cost, -p.height)):
             if hull and point.height <= hull[-1].height:
                 continue
             while len(hull) > 1 and _slope(hull[-2], hull[-1]) < _slope(hull[-1], point):
@@ -67,7 +72,7 @@ class Curve:
 
     @cached_property
     def default(self) -> Point:
-        return _cheapest_good(self._justified)
+        return self.chosen or _cheapest_good(self._justified)
 
     @cached_property
     def holds_back(self) -> bool:
@@ -76,7 +81,8 @@ class Curve:
 
     @property
     def _justified(self) -> list[Point]:
-        return [point for point in (*self.points, *self.singles) if point.justified]
+        points = *self.points, *self.singles, self.chosen
+        return [point for point in points if point and point.justified]
 
     def around(self, budget: float) -> tuple[Point, Point, float]:
         """The neighbours on the frontier, and the costlier one's share in a mix at this cost."""
@@ -94,9 +100,39 @@ class Curve:
         return costlier if draw < share else cheaper
 
 
-def aims(points: Sequence[Point]) -> tuple[Floats, Ints]:
-    """The cost weights and first experts to replay these points with."""
-    return np.array([p.cost_weight for p in points]), np.array([p.first_expert for p in points])
+class Aims(NamedTuple):
+    """What to replay some points with. Each field has an entry for every point."""
+
+    cost_weights: Floats
+    first_experts: Ints
+    left_out: Sequence[tuple[int, ...]]
+
+    @classmethod
+    def planned(cls, cost_weights: Floats) -> "Aims":
+        """Leave everything to the planner."""
+        return cls(cost_weights, np.full(len(cost_weights), PLANNED), [()] * len(cost_weights))
+
+
+def aims(points: Sequence[Point]) -> Aims:
+    cost_weights = np.array([point.cost_weight for point in points])
+    first_experts = np.array([point.first_expert for point in points])
+    return Aims(cost_weights, first_experts, [point.left_out for point in points])
+
+
+def lifts(curve: Curve, other: Curve, blind_quality: float) -> bool:
+    """Return whether a curve gives more than another, on the whole, for what that one spends.
+
+    Budgets go down to half of the other's least. To meet those, it would have to answer some
+    requests blind, with the `blind_quality`.
+    """
+    least, most = other.frontier[0].cost, other.frontier[-1].cost
+    budgets = np.linspace((least / 2) ** 0.5, most**0.5, 32) ** 2
+
+    def area(frontier: list[Point]) -> float:
+        corners = {0.0: blind_quality} | {point.cost: point.height for point in frontier}
+        return float(np.interp(budgets, list(corners), list(corners.values())).mean())
+
+    return area(curve.frontier) > area(other.frontier)
 
 
 def _cheapest_good(points: Sequence[Point]) -> Point:

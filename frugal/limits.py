@@ -1,5 +1,6 @@
 """Which calls a request may make: within its money and its time, and never without a fallback."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -21,6 +22,7 @@ class Limits:
     time_left_ms: Floats | None = None  # [rows], likewise
     first_expert: Ints | None = None  # [rows]: who is asked first whatever the path, or PLANNED
     cut: Bools | None = None  # [rows, experts]: asked, and cut off by a lowered cap
+    left_out: Bools | None = None  # [rows, experts]: asked only if nobody else answers
 
     @property
     def price(self) -> Floats:
@@ -78,6 +80,16 @@ class Limits:
         if self.money_left is not None:
             offered &= reserve <= self.money_left[:, None, None]
         return offered, reserve
+
+
+def mask_of(columns: Sequence[tuple[int, ...]], width: int) -> Bools | None:
+    """Return a row of flags for each set of columns, or None if all are empty."""
+    if not any(columns):
+        return None
+    mask = np.zeros((len(columns), width), bool)
+    for row, own in enumerate(columns):
+        mask[row, list(own)] = True
+    return mask
 
 
 def cannot_wait(latency_ms: Floats, first: Ints, time_left_ms: Floats) -> Bools:

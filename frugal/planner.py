@@ -21,6 +21,7 @@ from fuser.roster import PLAIN, Roster
 
 EVERYONE = -1.0  # the cost weight of the policy that asks all experts without planning
 PLANNED = -1  # in place of a first expert
+BEYOND_ANY_GAIN = 100.0  # a weighted cost
 _ALL_PLANNED = np.zeros(0, int)
 
 
@@ -121,6 +122,8 @@ def decide(state: StateEstimate, limits: Limits) -> Steps:
     affordable = limits.affordable
     candidates = limits.in_time(affordable, state.answerable)
     weighted_costs = _weigh(limits.cost_weight, np.ascontiguousarray(limits.price))
+    if limits.left_out is not None:
+        weighted_costs += BEYOND_ANY_GAIN * limits.left_out
     if state.roster.samples:  # of samples that are alike, the earliest wins
         weighted_costs += 1e-12 * state.roster.places(candidates)
 

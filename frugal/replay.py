@@ -14,7 +14,8 @@ import numpy as np
 
 from frugal.caching import Caches, Seen
 from frugal.conversations import Turns
-from frugal.limits import Limits
+from frugal.curve import Aims
+from frugal.limits import Limits, mask_of
 from frugal.min_accuracy import prospects
 from frugal.planner import Planner, decide
 from fuser.arrays import Bools, Floats, Ints, chunks, in_parallel
@@ -89,21 +90,15 @@ class Outcomes:
         return cls(*(np.concatenate(table, axis=1)[:, order] for table in tables))
 
 
-def replay(
-    planner: Planner,
-    rows: Priced,
-    cost_weights: Floats,
-    first_experts: Ints | None = None,
-    max_cost: float | None = None,
-) -> Outcomes:
+def replay(planner: Planner, rows: Priced, aims: Aims, max_cost: float | None = None) -> Outcomes:
     """An expert that a row's record lacks is unavailable for that row, and free."""
 
     def run(rows: Priced, *surcharges: Floats) -> Outcomes:
         def run_part(part: slice) -> Outcomes:
             own = (each[:, part] for each in surcharges)
-            return _replay(planner, rows.take(part), cost_weights, first_experts, max_cost, *own)
+            return _replay(planner, rows.take(part), aims, max_cost, *own)
 
-        size = max(rows.examples.evidence.numbers_per_row, 100 * len(cost_weights))
+        size = max(rows.examples.evidence.numbers_per_row, 100 * len(aims.cost_weights))
         return Outcomes.joined(in_parallel(run_part, chunks(len(rows), size)))
 
     if rows.caches is None or len(rows.turns.waves) == 1:
@@ -130,14 +125,14 @@ def _turn_by_turn(run: Callable[..., Outcomes], rows: Priced, caches: Caches) ->
 def _replay(
     planner: Planner,
     rows: Priced,
-    cost_weights: Floats,
-    first_experts: Ints | None,
+    aims: Aims,
     max_cost: float | None,
     on_prices: Floats | None = None,
     on_charges: Floats | None = None,
 ) -> Outcomes:
     """The surcharges are [points, rows, experts]."""
-    examples = rows.examples
+    examples, cost_weights = rows.examples, aims.cost_weights
+    left_out = mask_of(aims.left_out, examples.evidence.experts)
     row = np.tile(np.arange(len(examples)), len(cost_weights))
     cost_weight = cost_weights.repeat(len(examples))
     asked, cut = np.zeros((2, len(row), examples.evidence.experts), bool)
@@ -160,7 +155,8 @@ def _replay(
             prices,
             rows.reserves[row[going]],
             money_left=None if max_cost is None else max_cost - cost[going],
-            first_expert=None if first_experts is None else first_experts[place[0]],
+            first_expert=aims.first_experts[place[0]],
+            left_out=None if left_out is None else left_out[place[0]],
             cut=cut[going],
         )
         steps = decide(own, limits)

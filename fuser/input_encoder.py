@@ -9,40 +9,40 @@ row's own label.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, islice
 from typing import Any, Self
 
 import numpy as np
 
-from fuser.arrays import Floats, Ints, standard_errors
+from fuser.arrays import Floats, Ints, correlation, standard_errors
 from fuser.input_measures import (
-    BUCKETS,
+    GRAMS,
+    NO_PROBES,
+    PROBES,
     SENTENCES,
     TRAITS,
-    WORDS,
+    Chat,
+    ChatVocabulary,
     Embed,
     Query,
-    Sparse,
     form_of,
     measure,
 )
+from fuser.ridge import out_of_fold_ridge
 from fuser.selection import FOLDS
+from fuser.vocabulary import Vector, table_of
 
 LIMIT = 3  # on the size of a feature
 AT_ONCE = 256  # queries, whose images are all in memory together
-
-# What a sentence encoder makes of these shows a change in its weights, tokenizer or pooling.
-PROBES = ("Which river is the longest?", "Ünïcode, 42 and CAPITALS. " * 150)
-PROBE_DISTANCE = 2e-3  # processors round differently, by far less
 
 MIN_ROWS, MAX_ROWS = 64, 10_000
 SPREAD = 0.5  # half that of other features: the outputs should count for more than the input
 MIN_TRAIT_SPREAD = 0.25  # or a trait that hardly varied would be huge in the first odd request
 
-STEPS = 16  # of conjugate gradients, at most
-MAX_DIRECTIONS = 16  # of a text's forecast
+MAX_DIRECTIONS = 8  # of a text's forecast
+CLEAR_SIGNAL = 2.5  # standard errors of a direction's correlation with what it forecasts
 DIMENSIONS = 32  # principal directions of an image or of numbers
 
 
@@ -54,21 +54,12 @@ class InputEncoder:
     projection: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # [measures, dimensions]
     centre: Floats = field(default_factory=lambda: np.zeros(0))  # [dimensions]
     traits: tuple[str, ...] = ()
-    probes: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # the vectors of `PROBES`
+    probes: Floats = field(default_factory=lambda: NO_PROBES)  # if it needs a sentence encoder
+    vocabulary: ChatVocabulary | None = None
 
     @classmethod
     def blank(cls) -> Self:
         return cls()
-
-    @property
-    def needs_model(self) -> bool:
-        return self.form == SENTENCES
-
-    def was_fitted_with(self, embed: Embed) -> bool:
-        vectors = embed(PROBES)
-        if vectors.shape != self.probes.shape:
-            return False
-        return bool(np.linalg.norm(vectors - self.probes) < PROBE_DISTANCE)
 
     def __call__(self, queries: Iterable[Query], embed: Embed | None = None) -> Floats:
         """Return the features, [queries, dimensions]."""
@@ -82,7 +73,8 @@ class InputEncoder:
 
     def _encode(self, queries: Sequence[Query], embed: Embed | None) -> Floats:
         features = np.zeros((len(queries), len(self.centre)))
-        for row, (positions, values) in measure(self.form, self.traits, queries, embed).items():
+        rows = measure(self.form, self.traits, queries, self.vocabulary, embed)
+        for row, (positions, values) in rows.items():
             features[row] = (values @ self.projection[positions] - self.centre).clip(-LIMIT, LIMIT)
         return features
 
@@ -110,24 +102,21 @@ def fit_input_encoder(
     """
     remaining = iter(queries)
     count = min(len(quality), MAX_ROWS)
-    by_form: dict[str, dict[int, Sparse]] = defaultdict(dict)
-    texts: list[Query] = []  # images are not kept, since they would fill memory
+    by_form: dict[str, dict[int, Any]] = defaultdict(dict)
     for place, query in enumerate(islice(remaining, count)):
         item, _ = query
-        if not item:
-            continue
-        form = form_of(item)
-        for row in measure(form, [*TRAITS], [query]).values():
-            by_form[form][place] = row
-        if form == WORDS:
-            texts.append(query)
+        if item and (form := form_of(item)) == GRAMS:
+            by_form[form][place] = query
+        elif item:  # images are not kept, since they would fill memory
+            for row in measure(form, (), [query]).values():
+                by_form[form][place] = row.values
     form, rows = max(by_form.items(), key=lambda entry: len(entry[1]), default=("none", {}))
     places = np.array(list(rows), int)
     fit = None
-    if len(rows) >= MIN_ROWS and form == WORDS:
-        fit = _words_or_sentences(texts, rows.values(), quality[places], places % FOLDS, embed)
+    if len(rows) >= MIN_ROWS and form == GRAMS:
+        fit = _words_or_sentences(list(rows.values()), quality[places], places % FOLDS, embed)
     elif len(rows) >= MIN_ROWS:
-        table = np.stack([values for _, values in rows.values()])
+        table = np.stack(list(rows.values()))
         projection = SPREAD * _principal_directions(table, seed)
         fit = _Fit.centred(InputEncoder(form), projection, table @ projection)
     if fit is None or not fit.features.any():
@@ -138,28 +127,29 @@ def fit_input_encoder(
 
 
 def _words_or_sentences(
-    texts: list[Query], words: Iterable[Sparse], quality: Floats, folds: Ints, embed: Embed | None
+    texts: list[Query], quality: Floats, folds: Ints, embed: Embed | None
 ) -> _Fit:
-    """Fit on hashed words, and on the sentence encoder if there is one. Return the better fit."""
-    plain, gains = _fit_texts(InputEncoder(WORDS), words, 2 * BUCKETS, quality, folds)
+    """Fit on grams, and on the sentence encoder if there is one. Return the better fit."""
+    vocabulary = ChatVocabulary.fit([Chat.of(item or "", options) for item, options in texts])
+    encoder = InputEncoder(GRAMS, vocabulary=vocabulary)
+    rows = measure(GRAMS, [*TRAITS], texts, vocabulary).values()
+    plain, gains = _fit_texts(encoder, rows, len(vocabulary), quality, folds)
     if embed is None:
         return plain
     encoder = InputEncoder(SENTENCES, probes=embed(PROBES))
-    rows = measure(SENTENCES, [*TRAITS], texts, embed).values()
+    rows = measure(SENTENCES, [*TRAITS], texts, embed=embed).values()
     rich, own_gains = _fit_texts(encoder, rows, 2 * encoder.probes.shape[1], quality, folds)
     # A model slows every request, so it has to be clearly better.
     return rich if standard_errors(own_gains - gains) > 2 else plain
 
 
 def _fit_texts(
-    encoder: InputEncoder, rows: Iterable[Sparse], width: int, quality: Floats, folds: Ints
+    encoder: InputEncoder, rows: Iterable[Vector], width: int, quality: Floats, folds: Ints
 ) -> tuple[_Fit, Floats]:
     """Fit on rows of every trait and then `width` measures. Also return the forecast's gains."""
-    from scipy.sparse import csr_array, diags_array
+    from scipy.sparse import diags_array
 
-    columns, values = zip(*rows, strict=True)
-    parts = np.concatenate(values), np.concatenate(columns), np.cumsum([0, *map(len, columns)])
-    table = csr_array(parts, (len(columns), len(TRAITS) + width))
+    table = table_of(rows, len(TRAITS) + width)
     traits = table[:, : len(TRAITS)].toarray()
     varies = np.ptp(traits, axis=0) > 0
     table = table[:, np.flatnonzero([*varies, *[True] * width])]
@@ -177,11 +167,10 @@ def _fit_texts(
 
 @dataclass(frozen=True)
 class Regression:
-    """A linear forecast of the experts' qualities, reduced to the directions where it holds up.
+    """A ridge regression's forecast of the experts' qualities, in the directions where it holds.
 
-    It is fitted by partial least squares: conjugate gradients, stopped at the step that
-    cross-validation favours. Principal directions would not do. One telling word is lost among
-    them, and from a few hundred rows a planner learns their noise.
+    The texts' own principal directions would not do. One telling word is lost among them, and from
+    a few hundred rows a planner learns their noise.
     """
 
     projection: Floats  # [measures, directions]; no directions where it forecasts nothing
@@ -191,41 +180,17 @@ class Regression:
     @classmethod
     def fit(cls, table: Any, quality: Floats, folds: Ints) -> Self:
         """Regress `quality`, [rows, experts], on a sparse `table`, [rows, measures]."""
-        mean = table.mean(0)
         wanted = quality - quality.mean(0)
         wanted = wanted / (wanted.std() or 1)
-        forecasts = np.zeros((STEPS + 1, *wanted.shape))
-        weights = np.zeros((STEPS + 1, table.shape[1], wanted.shape[1]), np.float32)
-        names = np.unique(folds)
-        for fold in names:
-            own, others = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
-            judged = table[own]
-            for step, found in enumerate(_descend(table[others], mean, wanted[others]), 1):
-                forecasts[step, own] = judged @ found - mean @ found
-                weights[step] += found / len(names)
-        best = ((forecasts - wanted) ** 2).mean((1, 2)).argmin()
-        directions = np.linalg.svd(forecasts[best], full_matrices=False)[2][:MAX_DIRECTIONS].T
-        forecast, actual = forecasts[best] @ directions, wanted @ directions
-        gains = actual**2 - (actual - forecast) ** 2
-        kept = np.array([standard_errors(gain) > 2 for gain in gains.T])
-        projection = weights[best] @ directions[:, kept]
-        return cls(projection, forecast[:, kept] + mean @ projection, gains[:, kept].sum(1))
-
-
-def _descend(table: Any, mean: Floats, wanted: Floats) -> Iterator[Floats]:
-    """Yield the weights after each step of conjugate gradients on the centred table."""
-    weights = direction = np.zeros((table.shape[1], wanted.shape[1]))
-    residual, before = wanted, np.ones(wanted.shape[1])
-    for _ in range(STEPS):
-        gradient = table.T @ residual - np.outer(mean, residual.sum(0))
-        size = (gradient**2).sum(0)
-        direction = gradient + direction * size / before
-        before = size + 1e-30
-        change = table @ direction - mean @ direction
-        rate = size / ((change**2).sum(0) + 1e-12)
-        weights = weights + rate * direction
-        residual = residual - rate * change
-        yield weights
+        if not (table.shape[1] and wanted.any()):
+            return cls(np.zeros((table.shape[1], 0)), wanted[:, :0], np.zeros(len(wanted)))
+        weights, forecasts = out_of_fold_ridge(table, wanted, folds)
+        directions = np.linalg.svd(forecasts, full_matrices=False)[2][:MAX_DIRECTIONS].T
+        forecast, actual = forecasts @ directions, wanted @ directions
+        kept = correlation(forecast, actual) * np.sqrt(len(actual)) > CLEAR_SIGNAL
+        gains = (actual**2 - (actual - forecast) ** 2)[:, kept].sum(1)
+        projection = weights @ directions[:, kept]
+        return cls(projection, forecast[:, kept] + table.mean(0) @ projection, gains)
 
 
 def _principal_directions(table: Floats, seed: int) -> Floats:

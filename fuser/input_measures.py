@@ -2,8 +2,9 @@
 
 Bundles store a form's name, so what it measures must not change:
 
-- `words`: hashed words and word pairs, of the question and of its context apart.
+- `grams`: the grams of a `Vocabulary`, of the question and of its context apart.
 - `sentences`: a sentence encoder's vectors for the same two.
+- `words`: their hashed words and word pairs. Only bundles of format 2 have it.
 - `text`: hashed words of the start of a whole chat. Only bundles of format 1 have it.
 - `image`: a grey thumbnail.
 - `N numbers`: the numbers themselves.
@@ -12,6 +13,7 @@ Bundles store a form's name, so what it measures must not change:
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from math import log1p
 from typing import Any, Self
@@ -22,18 +24,22 @@ import numpy as np
 from experts.core.inputs import image_of, is_image, media_in, messages_for, text_of
 from experts.core.types import Input, Options
 from fuser.arrays import Floats, Ints
+from fuser.vocabulary import MAX_GRAMS, Vector, Vocabulary, ends_of, grams_in
 
 SYSTEM_ROLES = ("system", "developer")
 
-WORDS, SENTENCES, TEXT, IMAGE = "words", "sentences", "text", "image"
+GRAMS, WORDS, SENTENCES, TEXT, IMAGE = "grams", "words", "sentences", "text", "image"
 BUCKETS = 2**14
 MAX_CHARACTERS = 4000
 CONTEXT_WEIGHT = 0.5  # beside the question's 1, however long either is
 THUMBNAIL = (8, 8)
+# What a sentence encoder makes of these shows a change in its weights, tokenizer or pooling.
+PROBES = ("Which river is the longest?", "Ünïcode, 42 and CAPITALS. " * 150)
+PROBE_DISTANCE = 2e-3  # processors round differently, by far less
+NO_PROBES: Floats = np.zeros((0, 0))
 _TOKEN = re.compile(r"\w+|[^\w\s]")
 
 Query = tuple[Input | None, Options | None]  # a request, as far as it can be read
-Sparse = tuple[Ints, Floats]  # positions, and the values there
 Embed = Callable[[Sequence[str]], Floats]  # gives [texts, width], each row of unit length
 
 
@@ -56,9 +62,56 @@ class Chat:
         features = options.features if options else {}
         return cls(messages, features, question, context)
 
+    @cached_property
+    def grams(self) -> tuple[Ints, Ints]:
+        """Of its question, and of its context."""
+        return grams_in(_ends(self.question)), grams_in(_ends(self.context))
+
     @property
     def turns(self) -> int:
         return sum(message["role"] not in SYSTEM_ROLES for message in self.messages)
+
+
+@dataclass(frozen=True)
+class ChatVocabulary:
+    """The grams of some chats' questions, and those of their contexts."""
+
+    question: Vocabulary
+    context: Vocabulary
+
+    @classmethod
+    def fit(cls, chats: Sequence[Chat], most: int = MAX_GRAMS) -> Self:
+        questions, contexts = zip(*(chat.grams for chat in chats), strict=True)
+        return cls(Vocabulary.fit(questions, most), Vocabulary.fit(contexts, most // 2))
+
+    def __len__(self) -> int:
+        return len(self.question) + len(self.context)
+
+    def vector(self, chat: Chat) -> Vector:
+        question, context = chat.grams
+        own = self.question.vector(question)
+        if not len(context):
+            return own
+        positions, values = self.context.vector(context)
+        return joined(own, len(self.question), Vector(positions, CONTEXT_WEIGHT * values))
+
+    def familiarity(self, chat: Chat, is_fitted: bool = False) -> tuple[float, float]:
+        """Return how much of its question is known, and how much of its context, from 0 to 1."""
+        question, context = chat.grams
+        values = self.question.vector(question, is_fitted).values
+        if not len(self.context):  # training had no chats, and a system message changes no label
+            return float(values @ values), float(chat.turns <= 1)
+        return float(values @ values), self.context.known_share(context, is_fitted)
+
+
+def joined(first: Vector, width: int, second: Vector) -> Vector:
+    """Put one vector after another, which is this wide."""
+    positions = np.concatenate([first.positions, width + second.positions])
+    return Vector(positions, np.concatenate([first.values, second.values]))
+
+
+def dense(values: Floats) -> Vector:
+    return Vector(np.arange(len(values)), values)
 
 
 # Bundles store these names, so what each measures must not change.
@@ -76,30 +129,34 @@ TRAITS: dict[str, Callable[[Chat], float]] = {
 def form_of(item: Input) -> str:
     if is_image(item):
         return IMAGE
-    return WORDS if text_of(item) is not None else f"{len(item)} numbers"
+    return GRAMS if text_of(item) is not None else f"{len(item)} numbers"
 
 
 def measure(
-    form: str, traits: Sequence[str], queries: Sequence[Query], embed: Embed | None = None
-) -> dict[int, Sparse]:
+    form: str,
+    traits: Sequence[str],
+    queries: Sequence[Query],
+    vocabulary: ChatVocabulary | None = None,
+    embed: Embed | None = None,
+) -> dict[int, Vector]:
     """Measure the queries that have this form, keyed by their place. Traits come first in a row."""
-    wanted = WORDS if form in (SENTENCES, TEXT) else form
+    wanted = GRAMS if form in (WORDS, SENTENCES, TEXT) else form
     items = {i: item for i, (item, _) in enumerate(queries) if item and form_of(item) == wanted}
-    if form not in (WORDS, SENTENCES):
+    if form not in (GRAMS, WORDS, SENTENCES):
         whole = {i: _whole(item) for i, item in items.items()}
         return {i: row for i, row in whole.items() if row is not None}
     chats = [Chat.of(item, queries[i][1]) for i, item in items.items()]
-    rows = map(_words, chats) if form == WORDS else _sentences(chats, embed)
+    if form == SENTENCES:
+        rows = sentence_vectors(chats, embed)
+    else:
+        rows = list(map(_words if vocabulary is None else vocabulary.vector, chats))
     return {
-        i: (
-            np.concatenate([np.arange(len(traits)), positions + len(traits)]),
-            np.concatenate([[TRAITS[name](chat) for name in traits], values]),
-        )
-        for i, chat, (positions, values) in zip(items, chats, rows, strict=True)
+        i: joined(dense(np.array([TRAITS[name](chat) for name in traits], float)), len(traits), row)
+        for i, chat, row in zip(items, chats, rows, strict=True)
     }
 
 
-def _whole(item: Input) -> Sparse | None:
+def _whole(item: Input) -> Vector | None:
     """Measure an input in the form `text`, `image` or `N numbers`; None if it is unreadable."""
     text = text_of(item)
     if text is not None:
@@ -111,25 +168,43 @@ def _whole(item: Input) -> Sparse | None:
             return None
     else:
         values = np.array(item, float)
-    return np.arange(len(values)), values
+    return dense(values)
 
 
-def _words(chat: Chat) -> Sparse:
-    positions, values = _hashed(_ends(chat.question), len(chat.question))
+def _words(chat: Chat) -> Vector:
+    own = _hashed(_ends(chat.question), len(chat.question))
     if not chat.context:
-        return positions, values
-    more, weights = _hashed(_ends(chat.context), len(chat.context))
-    return np.append(positions, BUCKETS + more), np.append(values, CONTEXT_WEIGHT * weights)
+        return own
+    positions, values = _hashed(_ends(chat.context), len(chat.context))
+    return joined(own, BUCKETS, Vector(positions, CONTEXT_WEIGHT * values))
 
 
-def _hashed(text: str, length: int) -> Sparse:
+def _hashed(text: str, length: int) -> Vector:
     words = _TOKEN.findall(text.casefold())
     grams = [*words, *map(" ".join, pairwise(words)), f"length {length.bit_length()}"]
     buckets = sorted({crc32(gram.encode(errors="replace")) % BUCKETS for gram in grams})
-    return np.array(buckets), np.full(len(buckets), len(buckets) ** -0.5)
+    return Vector(np.array(buckets), np.full(len(buckets), len(buckets) ** -0.5))
 
 
-def _sentences(chats: Sequence[Chat], embed: Embed | None) -> list[Sparse]:
+def remembering(embed: Embed | None) -> Embed | None:
+    """Return a sentence encoder that works on each text only once."""
+    known: dict[str, Floats] = {}
+
+    def vectors_of(texts: Sequence[str]) -> Floats:
+        if embed and (new := [text for text in texts if text not in known]):
+            known.update(zip(new, embed(new), strict=True))
+        return np.stack([known[text] for text in texts])
+
+    return embed and vectors_of
+
+
+def is_same_model(probes: Floats, embed: Embed) -> bool:
+    """Return whether a sentence encoder gives these vectors for the `PROBES`."""
+    vectors = embed(PROBES)
+    return vectors.shape == probes.shape and bool(np.linalg.norm(vectors - probes) < PROBE_DISTANCE)
+
+
+def sentence_vectors(chats: Sequence[Chat], embed: Embed | None) -> list[Vector]:
     if not chats:
         return []
     if embed is None:
@@ -141,10 +216,8 @@ def _sentences(chats: Sequence[Chat], embed: Embed | None) -> list[Sparse]:
         np.concatenate([vector, next(around)]) if chat.context else vector
         for chat, vector in zip(chats, vectors, strict=False)
     ]
-    return [(np.arange(len(row)), row) for row in rows]
+    return list(map(dense, rows))
 
 
 def _ends(text: str) -> str:
-    """Keep both ends of a long text, since the question may come before its material or after."""
-    half = MAX_CHARACTERS // 2
-    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]}\n{text[-half:]}"
+    return ends_of(text, MAX_CHARACTERS)

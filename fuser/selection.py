@@ -11,25 +11,30 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fuser.arrays import Array, Bools, Floats, chunks, in_parallel, standard_errors
+from fuser.arrays import Array, Bools, Floats, chunks, in_parallel, pick, standard_errors
 from fuser.evidence import Evidence, random_subsets
 from fuser.fuser import CrossFit, Fuser, Scorer
+from fuser.scorers.confusion import Confusion
 from fuser.scorers.neighbours import Neighbours
 from fuser.scorers.neural import Agreement, ByPart, Gate, Mlp
 from fuser.scorers.simple import Linear, Single, Vote, qualities_alone
 from fuser.tasks.base import Examples, Task
+from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.generation import GenerationTask
 from fuser.tasks.parts import PartsTask
 from fuser.tasks.regression import RegressionTask
 
 FOLDS = 4
 MAX_JUDGED_PER_FOLD = 4000
-MIN_EXPLAINED = 0.01  # of the variance in the experts' leads, by an input that is worth reading
+CLEAR_ROUTING = 2  # standard errors, by which reading the input must lift the curve
+MANY_LABELS = 8  # with fewer, `gate` learns the experts' confusions well enough
 MAX_WIDTH = 4000  # experts × answers, past which a network that reads every answer isn't tried
 
 SCORERS: dict[str, type[Scorer]] = {
-    kind.name: kind for kind in (Single, Vote, Linear, Agreement, Gate, Mlp, Neighbours, ByPart)
+    kind.name: kind
+    for kind in (Single, Vote, Linear, Agreement, Confusion, Gate, Mlp, Neighbours, ByPart)
 }
-READ_INPUT = (Agreement, Gate, ByPart)
+READ_INPUT = (Agreement, Confusion, Gate, ByPart)
 
 
 @dataclass
@@ -57,11 +62,19 @@ class Candidate:
 
 
 def choose_fuser(
-    task: Task, examples: Examples, seed: int, name: str | None = None
+    task: Task,
+    examples: Examples,
+    seed: int,
+    name: str | None = None,
+    prices: Floats | None = None,
 ) -> tuple[CrossFit, dict[str, float]]:
-    """Return the winner's folds, and each candidate's loss. `examples` must be in random order."""
+    """Return the winner's folds, and each candidate's loss. `examples` must be in random order.
+
+    `prices`, one for each expert, bear on whether the input is worth reading.
+    """
+    prices = np.ones(examples.evidence.experts) if prices is None else prices
     subsets = random_subsets(examples.evidence.seen, np.random.default_rng([seed, 1]))
-    candidates = _candidates(task, examples, name)
+    candidates = _candidates(task, examples, name, prices)
     # Half of the folds are enough to see who is hopeless.
     _run_folds(task, candidates, range(FOLDS // 2), subsets, seed)
     losses = {candidate.name: float(candidate.losses.mean()) for candidate in candidates}
@@ -75,7 +88,9 @@ def choose_fuser(
     return CrossFit(winner.examples, winner.fusers(task)), losses
 
 
-def _candidates(task: Task, examples: Examples, name: str | None) -> list[Candidate]:
+def _candidates(
+    task: Task, examples: Examples, name: str | None, prices: Floats
+) -> list[Candidate]:
     evidence = examples.evidence
     kinds: list[type[Scorer]] = [Single, Vote]
     if isinstance(task, RegressionTask):
@@ -86,8 +101,13 @@ def _candidates(task: Task, examples: Examples, name: str | None) -> list[Candid
     elif isinstance(task, PartsTask):
         kinds.append(ByPart)
     elif _can_learn_answers(task, evidence):
+        if isinstance(task, ClassificationTask) and evidence.width >= MANY_LABELS:
+            kinds.append(Confusion)
         kinds += [Gate, Mlp, Neighbours]
-    if evidence.input_features.size and _input_routes(task, examples):
+    if evidence.input_features.size and _input_routes(task, examples, prices):
+        # A planner learns from its fuser's beliefs, and those about a text may hold nothing else.
+        if name is None and isinstance(task, GenerationTask):
+            kinds = [kind for kind in kinds if kind in READ_INPUT]
         return [Candidate(kind, examples) for kind in kinds]
     blind = replace(examples, evidence=evidence.without_input_features())
     sighted = [kind for kind in kinds if kind in READ_INPUT and evidence.input_features.size]
@@ -100,8 +120,8 @@ def _can_learn_answers(task: Task, evidence: Evidence) -> bool:
     return task.answers_recur and is_narrow and not evidence.roster.samples
 
 
-def _input_routes(task: Task, examples: Examples) -> bool:
-    """Return whether the input alone tells how far one expert is ahead of another.
+def _input_routes(task: Task, examples: Examples, prices: Floats) -> bool:
+    """Return whether choosing one expert by the input lifts the cross-validated curve.
 
     A planner needs that for its first choice, even where outputs tell the fuser all it needs.
     """
@@ -110,12 +130,15 @@ def _input_routes(task: Task, examples: Examples) -> bool:
 
     rows = examples.take(slice(FOLDS * MAX_JUDGED_PER_FOLD))
     quality = qualities_alone(task, rows)
-    lead = quality - quality.mean(1, keepdims=True)
     model = RidgeCV(alphas=[1, 30, 1000])
-    expected = cross_val_predict(model, rows.evidence.input_features, lead, cv=FOLDS)
-    spread = ((lead - lead.mean(0)) ** 2).sum(1)
-    explained = spread - ((lead - expected.reshape(lead.shape)) ** 2).sum(1)
-    return bool(standard_errors(explained - MIN_EXPLAINED * spread) > 2)
+    expected = cross_val_predict(model, rows.evidence.input_features, quality, cv=FOLDS)
+    expected, gains = expected.reshape(quality.shape), np.zeros(len(rows))
+    # From a cost weight at which money hardly counts, to one at which little else does.
+    for cost_weight in np.geomspace(0.01, 100, 25) * quality.std() / (prices.max() or 1):
+        worth = quality - cost_weight * prices
+        chosen = (expected - cost_weight * prices).argmax(1)
+        gains += pick(worth, chosen) - worth[:, worth.mean(0).argmax()]
+    return bool(standard_errors(gains) > CLEAR_ROUTING)
 
 
 def _run_folds(

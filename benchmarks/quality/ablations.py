@@ -24,6 +24,7 @@ from frugal.curve import Curve, Point, aims
 from frugal.replay import replay
 from fuser.arrays import Floats
 from fuser.network import one_thread_each
+from fuser.tasks.replies import ReplyReader
 from fuser.tasks.signals import CUES
 
 FOLDS, SEEDS = 3, (0, 1)
@@ -34,14 +35,18 @@ PAIRED_TEST_SETS = (
     *("translation", "winogrande", "routellm-gsm8k", "banking"),
 )
 # Leads that are near the noise get a second look, with new seeds and only the fuser trained.
-SECOND_LOOK = {"simpleqa": ("Cues", "The hedging cue", "Key terms"), "bfcl": ("The hedging cue",)}
+SECOND_LOOK = {
+    "simpleqa": ("Cues", "A reply's wording", "Key terms"),
+    "bfcl": ("A reply's wording",),
+}
 SECOND_FUSER, SECOND_SEEDS = "gate", range(2, 8)
 
 
 @contextmanager
 def _without_cues(names: tuple[str, ...], config: Config) -> Iterator[Config]:
+    """Leave out these, and the wording."""
     kept = {name: read for name, read in CUES.items() if name not in names}
-    with patch.dict(CUES, kept, clear=True):
+    with patch.dict(CUES, kept, clear=True), patch.object(ReplyReader, "fit", return_value=None):
         yield config
 
 
@@ -67,7 +72,9 @@ class Mechanism:
 
 MECHANISMS = {
     "Cues": Mechanism(partial(_without_cues, tuple(CUES)), ("simpleqa", "bfcl", "math500")),
-    "The hedging cue": Mechanism(partial(_without_cues, ("hedging",)), ("simpleqa", "bfcl")),
+    "A reply's wording": Mechanism(
+        partial(_without_cues, ()), ("simpleqa", "bfcl", "gsm8k", "routellm-gsm8k")
+    ),
     "Key terms": Mechanism(_without_key_terms, ("simpleqa",)),
     "Token caps": Mechanism(partial(_with_setting, {"cut_off": False}), ("simpleqa", "bfcl")),
     "Samples": Mechanism(partial(_with_setting, {"samples": 1}), ("math500",)),
@@ -81,11 +88,11 @@ class Fold:
     curve: Curve
     unit: Unit
     clusters: list[str]  # for each row
-    outcomes: dict[tuple[float, int], Floats]  # by cost weight and first expert
+    outcomes: dict[tuple, Floats]  # by `_key_of` a point
 
     def at(self, point: Point) -> Floats:
         """Return [2, rows]: each row's quality and cost at this point."""
-        return self.outcomes[point.cost_weight, point.first_expert]
+        return self.outcomes[_key_of(point)]
 
     def by_default(self) -> Floats:
         return self.at(self.curve.default)
@@ -101,6 +108,10 @@ class Fold:
         points = tuple(replace(point, justified=True) for point in self.curve.points)
         singles = tuple(replace(point, justified=True) for point in self.curve.singles)
         return replace(self, curve=Curve(points, singles))
+
+
+def _key_of(point: Point) -> tuple:
+    return point.cost_weight, point.first_expert, point.left_out
 
 
 class CrossValidation:
@@ -233,10 +244,10 @@ def train_fold(folder: Path, without: str | None, seed: int, fold: int) -> Fold:
     with removed(config) as changed:
         bundle = pipeline.train(changed, known, fuser=None, planner=None, seed=seed).bundle
     curve = bundle.operating_points.curve
-    points = [*curve.points, *curve.singles]
-    replayed = replay(bundle.folds.pooled, priced(bundle, unseen), *aims(points))
+    points = [*curve.points, *curve.singles, curve.default]
+    replayed = replay(bundle.folds.pooled, priced(bundle, unseen), aims(points))
     outcomes = {
-        (point.cost_weight, point.first_expert): np.stack([quality, cost])
+        _key_of(point): np.stack([quality, cost])
         for point, quality, cost in zip(points, replayed.quality, replayed.cost, strict=True)
     }
     return Fold(curve, unit_of(bundle), clusters_of(unseen, mark=None), outcomes)
@@ -261,4 +272,5 @@ def fit_fuser(folder: Path, without: str | None, seed: int) -> tuple[list[str], 
 def encode(config: Config, rows: Sequence[Record], seed: int) -> pipeline.Encoded:
     """Run the first stage of training on labelled rows."""
     truth = choose_truth(config, rows)
-    return pipeline.encode(truth.applied_to(config), truth, rows, [], seed)
+    config = truth.applied_to(config)
+    return pipeline.encode(config, truth, pipeline.rows_of(config, truth, rows, seed), seed)

@@ -54,7 +54,7 @@ def _broken(engine: Engine, folder: Path, least: float, budget: float | None) ->
     if budget is not None:
         *points, share = resolver.curve.around(budget)
         shares = [1 - share, share]
-    outcomes = replay(bundle.folds.pooled, priced(bundle, records(folder, "test")), *aims(points))
+    outcomes = replay(bundle.folds.pooled, priced(bundle, records(folder, "test")), aims(points))
     confidence, right = outcomes.confidence, outcomes.quality == 1
     trained, broken = [resolver.thresholds.replayed(point, None)[0] for point in points], 0
     for seed in range(RESAMPLES):

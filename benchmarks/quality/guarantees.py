@@ -11,6 +11,7 @@ from benchmarks.sets import bundle_of, priced, records, table
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
 from foe_service.engine.trained import TrainedRoute
+from frugal.curve import Aims
 from frugal.replay import replay
 from frugal.tolerance import RISK, count_certified
 
@@ -39,7 +40,9 @@ def _tolerance(folder: Path) -> list[str]:
     cost_weights = np.array(
         [point.cost_weight for point in bundle.operating_points.curve.points[::-1]]
     )
-    outcomes = replay(bundle.folds.pooled, priced(bundle, records(folder, "test")), cost_weights)
+    outcomes = replay(
+        bundle.folds.pooled, priced(bundle, records(folder, "test")), Aims.planned(cost_weights)
+    )
     quality_gaps, costs = outcomes.quality[0] - outcomes.quality, outcomes.cost.mean(1)
     held_out, cells = len(bundle.held_out), []
     for tolerance in TOLERANCES:

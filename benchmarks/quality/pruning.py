@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.sets import bundle_of, priced, records, table
+from frugal.curve import Aims
 from frugal.forecasters.gains import GainModel
 from frugal.forecasters.lookahead import Lookahead
 from frugal.graph import Graph
@@ -62,9 +63,10 @@ def _compare(folder: Path) -> list[str]:
     )
     whole_planner = replace(planner, forecaster=Unpruned(planner.forecaster.network))
     parts = [
-        replay(whole_planner, rows.take(p), weights) for p in chunks(len(rows), 2**MAX_EXPERTS)
+        replay(whole_planner, rows.take(p), Aims.planned(weights))
+        for p in chunks(len(rows), 2**MAX_EXPERTS)
     ]
-    pruned, whole = replay(planner, rows, weights), Outcomes.joined(parts)
+    pruned, whole = replay(planner, rows, Aims.planned(weights)), Outcomes.joined(parts)
     gaps = (pruned.quality - whole.quality).mean(0)
     return [
         folder.name,

@@ -30,6 +30,11 @@ class TaskKind:
         return self.answer in ("label", "labels")
 
     @property
+    def has_student(self) -> bool:
+        """Whether an answer means the same for every input, so that a small model can learn it."""
+        return self.answer in ("label", "labels", "number") and not self.option_letters
+
+    @property
     def is_bounded(self) -> bool:
         """Whether a row's quality is from 0 to 1, whatever the config says."""
         return self.answer not in ("number", "text")
@@ -38,7 +43,7 @@ class TaskKind:
 TASKS = {
     task.name: task
     for task in (
-        TaskKind("classify", "label", "accuracy", _REVIEW),
+        TaskKind("classify", "label", "accuracy", _REVIEW, own_fuser="confusion"),
         TaskKind(
             "choose",
             "label",

@@ -17,6 +17,7 @@ from pydantic import (
 
 from experts.core.errors import Failure
 from experts.core.meter import FEATURE_TOKENS, Meter
+from experts.core.price import Price
 from experts.core.types import PENALTIES, Name, Options
 from experts.specs.base import ABILITIES, Spec, TokenCap
 from experts.specs.urls import Urls
@@ -263,6 +264,14 @@ class PythonSpec(Spec):
     def retry_in_s(self, failure: Failure, attempts: int) -> float | None:
         """Never repeat a call that may have run: the function may spend money on each."""
         return None if failure.billed else super().retry_in_s(failure, attempts)
+
+
+class StudentSpec(Spec):
+    """The student that a bundle holds. No config lists it: a route adds it."""
+
+    kind: Literal["student"] = "student"
+    cost: Price = Price(per_call=0)
+    ping_s: float = 0
 
 
 KINDS: dict[str | None, type[Spec]] = {

@@ -18,7 +18,11 @@ from foe_service.data.labels import with_labels
 from foe_service.data.sources import Columns, Rows, Source
 from foe_service.evaluation.evaluate import cross_validate
 from foe_service.evaluation.report.page import add_report
+from foe_service.monitoring.examples import examples_in
+from foe_service.monitoring.staleness import Staleness, spells_in
 from foe_service.training import pipeline
+from foe_service.training.student import read_examples
+from foe_service.training.truth import choose_truth
 
 Location = str | os.PathLike[str]
 # The path of a `foe.yaml`, or a mapping with its keys, in which an expert may be a function.
@@ -56,14 +60,23 @@ def train(
     seed: int = 0,
     reference: str | None = None,
     labels: Location | Sequence[Location] = (),
+    examples: Rows | None = None,
 ) -> Model:
-    """Learn a fuser and a planner, and write the bundle to the folder `output`."""
+    """Learn a fuser and a planner, and write the bundle to the folder `output`.
+
+    `examples` are labelled rows that no expert was asked about. They teach the student.
+    """
     config_, folder = _config(config).with_reference(reference), Path(output)
     check_destination(folder)
-    rows = read_collected(Source.of(records, columns), config_)
+    source = Source.of(records, columns)
+    rows = read_collected(source, config_)
     sheets = [labels] if isinstance(labels, str | os.PathLike) else labels
     rows = with_labels(rows, map(Source.of, sheets), config_) if sheets else rows
-    trained = pipeline.train(config_, rows, fuser, planner, seed)
+    given = [] if examples is None else read_examples(Source.of(examples, columns), config_)
+    truth = choose_truth(config_, rows)
+    if source.store:
+        given += examples_in(source, config_, truth, Staleness(config_, rows, spells_in(source)))
+    trained = pipeline.train(config_, rows, fuser, planner, seed, truth, given)
     save_bundle(trained.bundle, folder)
     run = cross_validate(trained.bundle, trained.domains)
     add_report(trained, run, folder)

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from experts.core.calls import CallTable, samples_of
 from experts.core.meter import Meter
 from experts.specs.base import Spec
-from foe_service.bundle.dataset import Dataset, queries_in
+from foe_service.bundle.dataset import Dataset, queries_in, with_guesses
 from foe_service.bundle.pricing import CostModel
 from foe_service.bundle.reply_form import ReplyForm
 from foe_service.config.loader import Config
@@ -17,9 +17,11 @@ from foe_service.core.inputs import InputKind
 from foe_service.data.records import Record
 from frugal.calibration import Folds, LabelledRows, OperatingPoints
 from frugal.conversations import NONE
+from fuser.arrays import Floats
 from fuser.input_encoder import InputEncoder
 from fuser.input_measures import Embed
 from fuser.roster import Roster
+from fuser.student import Student, StudentSummary
 from fuser.tasks.base import Task
 from fuser.tasks.regression import RegressionTask
 
@@ -87,6 +89,7 @@ class TrainingSummary(TypedDict):
     by_reference: bool  # quality is agreement with it
     judge: str | None  # the fingerprint of the one that scored the rows
     trained_until: str | None  # when the newest row that came from a store was served
+    student: StudentSummary | None
 
 
 def untrained_summary(reference: str) -> TrainingSummary:
@@ -109,6 +112,7 @@ def untrained_summary(reference: str) -> TrainingSummary:
         by_reference=True,
         judge=None,
         trained_until=None,
+        student=None,
     )
 
 
@@ -143,6 +147,7 @@ class Bundle:
     costliest: Dataset  # of all the records, those that `max_cost` must allow for
     operating_points: OperatingPoints  # at the prices in `experts`
     reply_form: ReplyForm | None = None  # the reference's usual words around an answer
+    student: Student | None = None  # the last of its experts
     # Of its arrays, if it was read from a folder.
     checksum: str | None = field(default=None, metadata={"derived": True})
 
@@ -154,6 +159,20 @@ class Bundle:
     @cached_property
     def names(self) -> list[str]:
         return [expert.name for expert in self.experts]
+
+    @property
+    def users_experts(self) -> tuple[Profile, ...]:
+        """All but the student."""
+        return self.experts[:-1] if self.student else self.experts
+
+    @property
+    def probes(self) -> Floats:
+        """What its sentence encoder makes of the `PROBES`. Empty if it needs none."""
+        return (
+            self.student.probes
+            if self.student and self.student.probes.size
+            else self.input_encoder.probes
+        )
 
     @cached_property
     def calls(self) -> CallTable:
@@ -194,16 +213,24 @@ class Bundle:
                 samples=e.samples,
                 cut_off=bool(e.token_caps),
             )
-            for e in self.experts
+            for e in self.users_experts
         }
         settings = Settings(**{k: v for k, v in self.settings.items() if v != []})
-        return Config(settings, experts, reference=self.training["reference"])
+        return self.completing(Config(settings, experts, reference=self.training["reference"]))
+
+    def completing(self, config: Config) -> Config:
+        """Return the config with the student, and with the reference if it names none."""
+        if not config.reference and self.training["reference"] in config.experts:
+            config = config.with_reference(self.training["reference"])
+        return config.with_student(self.student.version if self.student else None)
 
     def cost_model(self, config: Config) -> CostModel:
         return CostModel.of(config.experts, list(self.calls), self.trained, self.costliest)
 
     def encode(self, records: Sequence[Record], embed: Embed | None = None) -> Dataset:
         """Of records that have been `labelled`."""
+        if self.student:
+            records = with_guesses(records, self.student(list(queries_in(records)), embed))
         dataset = Dataset.encode(records, self.columns, self.task).under(self.roster)
         if not self.training["reads_input"]:
             return dataset

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from experts.core.errors import SetupError
 from experts.core.parsing.schemas import Schema, disallowed
 from foe_service.bundle.bundle import Bundle
-from foe_service.config.loader import Config
+from foe_service.config.loader import STUDENT, Config
 from foe_service.data.judging import judge_fingerprints
-from fuser.input_encoder import InputEncoder
+from fuser.input_measures import is_same_model
 
 if TYPE_CHECKING:
     from experts.local.sentences import SentenceEncoder
@@ -27,7 +27,10 @@ def _differing(one: Schema, other: Schema) -> str | None:
 
 
 def check_compatible(bundle: Bundle, config: Config) -> None:
-    if not config.experts.keys() & bundle.names:
+    if bundle.student and STUDENT in config.experts and not config.has_student:
+        message = "the bundle has a student of its own by this name; rename yours, or train again"
+        raise config.error(("experts", STUDENT), message)
+    if not any(expert.name in config.experts for expert in bundle.users_experts):
         raise config.error(
             ("experts",),
             f"the bundle knows the experts {', '.join(bundle.names)}, and the config lists none of "
@@ -91,9 +94,9 @@ def load_encoder(config: Config) -> "SentenceEncoder | None":
         raise config.error(("encoder",), f"encoder: {error}") from error
 
 
-def encoder_for(input_encoder: InputEncoder, config: Config) -> "SentenceEncoder | None":
+def encoder_for(bundle: Bundle, config: Config) -> "SentenceEncoder | None":
     """None, and nothing is loaded, unless training chose to read with it."""
-    if not input_encoder.needs_model:
+    if not (bundle.probes if config.has_student else bundle.input_encoder.probes).size:
         return None
     if (encoder := load_encoder(config)) is None:
         raise config.error(
@@ -101,7 +104,7 @@ def encoder_for(input_encoder: InputEncoder, config: Config) -> "SentenceEncoder
             "the bundle reads texts with a sentence encoder, and no config names an `encoder`; "
             "pass the config it was trained with, or train again",
         )
-    if not encoder.thread.submit(input_encoder.was_fitted_with, encoder).result():
+    if not encoder.thread.submit(is_same_model, bundle.probes, encoder).result():
         raise config.error(
             ("encoder",),
             f"the encoder {config.settings.encoder} is not the model that the bundle was trained "
@@ -110,10 +113,10 @@ def encoder_for(input_encoder: InputEncoder, config: Config) -> "SentenceEncoder
     return encoder
 
 
-def name_to_keep(input_encoder: InputEncoder, config: Config) -> str | None:
+def name_to_keep(config: Config) -> str | None:
     """A name on the hub means the same everywhere. A folder is left for the config to name."""
     name = config.settings.encoder
-    if name is None or not input_encoder.needs_model:
+    if name is None:
         return None
     from experts.local.loading import source_of
 

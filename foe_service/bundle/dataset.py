@@ -10,10 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from experts.chat.common import without
 from experts.core.chat import Usage
 from experts.core.meter import BYTES_PER_TOKEN, Meter, Size
 from experts.core.types import Output
-from foe_service.config.loader import Config
+from foe_service.config.loader import STUDENT, Config
 from foe_service.core.errors import InputError
 from foe_service.data.conversations import turns_of
 from foe_service.data.records import Record, read_records
@@ -25,6 +26,7 @@ from fuser.arrays import Bools, Floats
 from fuser.evidence import Evidence
 from fuser.input_measures import Query
 from fuser.roster import Roster
+from fuser.student import Guess
 from fuser.tasks.base import Examples, Outputs, Task
 from fuser.tasks.classification import MAX_LABELS_KEPT
 
@@ -117,6 +119,19 @@ def queries_in(records: Iterable[Record]) -> Iterator[Query]:
     return ((record.load_input(), record.options) for record in records)
 
 
+def with_guesses(records: Sequence[Record], guesses: Sequence[Guess | None]) -> list[Record]:
+    """Give the rows this student's outputs, in place of any that an earlier one left there."""
+    rows = []
+    for record, guess in zip(records, guesses, strict=True):
+        outputs = without(record.outputs or {}, STUDENT)
+        if guess and not guess.is_strange:
+            outputs[STUDENT] = guess.output
+        rows.append(
+            replace(record, outputs=outputs, fingerprints=without(record.fingerprints, STUDENT))
+        )
+    return rows
+
+
 def usable(record: Record, names: Sequence[str]) -> Outputs:
     outputs = record.outputs or {}
     return {
@@ -130,13 +145,20 @@ def read_collected(source: Source, config: Config) -> list[Record]:
     records = []
     for record in read_records(replace(source, audited_only=True), config):
         if record.outputs is None:
-            raise record.error("this row has no `outputs`; run `foe collect` on the examples first")
+            raise record.error(f"this row has no `outputs`; {_how_to_get_outputs(config)}")
         record.outputs = {name: o and _trimmed(o) for name, o in record.outputs.items()}
         records.append(record)
     if not records:
         raise InputError(f"{source.path}: there are no records in it")
     report_unread(records, config)
     return fair_traffic(records, config)
+
+
+def _how_to_get_outputs(config: Config) -> str:
+    fix = "run `foe collect` on the examples first"
+    if config.wants_student:
+        fix += ". A few hundred will do: `foe train` takes other labelled rows with --examples"
+    return fix
 
 
 def _trimmed(output: Output) -> Output:

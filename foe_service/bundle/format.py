@@ -28,19 +28,24 @@ from fuser.arrays import Array
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
 from fuser.input_encoder import InputEncoder
+from fuser.input_measures import ChatVocabulary
 from fuser.network import Network
 from fuser.roster import Roster
+from fuser.scorers.confusion import Confusion
 from fuser.scorers.neighbours import Index, Neighbours
 from fuser.scorers.neural import Agreement, ByPart, Gate, Mlp
 from fuser.scorers.simple import Linear, Single, Vote
+from fuser.student import NumberScale, Student
 from fuser.tasks.base import Examples
 from fuser.tasks.classification import ClassificationTask, MultipleChoiceTask
 from fuser.tasks.extraction import ExtractionTask, FieldEvidence
 from fuser.tasks.generation import GenerationTask
 from fuser.tasks.multilabel import MultilabelTask
 from fuser.tasks.regression import RegressionTask
-from fuser.tasks.signals import Cues, Projection, Scales
+from fuser.tasks.replies import ReplyReader
+from fuser.tasks.signals import Cues, Phrases, Projection, Scales
 from fuser.tasks.similarity import KeyTerms
+from fuser.vocabulary import Vocabulary
 
 Arrays = dict[str, Array]
 
@@ -113,7 +118,8 @@ VERSION = 3
 STORED = {
     "Bundle": stored(
         Bundle,
-        "settings experts training sketch folds trained held_out dearest calibration reply_form",
+        "settings experts training sketch folds trained held_out dearest calibration "
+        "reply_form student",
         sketch="input_encoder",
         dearest="costliest",
         calibration="operating_points",
@@ -148,7 +154,11 @@ STORED = {
         "seen answers weights signals input_features width answers_are_outputs roster cut optional",
     ),
     "Roster": stored(Roster, "samples token_caps"),
-    "Sketch": stored(InputEncoder, "form projection centre traits probes"),
+    "Sketch": stored(InputEncoder, "form projection centre traits probes vocabulary"),
+    "Vocabulary": stored(Vocabulary, "hashes counts texts"),
+    "ChatVocabulary": stored(ChatVocabulary, "question context"),
+    "NumberScale": stored(NumberScale, "mean spread"),
+    "Student": stored(Student, "answer labels form reader least_familiar weights bias probes"),
     # Tasks
     "Classes": stored(ClassificationTask, "labels scales top cues"),
     "Choices": stored(MultipleChoiceTask, "labels scales top cues"),
@@ -160,7 +170,9 @@ STORED = {
     ),
     "Multilabel": stored(MultilabelTask, "labels scales prior emptiness"),
     "Extraction": stored(ExtractionTask, "schema scales trust"),
-    "Cues": stored(Cues, "names scales"),
+    "Cues": stored(Cues, "names scales wording"),
+    "ReplyReader": stored(ReplyReader, "vocabulary weights centre"),
+    "Phrases": stored(Phrases, "pattern"),
     "KeyTerms": stored(KeyTerms, "rarity"),
     "Scales": stored(Scales, "quantiles"),
     "Projection": stored(Projection, "directions centre"),
@@ -171,6 +183,7 @@ STORED = {
     "Vote": stored(Vote, ""),
     "Linear": stored(Linear, "between with_target"),
     "Agreement": stored(Agreement, "network"),
+    "Confusion": stored(Confusion, "network likelihoods"),
     "Gate": stored(Gate, "network"),
     "Mlp": stored(Mlp, "network"),
     "ByPart": stored(ByPart, "network width"),
@@ -183,10 +196,10 @@ STORED = {
     "Lookahead": stored(Lookahead, "network"),
     "Knn": stored(Knn, "crossfit rows merit", merit="solo_quality"),
     "Calibration": stored(OperatingPoints, "curve shortfalls", shortfalls="quality_gaps"),
-    "Curve": stored(Curve, "points singles"),
+    "Curve": stored(Curve, "points singles chosen"),
     "Point": stored(
         Point,
-        "rate cost quality calls error opener justified taught_quality if_skipped",
+        "rate cost quality calls error opener justified taught_quality if_skipped left_out likely",
         rate="cost_weight",
         opener="first_expert",
     ),

@@ -10,6 +10,12 @@ from fuser.arrays import Array
 
 Node = dict[str, Any]
 
+_HEDGING = (  # what version 2 looked for in a reply
+    r"\b(i (do not|don't|can ?not|can't|am not|could not|couldn't|believe|think)"
+    r"|i'm (not|sorry|unable)|not (sure|certain|aware)|unable to|no (reliable|record|information)"
+    r"|likely|probably|possibly|may be|verify|could you|unclear)"
+)
+
 
 def _nodes(tree: Any) -> Iterator[Node]:
     if isinstance(tree, dict) and "type" in tree:
@@ -56,14 +62,23 @@ def _from_1(tree: Node, arrays: Arrays) -> None:
 
 
 def _from_2(tree: Node, arrays: Arrays) -> None:
-    """Version 2 has no reply form, cache writes, tiers or conversations, and no uncapped expert."""
-    tree["reply_form"] = tree["training"]["plain"]["judge"] = None
+    """Version 2 has no student, vocabulary, reply form, cache writes, tiers or conversations."""
+    tree |= {"reply_form": None, "student": None}
+    tree["training"]["plain"] |= {"judge": None, "student": None}
     unpriced = ["per_million_cache_write_tokens", "per_million_hour_cache_write_tokens"]
     for node in list(_nodes(tree)):
         if node["type"] == "Meter":
             node["ceiling"] = None
+        if node["type"] == "Sketch":
+            node["vocabulary"] = None
+        if node["type"] == "Cues":
+            phrases = {"type": "Phrases", "pattern": _HEDGING}
+            node["wording"] = phrases if "hedging" in node["names"] else None
+            node["names"] = [name.replace("hedging", "wording") for name in node["names"]]
         if node["type"] == "Point":
-            node["if_skipped"] = []
+            node |= {"if_skipped": [], "left_out": [], "likely": False}
+        if node["type"] == "Curve":
+            node["chosen"] = None
         if node["type"] == "Price":
             node |= dict.fromkeys([*unpriced, "above_input_tokens"])
             node |= {"cache_ttl_s": 300, "tiers": []}

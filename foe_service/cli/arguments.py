@@ -67,11 +67,13 @@ def make_parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--fuser",
         metavar="NAME",
-        help="single, vote, linear, agreement, gate, mlp, neighbours or parts; default: the best",
+        help="single, vote, linear, agreement, confusion, gate, mlp, neighbours or parts; "
+        "default: the best",
     )
     train.add_argument("--planner", metavar="NAME", help="lookahead (the default) or knn")
     train.add_argument("--seed", type=flags.seed, default=0)
     flags.add_labels(train)
+    flags.add_examples(train)
     flags.add_reference(train)
     flags.add_columns(train)
 
@@ -119,6 +121,7 @@ def make_parser() -> argparse.ArgumentParser:
     flags.add_store(refresh)
     refresh.add_argument("--records", metavar="FILE", help="train on these records too")
     flags.add_labels(refresh)
+    flags.add_examples(refresh)
     refresh.add_argument("--seed", type=flags.seed, help="default: the bundle's")
     refresh.add_argument("--json", action="store_true")
     flags.add_reference(refresh)

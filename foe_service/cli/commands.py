@@ -114,6 +114,7 @@ def run_train(args: Namespace) -> None:
     choices = {
         key: getattr(args, key) for key in ("fuser", "planner", "seed", "reference", "labels")
     }
+    choices["examples"] = args.examples and _rows(args.examples, args)
     model = api.train(
         _rows(args.records, args), args.output, _config(args), columns=_columns(args), **choices
     )
@@ -165,7 +166,8 @@ def run_refresh(args: Namespace) -> None:
     records = args.records and Source.of(_rows(args.records, args), _columns(args))
     store, policy = Source.of_store(Address.of(args.store)), Policy.of(**_policy(args))
     labels, named = list(map(Source.of, args.labels)), None if policy == Policy.of() else policy
-    outcome = Refresh(args.bundle, config, store, records, labels, named, args.seed).run()
+    examples = args.examples and Source.of(_rows(args.examples, args), _columns(args))
+    outcome = Refresh(args.bundle, config, store, records, labels, named, args.seed, examples).run()
     print(json.dumps(outcome.to_json()) if args.json else outcome.text())
 
 

@@ -16,6 +16,12 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
     columns.add_argument("--quoting", choices=QUOTINGS, help="whether quotes enclose its cells")
 
 
+def add_examples(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--examples", metavar="FILE", help="labelled rows with no outputs, to teach the student"
+    )
+
+
 def add_labels(parser: argparse.ArgumentParser) -> None:
     words = "a sheet from `foe label`, filled in; may be repeated"
     parser.add_argument("--labels", action="append", default=[], metavar="FILE", help=words)

@@ -11,7 +11,7 @@ from experts.core.parsing.parser import OutputParser
 from experts.core.price import Price
 from experts.core.types import as_name
 from experts.specs.base import Spec
-from experts.specs.kinds import KINDS
+from experts.specs.kinds import KINDS, StudentSpec
 from foe_service.config.extraction import read_schema, with_schema
 from foe_service.config.prices import with_prices
 from foe_service.config.settings import Key, Settings, read_keys
@@ -19,7 +19,7 @@ from foe_service.config.yaml_reader import MAPPING, Place, YamlReader, error_at
 from foe_service.core.errors import InputError, suggestion
 from foe_service.core.inputs import plain
 
-JUDGE = "judge"
+JUDGE, STUDENT = "judge", "student"
 
 _INNER_KEYS = (
     *Price.__dataclass_fields__,
@@ -56,7 +56,28 @@ class Config:
         """With no other experts, and so with no reference if that is one of the others."""
         experts = {name: spec for name, spec in self.experts.items() if name in names}
         reference = self.reference if self.reference in experts else None
-        return replace(self, experts=experts, reference=reference)
+        settings = self.settings
+        if self.has_student and STUDENT not in experts:
+            settings = settings.model_copy(update={"student": False})
+        return replace(self, settings=settings, experts=experts, reference=reference)
+
+    @property
+    def has_student(self) -> bool:
+        """Whether a bundle's student is among its experts."""
+        return isinstance(self.experts.get(STUDENT), StudentSpec)
+
+    @property
+    def wants_student(self) -> bool:
+        settings = self.settings
+        is_free = STUDENT not in self.experts or self.has_student
+        return settings.student and settings.read_input and settings.kind.has_student and is_free
+
+    def with_student(self, version: str | None) -> Self:
+        """With that version of the student as its last expert, or else with none of ours."""
+        experts = {n: spec for n, spec in self.experts.items() if not isinstance(spec, StudentSpec)}
+        if version and self.wants_student:
+            experts[STUDENT] = StudentSpec(version=version)
+        return self if experts == self.experts else replace(self, experts=experts)
 
     @property
     def folder(self) -> Path:

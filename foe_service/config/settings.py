@@ -45,6 +45,7 @@ class Settings(BaseModel):
     answer_pattern: str | None = None
     loss_range: Annotated[float, Field(gt=0)] | None = None
     read_input: bool = True
+    student: bool = True
     encoder: Annotated[str, Field(min_length=1)] | None = None  # a name on the hub, or a folder
     currency: Annotated[str, Field(pattern=r"^[^\s<>]{1,12}$")] | None = None  # for display
 

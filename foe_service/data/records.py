@@ -13,7 +13,7 @@ from experts.core.calls import Call
 from experts.core.errors import SetupError
 from experts.core.parsing.parser import OutputParser
 from experts.core.types import Input, Options, Output, as_name
-from foe_service.config.loader import Config
+from foe_service.config.loader import STUDENT, Config
 from foe_service.core.errors import InputError, describe, shorten, suggestion
 from foe_service.core.inputs import check_input, embed_image, image_path
 from foe_service.data.chat_answers import with_answer_apart
@@ -128,7 +128,7 @@ def read_records(
             continue
         if record.id is not None and first_lines.setdefault(record.id, line) != line:
             raise record.error(f"the id {record.id!r} is also on line {first_lines[record.id]}")
-        for name in sorted((record.outputs or {}).keys() - config.calls.keys()):
+        for name in sorted((record.outputs or {}).keys() - config.calls.keys() - {STUDENT}):
             warn(f"{name!r} is {_strange(name, config)}, and is not used")
         rows += 1
         yield record

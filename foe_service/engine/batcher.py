@@ -10,7 +10,7 @@ import numpy as np
 from experts.core.calls import Call
 from foe_service.engine.explain import explain_step
 from foe_service.engine.request import Decision, State
-from frugal.limits import Limits
+from frugal.limits import Limits, mask_of
 from frugal.min_accuracy import prospects
 from frugal.planner import EVERYONE, PLANNED, Planner, StateEstimate, Steps, barred, decide
 from fuser.arrays import Array, Floats
@@ -108,6 +108,8 @@ def _limits(states: Sequence[State]) -> Limits:
     first_experts = [state.terms.point.first_expert for state in states]
     if max(first_experts) > PLANNED:
         limits.first_expert = np.array(first_experts)
+    left_out = [state.terms.point.left_out for state in states]
+    limits.left_out = mask_of(left_out, limits.unasked.shape[1])
     if any(state.latency_ms is not None for state in states):
         instant = np.zeros(limits.unasked.shape[1])
         latencies = [instant if s.latency_ms is None else s.latency_ms for s in states]

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from experts.chat.common import without
+from experts.core.calls import Call
 from experts.core.inputs import is_chat
 from experts.core.types import Input, Options, Output
+from foe_service.config.loader import STUDENT
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
@@ -89,7 +91,9 @@ class Engine:
             return await self.predict(item or "", policy, record.id, record.options, aim=aim)
         request = Request(item, policy, record.id, record.options, None, turn, aim)
         state = State.start(request, await self.route.admit_recorded(request))
-        return await self._answer(state, ReplayExecutor(self.route, record.outputs))
+        return await self._answer(
+            state, ReplayExecutor(self.route, state.terms.with_guess(record.outputs))
+        )
 
     async def plan(
         self,
@@ -109,12 +113,18 @@ class Engine:
         terms = await self.route.admit_recorded(request, lowers_caps=token_caps is not None)
         state = State.start(request, terms)
         state.spent = replaced_cost
-        for name, output in outputs.items():
+        for name, output in (
+            without(outputs, STUDENT) if self.config.has_student else outputs
+        ).items():
             call = self.config.calls[name]._replace(token_cap=(token_caps or {}).get(name))
             state.absorb([Attempt(call, output, *terms.charge(call, output)).as_capped()])
         if policy.deadline_ms is not None:
             state.latency_ms = ReplayExecutor(self.route, outputs).latency_ms()
-        return self._result(state, await self._decide(state))
+        decision = await self._decide(state)
+        if terms.guess and Call(STUDENT) in decision.ask:  # it is ours to ask
+            state.absorb([Attempt(Call(STUDENT), terms.guess.output, 0.0)])
+            decision = await self._decide(state)
+        return self._result(state, decision)
 
     async def _turn_of(
         self, item: Input, options: Options | None, caller: Caller | None

@@ -55,7 +55,7 @@ class PolicyResolver:
     def __init__(self, bundle: Bundle, config: Config, without: Collection[str] = ()) -> None:
         """`without` are experts of the config that may not be asked."""
         self.bundle = bundle
-        known = [expert for expert in bundle.experts if expert.name in config.experts]
+        known = [expert for expert in bundle.users_experts if expert.name in config.experts]
         self.baseline = config.reference or max(known, key=lambda e: e.solo_quality).name
         all_prices = bundle.cost_model(config)
         self._baseline_model = CostModel.of_one(config.experts[self.baseline].meter)
@@ -70,7 +70,9 @@ class PolicyResolver:
             log.info("Measuring the curve again, for these experts and prices")
             trained, held_out = map(self.cost_model.apply, (bundle.trained, bundle.held_out))
             labels = labels_of(bundle.training, bundle.task)
-            self.operating_points = OperatingPoints.measure(bundle.folds, trained, held_out, labels)
+            self.operating_points = OperatingPoints.measure(
+                bundle.folds, trained, held_out, labels, bundle.operating_points.curve.default
+            )
         self._loss_range = bundle.task.loss_range
         if not config.settings.kind.is_bounded:
             self._loss_range = config.settings.loss_range or self._loss_range
@@ -199,9 +201,9 @@ class PolicyResolver:
         rows = self.cost_model.apply(self.bundle.measured.take(slice(MAX_REPLAYED)))
         if rows.reserves[:, :, 0].sum(1).max() <= ceiling:
             return promise
-        cost_weights, first_experts = aims([curve.default, curve.everyone, *curve.frontier])
-        outcomes = self.bundle.folds.replay(rows, cost_weights, first_experts, ceiling * ROUNDING)
-        default, everyone, *frontier = curve_of(cost_weights, outcomes, rows.turns).points
+        wanted = aims([curve.default, curve.everyone, *curve.frontier])
+        outcomes = self.bundle.folds.replay(rows, wanted, ceiling * ROUNDING)
+        default, everyone, *frontier = curve_of(wanted.cost_weights, outcomes, rows.turns).points
         return Promise(default, everyone, Curve(tuple(frontier)).frontier)
 
     def _new_steering(self, budget: float, *limits: object) -> Steering:
@@ -232,8 +234,15 @@ class PolicyResolver:
 
     def _safest(self) -> tuple[Point, str]:
         """Return the point that a tolerance is measured from, and so the one that meets any."""
+        if self.reference_alone:
+            return self.reference_alone, "the reference"
+        return self.curve.everyone, "everyone"
+
+    @cached_property
+    def reference_alone(self) -> Point | None:
+        """The point that asks the reference first, where quality is agreement with it."""
         training, columns = self.bundle.training, self.bundle.columns
         for point in self.curve.singles if training["by_reference"] else ():
             if point.first_expert in (PLANNED, columns.index(training["reference"] or "")):
-                return point, "the reference"
-        return self.curve.everyone, "everyone"
+                return point
+        return None

@@ -5,7 +5,7 @@ Neither changes. The `State` is its progress, and the `Result` is where it ends.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from experts.core.errors import Failure
 from experts.core.meter import Charge, Meter
 from experts.core.types import Input, Options, Output
 from foe_service.bundle.pricing import CostEstimate
+from foe_service.config.loader import STUDENT
 from foe_service.core.constants import ROUNDING
 from foe_service.core.policy import Policy
 from foe_service.core.prediction import NO_ANSWER, Prediction
@@ -25,6 +26,7 @@ from foe_service.pool.payment import Limit
 from frugal.curve import Point
 from frugal.steering import Steering
 from fuser.arrays import Bools, Floats
+from fuser.student import Guess
 
 NOTHING: Floats = np.zeros(0)
 
@@ -69,6 +71,7 @@ class Terms(NamedTuple):
     point: Point
     notes: tuple[str, ...] = ()
     input_features: Floats = NOTHING
+    guess: Guess | None = None  # the student's
     threshold: float = -math.inf  # the least confidence to answer with
     steering: Steering | None = None  # the account of its budget
     markup: Floats | None = None  # on the prices of those who now rarely answer
@@ -78,6 +81,10 @@ class Terms(NamedTuple):
         """[columns, levels]: as the planner weighs them."""
         prices = self.estimate.prices
         return prices if self.markup is None else prices * self.markup[:, None]
+
+    def with_guess(self, outputs: Mapping[str, Output | None]) -> Mapping[str, Output | None]:
+        """Return recorded outputs with the student's, which is never taken from a record."""
+        return {**outputs, STUDENT: self.guess.output} if self.guess else outputs
 
     def meter(self, call: Call) -> Meter:
         return self.estimate.meters[self.calls.column(call)].capped(call.token_cap)

@@ -103,6 +103,11 @@ class Route(ABC):
     def curve(self, ceiling: float | None = None) -> Promise:
         """Return what it can promise, if no request may cost more than the `ceiling`."""
 
+    @property
+    def has_own_experts(self) -> bool:
+        """Whether any of the user's experts can be asked."""
+        return len(self.pool) > self.config.has_student
+
     def without(self, degraded: Collection[str]) -> Self:
         """Return the route that plans around these experts."""
         return self

@@ -61,12 +61,12 @@ class Thresholds:
         bundle, cap = self._bundle, None if max_cost is None else max_cost * ROUNDING
         measured = bundle.measured.take(slice(MAX_TRAINED))
         trained = self._judged(
-            bundle.folds.replay(self._cost_model.apply(measured), *aims([point]), cap)
+            bundle.folds.replay(self._cost_model.apply(measured), aims([point]), cap)
         )
         if not len(bundle.held_out):
             return trained, (np.zeros(0), np.zeros(0, bool))
         held_out = self._cost_model.apply(bundle.held_out)
-        confidence, right = self._judged(replay(bundle.folds.pooled, held_out, *aims([point]), cap))
+        confidence, right = self._judged(replay(bundle.folds.pooled, held_out, aims([point]), cap))
         drawn = held_out.turns.independent()
         return trained, (confidence[drawn], right[drawn])
 

@@ -1,7 +1,7 @@
 """The route that plans by a bundle."""
 
-import asyncio
 import copy
+import math
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,24 +11,29 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from experts.core.types import Input, Options
+from experts.core.expert import Expert
+from experts.core.types import Input
 from foe_service.bundle.bundle import Bundle
 from foe_service.bundle.compatibility import check_compatible, encoder_for
-from foe_service.config.loader import Config
+from foe_service.config.loader import STUDENT, Config
 from foe_service.core.errors import InputError
 from foe_service.core.inputs import check_kind, digest
 from foe_service.core.policy import Policy, under_ceiling
 from foe_service.data.records import Record
 from foe_service.engine.batcher import PlanBatcher
 from foe_service.engine.policy_resolver import PolicyResolver, Promise
-from foe_service.engine.request import NOTHING, Decision, Request, State, Terms
+from foe_service.engine.reading import Reader
+from foe_service.engine.request import Decision, Request, State, Terms
 from foe_service.engine.route import Route
 from foe_service.pool.pool import Start, start_replicas
 from frugal.planner import PLANNED
 from fuser.arrays import Floats
+from fuser.student import Guess
 
 if TYPE_CHECKING:
     from experts.local.sentences import SentenceEncoder
+
+STRANGE = "this input is unlike those that the student learnt from"
 
 
 class TrainedRoute(Route):
@@ -45,9 +50,7 @@ class TrainedRoute(Route):
         before: Route | None = None,
     ) -> None:
         """Check the config, start its experts, and measure the curve if prices have changed."""
-        config = config or bundle.own_config()
-        if not config.reference and bundle.training["reference"] in config.experts:
-            config = config.with_reference(bundle.training["reference"])
+        config = bundle.completing(config or bundle.own_config())
         self.bundle, self.checksum, self.training = bundle, bundle.checksum, bundle.training
         self.encoder: SentenceEncoder | None
         self.resolver: PolicyResolver  # with every configured expert
@@ -55,8 +58,11 @@ class TrainedRoute(Route):
             self.encoder, self.resolver = before.encoder, before.resolver
         else:
             check_compatible(bundle, config)
-            self.encoder = encoder_for(bundle.input_encoder, config)
+            self.encoder = encoder_for(bundle, config)
             self.resolver = PolicyResolver(bundle, config)
+        student = bundle.student if config.has_student else None
+        self._reader = Reader(bundle.input_encoder, student, self.encoder)
+        start = start and partial(_start_any, start, self._reader)
         super().__init__(config, bundle.experts, start, audits, before)
         self.served = self._resolver_without(()) if self.pool else self.resolver
         self.baseline = self.resolver.baseline
@@ -83,7 +89,7 @@ class TrainedRoute(Route):
         self, request: Request, ceiling: float | None = None, steer: bool = False
     ) -> Terms:
         """Admit the request, leaving out degraded experts if the others can serve it."""
-        self._require_experts()
+        self._require_experts(request.policy)
         check_kind(request.input or "", self.training["input_kind"])
         sound = (expert for name, expert in self.pool.items() if name not in self.degraded)
         if self._detour and any(expert.admits for expert in sound):
@@ -103,7 +109,7 @@ class TrainedRoute(Route):
         return self.bundle.task.answer(decision.belief, state.outputs, self.calls.names)
 
     def check(self, policy: Policy) -> None:
-        self._require_experts()
+        self._require_experts(policy)
         self.served.check_input(policy, "")
 
     def curve(self, ceiling: float | None = None) -> Promise:
@@ -115,7 +121,7 @@ class TrainedRoute(Route):
             is_live = record.outputs is None
             if is_live:
                 record.require_input()
-                if not self.pool:
+                if not self._can_ask(policy):
                     raise record.error("this row has no `outputs`, and no expert has a `kind`")
             resolver = self.served if is_live else self.resolver
             try:
@@ -144,7 +150,7 @@ class TrainedRoute(Route):
             resolver.check_budget(policy, able)
         least = 0.0 if ceiling is None else estimate.reserve[able].min()
         max_cost, notes = under_ceiling(policy.max_cost, ceiling, least)
-        input_features = await self._read(item, request.options)
+        input_features, guess = await self._reader.read(item, request.options)
 
         key = request.caller.key if request.caller else ""
         steering = resolver.steering(policy, key) if steer else None
@@ -154,6 +160,12 @@ class TrainedRoute(Route):
             doubt = "nothing is certified with a degraded expert"
         point, note = resolver.point(policy, draw, steering, request.aim, doubt)
         threshold, why_none = await resolver.thresholds.under(policy, max_cost, point, doubt)
+        if self.config.has_student:
+            is_stranded = not (
+                able & (estimate.reserve <= (math.inf if max_cost is None else max_cost))
+            )[:-1].any()
+            able[-1] &= _is_for_student(guess, point is resolver.reference_alone, is_stranded)
+            notes += (STRANGE,) * bool(guess and guess.is_strange)
         terms = Terms(
             calls=self.calls,
             able=able,
@@ -164,6 +176,7 @@ class TrainedRoute(Route):
             point=point,
             notes=tuple(filter(None, [note, *left_out, *notes, why_none])),
             input_features=input_features,
+            guess=guess,
             threshold=threshold,
             steering=steering,
         )
@@ -176,30 +189,37 @@ class TrainedRoute(Route):
             return []
         return [name for name, expert in self.pool.items() if expert.refuses_tools]
 
-    async def _read(self, item: Input | None, options: Options | None) -> Floats:
-        """Return a request's input features. A sentence encoder runs off the event loop."""
-        if not self.bundle.input_encoder.centre.size:
-            return NOTHING
-        encode = partial(self.bundle.input_encoder, [(item, options)], self.encoder)
-        if self.encoder is None:
-            return encode()[0]
-        return (await asyncio.wrap_future(self.encoder.thread.submit(encode)))[0]
-
     def _resolver_without(self, names: Collection[str]) -> PolicyResolver:
         """Measure the curve of the other live experts, which may take seconds."""
         known = self.config.experts.keys() & self.bundle.names
         without = {name for name in known if name not in self.pool or name in names}
         return PolicyResolver(self.bundle, self.config, without) if without else self.resolver
 
-    def _require_experts(self) -> None:
-        if not self.pool:
+    def _can_ask(self, policy: Policy) -> bool:
+        """The student alone serves only a policy that limits cost, and so may mean just that."""
+        is_limited = policy.budget is not None or policy.max_cost is not None
+        return self.has_own_experts or (bool(self.pool) and is_limited)
+
+    def _require_experts(self, policy: Policy) -> None:
+        if not self._can_ask(policy):
             raise InputError(
                 "no expert has a `kind` in the config, so none can be asked: only recorded "
                 "outputs and /v1/plan can be answered"
+                + ". For the student alone, send `max_cost` 0"
+                * bool(self.pool)
             )
 
     def _noting(self, terms: Terms, fate: str) -> Terms:
         return terms._replace(notes=(*terms.notes, f"{fate}: {', '.join(self.degraded)}"))
+
+
+def _start_any(start: Start, student: Expert, config: Config, name: str) -> list[Expert]:
+    return [student] if name == STUDENT and config.has_student else start(config, name)
+
+
+def _is_for_student(guess: Guess | None, is_for_reference: bool, is_stranded: bool) -> bool:
+    """A strange input goes to the student only if the request can afford nobody else."""
+    return guess is not None and (is_stranded or not (guess.is_strange or is_for_reference))
 
 
 def draw_of(bundle: Bundle, item: Input | None, id: str | None) -> float:

@@ -74,7 +74,7 @@ def cross_validate(bundle: Bundle, domains: Sequence[str | None] = ()) -> Evalua
     """As training measured it: each row is answered by models that did not train on it."""
     curve, config = bundle.operating_points.curve, bundle.own_config()
     rows = bundle.cost_model(config).apply(bundle.measured)
-    outcomes = bundle.folds.replay(rows, *aims([curve.default, curve.everyone]))
+    outcomes = bundle.folds.replay(rows, aims([curve.default, curve.everyone]))
     default, everyone = (_replayed(bundle.task, rows, outcomes, place) for place in (0, 1))
     evaluation = Evaluation(
         len(rows),
@@ -125,8 +125,8 @@ async def evaluate(
     )
     if not rows.examples.asked.any():
         raise records[0].error(f"no row has an output of {', '.join(bundle.names)}")
-    cost_weights, first_experts = aims([*resolver.curve.frontier, resolver.curve.everyone])
-    outcomes = replay(bundle.folds.pooled, rows, cost_weights, first_experts)
+    wanted = aims([*resolver.curve.frontier, resolver.curve.everyone])
+    outcomes = replay(bundle.folds.pooled, rows, wanted)
     given = policy.model_dump(exclude_defaults=True).items()
     served = await FileRun(Engine(route), records, policy).answer_all()
     answers = _answers(bundle.task, rows, served)
@@ -139,7 +139,7 @@ async def evaluate(
         policy_name=", ".join(k if v is True else f"{k} {v:g}" for k, v in given) or DEFAULT_POLICY,
         curve=[
             Score.of_point(point)
-            for point in curve_of(cost_weights, outcomes, rows.turns).points[:-1]
+            for point in curve_of(wanted.cost_weights, outcomes, rows.turns).points[:-1]
         ],
         reference=config.reference,
         notes=[*gap_notes(bundle, rows), *_abstention_notes(served)],
@@ -230,7 +230,8 @@ def _baselines(bundle: Bundle, rows: Priced) -> tuple[dict[str, Score], str, Sco
             )
             experts[bundle.columns[k]] = _measured(score, task, belief[:, 0], truth)
     best = max(
-        (e for e in bundle.experts if e.name in experts), key=lambda expert: expert.solo_quality
+        (e for e in bundle.users_experts if e.name in experts),
+        key=lambda expert: expert.solo_quality,
     )
 
     parts = map(examples.evidence.take, chunks(len(rows), examples.evidence.numbers_per_row))

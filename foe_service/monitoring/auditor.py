@@ -18,6 +18,7 @@ from experts.core.expert import Ticket
 from experts.core.meter import Size
 from experts.core.types import Input, Options, Output
 from foe_service.config.abilities import able_experts
+from foe_service.config.loader import STUDENT
 from foe_service.core.errors import InputError, StoreError
 from foe_service.core.inputs import digest
 from foe_service.data.judging import cases_in, judged, judges_agreement
@@ -71,6 +72,8 @@ class AuditCalls:
             able, self._options, _ = able_experts(config, self.route.started, asked)
         except InputError:  # only a gateway with no bundle takes this chat
             able, self._options = [], None
+        if config.has_student and not (state.terms.guess and not state.terms.guess.is_strange):
+            able = [name for name in able if name != STUDENT]  # it would never answer this one
         self._wanted = {name: config.calls[name] for name in able if name not in self._outputs}
 
     def worst(self, with_input: bool = True) -> float:

@@ -212,7 +212,7 @@ class Expectations:
         self, resolver: PolicyResolver, point: Point, sound: Columns
     ) -> Floats:
         rows = resolver.cost_model.apply(self._witnesses.rows)
-        (steps,) = self.bundle.folds.replay(rows, *aims([point])).turns
+        (steps,) = self.bundle.folds.replay(rows, aims([point])).turns
         return _confirmation(self._witnesses.trained, steps > 0, sound)
 
     def _inputs(self, state: State) -> dict[Alarm, Reading]:

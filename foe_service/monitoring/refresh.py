@@ -24,9 +24,11 @@ from foe_service.engine.trained import TrainedRoute
 from foe_service.evaluation.evaluate import EvaluationRun, cross_validate, evaluate
 from foe_service.evaluation.report.page import add_report
 from foe_service.evaluation.scores import Evaluation
-from foe_service.monitoring.staleness import Staleness, spells_in
+from foe_service.monitoring.examples import examples_in
+from foe_service.monitoring.staleness import Staleness, degraded_in, spells_in
 from foe_service.monitoring.verdicts import Trial, policies_of
 from foe_service.training import pipeline
+from foe_service.training.student import read_examples
 from foe_service.training.truth import choose_truth, is_labelled, needs_no_label, with_truth
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,7 @@ class Refresh:
     labels: Sequence[Source] = ()  # sheets from `foe label`
     policy: Policy | None = None  # in place of those of the traffic
     seed: int | None = None  # in place of the old bundle's
+    examples: Source | None = None  # for the student
 
     def run(self) -> Refreshed:
         """Stop if another is running. Each would replace the bundle, and lose the other's."""
@@ -88,14 +91,16 @@ class Refresh:
     def _first(self) -> Refreshed:
         traffic, given = self._read(self.config)
         truth = choose_truth(self.config, rows := traffic + given)
-        known = Staleness(self.config, traffic, spells_in(self.store)).removed(truth, rows)
-        self._save(pipeline.train(*known, None, None, self.seed or 0, truth))
+        staleness = Staleness(self.config, traffic, spells_in(self.store))
+        known = staleness.removed(truth, rows)
+        examples = self._given_examples() + examples_in(self.store, self.config, truth, staleness)
+        self._save(pipeline.train(*known, None, None, self.seed or 0, truth, examples))
         return Refreshed(True, "there was none yet")
 
     def _replace(self, old: Bundle) -> Refreshed:
-        config = TrainedRoute(old, self.config, start=None).config
+        config = TrainedRoute(old, self.config, start=None).config.with_student(None)
         traffic, given = self._read(config)
-        staleness = Staleness(config, traffic, spells_in(self.store))
+        staleness = Staleness(config, traffic, spells := spells_in(self.store))
         truth = _truth_of(old, config, traffic + given)
         trained_until = old.training["trained_until"] or ""
         fair = list(filter(staleness.is_fit_to_test, _fair(truth, config, traffic)))
@@ -107,10 +112,13 @@ class Refresh:
         earlier = [row for row in traffic if _time(row) < _time(newest[0])]
         known = staleness.removed(truth, earlier + given)
         seed = old.training["seed"] if self.seed is None else self.seed
-        trained = pipeline.train(*known, _named_fuser(old), old.training["planner"], seed, truth)
+        stored = examples_in(self.store, config, truth, staleness)
+        examples = self._given_examples() + [row for row in stored if _time(row) < _time(newest[0])]
+        methods = _named_fuser(old), old.training["planner"]
+        trained = pipeline.train(*known, *methods, seed, truth, examples)
         fresh = [row for row in traffic if _time(row) > trained_until][-MAX_TEST:]
         policies = [self.policy] if self.policy else policies_of(fresh)
-        contest = _Contest(config, truth, newest, staleness.degraded)
+        contest = _Contest(config, truth, newest, degraded_in(spells))
         outcome = contest.judge(old, trained.bundle, policies)
         if outcome.replaced and checksum_in(self.folder) != old.checksum:
             return Refreshed(False, "it was replaced while this refresh ran")
@@ -127,6 +135,9 @@ class Refresh:
             traffic + [row for row in given if row.id not in ids], self.labels, config
         )
         return rows[: len(traffic)], rows[len(traffic) :]
+
+    def _given_examples(self) -> list[Record]:
+        return read_examples(self.examples, self.config) if self.examples else []
 
     def _save(self, trained: pipeline.Training) -> None:
         save_bundle(trained.bundle, self.folder)
@@ -189,9 +200,9 @@ class _Contest:
         callers get today, which is without that expert.
         """
         before, after = (TrainedRoute(each, self.config, start=None) for each in (old, new))
-        sound, detour = self.config.experts.keys() - self.degraded, None
-        if sound & set(old.names) and set(self.degraded) & set(old.names):
-            detour = TrainedRoute(old, self.config.only(sound), start=None)
+        sound, detour = before.config.experts.keys() - self.degraded, None
+        if any(e.name in sound for e in old.users_experts) and set(self.degraded) & set(old.names):
+            detour = TrainedRoute(old, before.config.only(sound), start=None)
         outcomes = []
         for policy in policies:
             if not (was := self._tested(before, policy)):

@@ -68,7 +68,7 @@ class Staleness:
 
     def is_fit_to_test(self, row: Record) -> bool:
         """A degraded expert's earlier outputs do not matter, since callers go without it."""
-        return not any(self._is_stale(row, n) for n in self._config.experts.keys() - self.degraded)
+        return not any(self.is_stale(row, n) for n in self._config.experts.keys() - self.degraded)
 
     def removed(self, truth: Truth, rows: list[Record]) -> tuple[Config, list[Record]]:
         """Return what to train on, without stale outputs and an earlier judge's rows."""
@@ -82,7 +82,7 @@ class Staleness:
             judged = [row for row in rows if _judges_of(row, config) <= judges]
             rows = judged if len(judged) >= MIN_CURRENT else rows
         for name in self._config.experts:
-            stale = [self._is_stale(row, name) for row in rows]
+            stale = [self.is_stale(row, name) for row in rows]
             current = stale.count(False)
             if current < MIN_CURRENT and name in self.degraded:
                 message = "%s is degraded, and is left out: only %d rows are newer, and it needs %d"
@@ -98,7 +98,7 @@ class Staleness:
                 ]
         return config, rows
 
-    def _is_stale(self, row: Record, name: str) -> bool:
+    def is_stale(self, row: Record, name: str) -> bool:
         then, now = row.fingerprints.get(name), self._config.experts[name].fingerprint
         time = served_at(row) or ""
         is_in_period = any(start <= time < end for start, end in self._periods[name])

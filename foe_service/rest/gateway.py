@@ -167,7 +167,7 @@ class Gateway:
         keys = named_keys(route.config, self.recorder is not None)
         if self.keys and not keys:
             raise InputError("it has no `keys`, which may let anyone call; restart to take it up")
-        if self.route.pool and not route.pool:
+        if self.route.has_own_experts and not route.has_own_experts:
             raise InputError("none of the bundle's experts has a `kind` any more")
         return self._engine_for(route), keys
 

@@ -27,7 +27,7 @@ def schedule_for(rows: int) -> Schedule:
     )
 
 
-def _draw_batch(examples: Examples, size: int, rng: np.random.Generator) -> tuple[Evidence, Array]:
+def draw_batch(examples: Examples, size: int, rng: np.random.Generator) -> tuple[Evidence, Array]:
     """Draw rows and their truth, with experts hidden and cut off at random."""
     rows = rng.integers(len(examples), size=size)
     asked = random_subsets(examples.evidence.seen[rows], rng, whole=0.25)
@@ -62,7 +62,7 @@ class NeuralScorer:
         import torch
 
         def next_batch() -> Batch:
-            evidence, truth = _draw_batch(examples, BATCH, rng)
+            evidence, truth = draw_batch(examples, BATCH, rng)
             basis = torch.from_numpy(task.basis(evidence)).float()
             return cls.read(task, evidence), lambda outputs: task.training_loss(
                 cls.combine(outputs, basis, evidence.roster), evidence, truth
@@ -212,7 +212,7 @@ class ByPart:
         size = int(np.clip(PARTS_PER_BATCH // width, MIN_BATCH, BATCH))
 
         def next_batch() -> Batch:
-            evidence, truth = _draw_batch(examples, size, rng)
+            evidence, truth = draw_batch(examples, size, rng)
             start = torch.from_numpy(task.basis(evidence).sum(1)).float()
             return _read_parts(task, evidence), lambda outputs: task.training_loss(
                 start + outputs.reshape(size, width), evidence, truth

@@ -18,16 +18,12 @@ from experts.core.types import Output
 from fuser.arrays import Bools, Floats, correlation
 from fuser.compiled import compiled
 from fuser.tasks.base import Outputs
+from fuser.tasks.replies import ReplyReader
 
 QUANTILES = 255
 SIGNALS = 3
 
 MIN_STANDARD_ERRORS = 3  # by which a cue must go with the quality of some expert's replies
-_HEDGE = re.compile(
-    r"\b(i (do not|don't|can ?not|can't|am not|could not|couldn't|believe|think)"
-    r"|i'm (not|sorry|unable)|not (sure|certain|aware)|unable to|no (reliable|record|information)"
-    r"|likely|probably|possibly|may be|verify|could you|unclear)"
-)
 
 EMBEDDING_DIMENSIONS = 12
 MAX_EMBEDDINGS = 4000  # that a projection is fitted on
@@ -96,23 +92,27 @@ def _fill(quantiles: Floats, moments: Floats, signals: Floats, values: Floats, s
                 signals[row, expert, place] = signal
 
 
-def _hedging(output: Output) -> float | None:
-    """Return whether the start of a text holds an English phrase of doubt or refusal."""
-    if output.text is None:
-        return None
-    return bool(_HEDGE.search(output.text[:600].casefold().replace("\u2019", "'")))
-
-
 def _tokens(output: Output) -> float | None:
     return None if output.output_tokens is None else math.log1p(output.output_tokens)
 
 
+Read = Callable[[Output], float | None]
+
 # Bundles store these names, so what each one reads must not change.
-CUES: dict[str, Callable[[Output], float | None]] = {
-    "tokens": _tokens,
-    "hedging": _hedging,
-    "truncated": lambda output: bool(output.truncated),
-}
+CUES: dict[str, Read] = {"tokens": _tokens, "truncated": lambda output: bool(output.truncated)}
+WORDING = "wording"  # the cue that a `ReplyReader` gives
+
+
+@dataclass(frozen=True)
+class Phrases:
+    """Finds fixed phrases at the start of a reply. Only bundles of format 2 read replies so."""
+
+    pattern: str
+
+    def __call__(self, output: Output) -> float | None:
+        if output.text is None:
+            return None
+        return bool(re.search(self.pattern, output.text[:600].casefold().replace("\u2019", "'")))
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,7 @@ class Cues:
 
     names: tuple[str, ...] = ()
     scales: tuple[Scales, ...] = ()
+    wording: ReplyReader | Phrases | None = None
 
     @classmethod
     def fit(cls, rows: Sequence[Outputs], qualities: Floats, independent: int) -> Self:
@@ -128,25 +129,32 @@ class Cues:
 
         Only the first `independent` rows count as evidence. The others repeat them.
         """
+        reader = ReplyReader.fit(rows[:independent], qualities[:independent])
         kept = {}
-        for name, read in CUES.items():
+        for name, read in (CUES | ({WORDING: reader} if reader else {})).items():
             values = np.full(qualities.shape, np.nan)
             for row, outputs in enumerate(rows):
                 for expert, output in outputs.items():
                     values[row, expert] = read(output)
             known = np.isfinite(values[:independent]).sum(0)
-            significance = abs(correlation(values, qualities)) * np.sqrt(known)
-            if significance.max() > MIN_STANDARD_ERRORS:
+            significance = correlation(values, qualities) * np.sqrt(known)
+            # A forecast that goes against the truth has learnt only the other folds' noise.
+            if (significance if name == WORDING else abs(significance)).max() > MIN_STANDARD_ERRORS:
                 kept[name] = Scales.fit([own[np.isfinite(own)].tolist() for own in values.T])
-        return cls(tuple(kept), tuple(kept.values()))
+        return cls(tuple(kept), tuple(kept.values()), reader if WORDING in kept else None)
 
     @property
     def width(self) -> int:
         return len(self.names)
 
+    @cached_property
+    def _readers(self) -> list[Read]:
+        known = CUES | ({WORDING: self.wording} if self.wording else {})
+        return [known[name] for name in self.names]
+
     def signals(self, expert: int, output: Output) -> list[float]:
-        pairs = zip(self.names, self.scales, strict=True)
-        return [scales.signals(expert, CUES[name](output))[2] for name, scales in pairs]
+        pairs = zip(self._readers, self.scales, strict=True)
+        return [scales.signals(expert, read(output))[2] for read, scales in pairs]
 
 
 NO_CUES = Cues()

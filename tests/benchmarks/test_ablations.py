@@ -15,7 +15,7 @@ def mechanisms_in_use(config, records):
     task, roster = encoded.task, encoded.dataset.examples.evidence.roster
     learnt = {
         "Cues": task.cues.names,
-        "The hedging cue": "hedging" in task.cues.names,
+        "A reply's wording": "wording" in task.cues.names,
         "Key terms": task.key_terms,
         "Token caps": roster.token_caps,
         "Samples": roster.samples,
@@ -31,7 +31,7 @@ def test_an_ablation_removes_its_own_mechanism_and_then_restores_it(name, tmp_pa
     (tmp_path / "foe.yaml").write_text(json.dumps(CALLS))
     config = load_config(tmp_path / "foe.yaml")
     records = read_collected(Source(tmp_path / "records.jsonl"), config)
-    removed = {name, "The hedging cue"} if name == "Cues" else {name}
+    removed = {name, "A reply's wording"} if name == "Cues" else {name}
 
     with MECHANISMS[name].removed(config) as changed:
         assert mechanisms_in_use(changed, records) == set(MECHANISMS) - removed

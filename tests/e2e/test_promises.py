@@ -160,7 +160,7 @@ def test_the_curve_is_what_the_request_loop_does_row_for_row(engine, bundle, con
     records = read_collected(Source.of(rows), config)
     priced = engine.route.resolver.cost_model.apply(bundle.encode(records))
     points = engine.route.resolver.curve.frontier
-    outcomes = replay(bundle.folds.pooled, priced, *aims(points))
+    outcomes = replay(bundle.folds.pooled, priced, aims(points))
     for point, costs, qualities in zip(points, outcomes.cost, outcomes.quality, strict=True):
         served = [predict(engine, record, budget=max(point.cost, 0.1)) for record in records]
         assert [p["cost"] for p in served] == pytest.approx(costs)

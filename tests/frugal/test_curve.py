@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from frugal.calibration import in_company
-from frugal.curve import Curve, Point
+from frugal.curve import Curve, Point, lifts
 from frugal.tolerance import RISK, count_certified, passes, rows_needed
 
 CURVE = Curve(
@@ -36,6 +36,19 @@ def test_no_policy_comes_to_a_point_whose_lead_may_be_noise():
     curve = Curve((cheap, *(replace(point, justified=point.cost < 3) for point in others)))
     assert (curve.default.cost, curve.for_budget(9, 0).cost) == (2, 2)
     assert (curve.holds_back, CURVE.holds_back) == (True, False)
+
+
+def test_a_budget_pays_for_a_likely_gain_and_the_default_does_not():
+    cheap, *others = CURVE.points
+    curve = Curve((cheap, *(replace(point, justified=False, likely=True) for point in others)))
+    assert (curve.default.cost, curve.for_budget(9, 0).cost) == (1, 5)
+
+
+def test_a_free_expert_lifts_a_curve_only_if_it_beats_answering_blind():
+    def with_free(quality):
+        return Curve((Point(9, 0, quality, 1, 0), *CURVE.points))
+
+    assert [lifts(with_free(q), CURVE, blind_quality=0.5) for q in (0.4, 0.55)] == [False, True]
 
 
 @pytest.mark.parametrize(("rows", "disagreement"), [(100, 0.03), (1000, 0.03), (1000, 0.3)])

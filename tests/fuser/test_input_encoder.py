@@ -67,7 +67,7 @@ def by_the_system_prompt(rng, easy):
 def test_what_tells_an_easy_request_is_read_with_only_the_traits_that_vary(tell, traits):
     queries, easy, quality = requests(tell, 400)
     encoder, features = fit_input_encoder(queries, quality[:300], seed=0)
-    assert reads(encoder) == ["words", *traits]
+    assert reads(encoder) == ["grams", *traits]
     assert features[300:] == pytest.approx(encoder(queries[300:]))
     assert abs(np.corrcoef(features[300:, len(traits)], easy[300:])[0, 1]) > 0.85
 

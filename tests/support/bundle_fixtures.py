@@ -52,6 +52,15 @@ def text(rng, topic):
     return f"{['tax law', 'sea birds'][topic]} question {rng.randrange(4)}"
 
 
+def telling_text(rng, topic, target):
+    """A text that mostly holds its answer."""
+    return f"{text(rng, topic)} on {target if rng.random() < 0.8 else rng.choice('xyz')}"
+
+
+def telling_numbers(rng, topic, target):
+    return [round(rng.gauss(target, 0.3), 2), topic]
+
+
 def numbers(rng, topic):
     return [round(rng.gauss(topic, 0.2), 2), round(rng.random(), 2)]
 
@@ -66,6 +75,7 @@ def image(rng, topic):
 RECIPES = {
     "agreement-text": (CLASSIFY, text, 400, "agreement", "lookahead"),
     "calls": (CALLS, text, 160, "agreement", "lookahead"),
+    "wording": (CALLS, text, 160, "agreement", "lookahead"),
     "extract": (EXTRACT, None, 60, "parts", "lookahead"),
     "gate-numbers": (REGRESS, numbers, 240, "gate", "knn"),
     "linear": (REGRESS, None, 40, "linear", "knn"),
@@ -74,6 +84,8 @@ RECIPES = {
     "neighbours": (CLASSIFY, None, 40, "neighbours", "knn"),
     "reply-form": (IN_JSON, None, 60, "vote", "knn"),
     "single": (CHOOSE, None, 40, "single", "knn"),
+    "student": (CLASSIFY, telling_text, 160, "confusion", "lookahead"),
+    "student-numbers": (REGRESS, telling_numbers, 100, "linear", "lookahead"),
     "vote-image": (CHOOSE, image, 80, "vote", "lookahead"),
 }
 
@@ -96,6 +108,8 @@ def record(rng, task, form):
             usage = {"input_tokens": 20, "output_tokens": rng.randrange(50, 100)}
             outputs[name] = {"text": f"It is {said}", "embedding": embedding} | usage
     row = {"target": target, "outputs": outputs}
+    if form in (telling_text, telling_numbers):
+        return row | {"input": form(rng, topic, target)}
     return row | {"input": form(rng, topic)} if form else row
 
 

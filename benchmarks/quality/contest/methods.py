@@ -86,6 +86,6 @@ def frontier(results: list[Result]) -> list[int]:
 def replayed(bundle: Bundle, test: Split) -> tuple[Method, Result]:
     """A bundle at every budget, and asking everyone. `test` must have been read for this bundle."""
     curve = bundle.operating_points.curve
-    outcomes = replay(bundle.folds.pooled, test.rows, *aims([*curve.frontier, curve.everyone]))
+    outcomes = replay(bundle.folds.pooled, test.rows, aims([*curve.frontier, curve.everyone]))
     *results, everyone = map(test.result, outcomes.quality, outcomes.value, outcomes.cost)
     return Method([point.cost for point in curve.frontier], results), everyone

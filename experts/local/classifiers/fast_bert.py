@@ -155,8 +155,9 @@ class _PaddedBatch:
     def attend(self, projected: Tensor, heads: int) -> Tensor:
         mixed = []
         for group in self._groups:
-            three = group.of(projected).transpose(1, 2).chunk(3, dim=1)
-            mixed.append(scaled_dot_product_attention(*three, group.mask).transpose(1, 2))
+            queries, keys, values = group.of(projected).transpose(1, 2).chunk(3, dim=1)
+            own = scaled_dot_product_attention(queries, keys, values, group.mask)
+            mixed.append(own.transpose(1, 2))
         return self._rows_of(mixed)
 
     def _rows_of(self, groups: list[Tensor]) -> Tensor:

@@ -4,6 +4,9 @@
 task: classify
 labels: [negative, positive]
 
+# For texts, this makes the free student much better. It takes about 10 ms a request.
+# encoder: sentence-transformers/all-MiniLM-L6-v2
+
 experts:
   small:
     kind: transformers

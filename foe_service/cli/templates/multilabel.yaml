@@ -4,6 +4,9 @@
 task: multilabel
 labels: [delivery, price, quality]
 
+# For texts, this makes the free student much better. It takes about 10 ms a request.
+# encoder: sentence-transformers/all-MiniLM-L6-v2
+
 experts:
   small:
     kind: openai  # any OpenAI-compatible server

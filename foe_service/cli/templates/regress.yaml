@@ -4,6 +4,9 @@
 task: regress
 answer_pattern: '(-?\d+(?:\.\d+)?)'  # where a text holds the number; the last match counts
 
+# For texts, this makes the free student much better. It takes about 10 ms a request.
+# encoder: sentence-transformers/all-MiniLM-L6-v2
+
 experts:  # their scales may differ from each other's and from the target's
   small:
     kind: transformers

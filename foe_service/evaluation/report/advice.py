@@ -90,7 +90,7 @@ def _measured(run: EvaluationRun, typed: str | None) -> Setting:
     quality, cost, mean_cost = run.answers.quality, run.answers.cost, run.evaluation.policy.cost
     if typed is not None:
         cheaper, costlier, share = run.curve.around(float(typed))
-        outcomes = run.folds.replay(run.rows, *aims([cheaper, costlier]))
+        outcomes = run.folds.replay(run.rows, aims([cheaper, costlier]))
         draws = np.random.default_rng(0).random(len(cost)) if run.draws is None else run.draws
         served = (draws < share).astype(int), np.arange(len(cost))
         quality, cost = outcomes.quality[served], outcomes.cost[served]

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from foe_service.bundle.bundle import Bundle
+from foe_service.config.loader import STUDENT
 from foe_service.evaluation.evaluate import Asked, EvaluationRun
-from foe_service.evaluation.scores import MIN_TO_COMPARE
+from foe_service.evaluation.scores import MIN_TO_COMPARE, Estimate
 from fuser.arrays import Bools, Floats, Ints
+from fuser.input_measures import GRAMS
 
 MAX_PATHS, MAX_PATH_LENGTH, PATHS_COVER = 8, 6, 0.6
 
@@ -45,6 +47,32 @@ class Capping:
     lowered: float  # the share of requests with a lowered cap
     cut: float  # and with a call that one cut off
     uses: list[CapUse]
+
+
+@dataclass(frozen=True)
+class StudentUse:
+    """How much the policy leaves to the student."""
+
+    alone: float  # the share of requests that only it is asked about
+    quality: Estimate | None  # on those, if they are enough to tell
+    strange: float  # the share that is unlike its training, or that it cannot read
+    could_use_encoder: bool  # it reads texts, and none has been tried
+    uses_encoder: bool
+
+
+def student_use(run: EvaluationRun, made: Bools) -> StudentUse | None:
+    student, summary = run.bundle.student, run.bundle.training["student"]
+    if not (student and summary and STUDENT in run.evaluation.experts):
+        return None
+    alone = made[:, -1] & (made.sum(1) == 1)
+    is_enough = alone.sum() >= MIN_TO_COMPARE
+    return StudentUse(
+        alone=float(alone.mean()),
+        quality=Estimate.of_quality(run.answers.quality[alone]) if is_enough else None,
+        strange=float(1 - run.rows.examples.asked[:, -1].mean()),
+        could_use_encoder=student.form == GRAMS and summary["encoder_gain"] is None,
+        uses_encoder=bool(student.probes.size),
+    )
 
 
 def calls_made(run: EvaluationRun) -> Bools:

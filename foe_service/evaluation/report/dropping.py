@@ -114,4 +114,4 @@ class _Baseline:
         return replace(drop, verdict="saves money") if cost.low > slack else drop
 
     def _replay(self, rows: Priced, point: Point | None = None) -> Outcomes:
-        return self.run.folds.replay(rows, *aims([point or self.run.default]))
+        return self.run.folds.replay(rows, aims([point or self.run.default]))

@@ -5,8 +5,10 @@ from typing import Literal, Self
 
 import numpy as np
 
+from experts.chat.common import without
 from experts.core.tasks import TASKS, TaskKind
 from foe_service.bundle.bundle import TrainingSummary
+from foe_service.config.loader import STUDENT
 from foe_service.evaluation.evaluate import DEFAULT_POLICY, EvaluationRun
 from foe_service.evaluation.report.advice import (
     NEARLY,
@@ -30,11 +32,13 @@ from foe_service.evaluation.report.calls import (
     Capping,
     QueryPath,
     SampleUse,
+    StudentUse,
     calls_made,
     capping,
     columns_of,
     commonest_paths,
     sample_uses,
+    student_use,
 )
 from foe_service.evaluation.report.dropping import Dropping, try_dropping
 from foe_service.evaluation.scores import MIN_TO_COMPARE, Estimate, Evaluation
@@ -69,6 +73,7 @@ class Findings:
     asked: dict[str, float]  # the share of requests that each expert gets; the best expert first
     skills: Skills | None
     paths: list[QueryPath]
+    student: StudentUse | None
     capping: Capping | None
     samples: list[SampleUse]
     dropping: Dropping | None
@@ -95,9 +100,10 @@ class Findings:
             asked=asked,
             skills=skills(run, alone, ranked),
             paths=paths,
+            student=student_use(run, made),
             capping=capping(run, made, alone, ranked),
             samples=sample_uses(run, made, ranked),
-            dropping=try_dropping(run, asked),
+            dropping=try_dropping(run, without(asked, STUDENT) if run.bundle.student else asked),
             reliability=reliability(run),
             coverages=coverages(run),
             learning=learning,

@@ -122,7 +122,7 @@ def test_the_format_stores_every_field_and_the_fixtures_hold_every_class():
         assert list(attributes.values()) == [
             f.name for f in fields(kind) if "derived" not in f.metadata
         ]
-        assert f'"type": "{name}"' in manifests
+        assert f'"type": "{name}"' in manifests or name == "Phrases"  # which a migration adds
     assert {*SCORERS.values(), *FORECASTERS.values()} <= {kind for kind, _ in STORED.values()}
 
 

@@ -56,7 +56,7 @@ def test_the_engine_and_the_curves_replay_make_the_same_calls(engine, monkeypatc
     curve = resolver.curve
     points = [*curve.points[::6], curve.default, *curve.singles]
     priced = resolver.cost_model.apply(bundle.encode(records))
-    outcomes = replay(bundle.folds.pooled, priced, *aims(points))
+    outcomes = replay(bundle.folds.pooled, priced, aims(points))
     assert outcomes.levels.any()
 
     async def run():

@@ -43,7 +43,7 @@ def test_requests_abstain_where_the_replay_that_certifies_them_does(
     )
     point = resolver.curve.everyone if max_cost else resolver.curve.default
     rows, cap = resolver.cost_model.apply(bundle.encode(records)), max_cost and max_cost + 1e-9
-    (confidence,) = replay(bundle.folds.pooled, rows, *aims([point]), cap).confidence
+    (confidence,) = replay(bundle.folds.pooled, rows, aims([point]), cap).confidence
     least = 0.97 if max_cost is None else LEAST
     said = model.predict_records(FRESH, min_accuracy=least, max_cost=max_cost)
     abstains = np.array([prediction.stop == "abstain" for prediction in said])

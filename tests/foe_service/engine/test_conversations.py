@@ -23,7 +23,7 @@ from tests.support import agents, crowd
 from tests.support.gateways import gateway, rows_in, spend_in
 from tests.support.servers import eventually
 
-NEW = range(100, 125)
+NEW = range(100, 140)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_the_curve_charges_a_conversation_as_the_request_loop_does(agent):
     )
     scored = labelled(records, config, bundle.columns, bundle.truth)
     rows = route.resolver.cost_model.apply(bundle.encode(scored))
-    (replayed,) = replay(bundle.folds.pooled, rows, *aims([route.resolver.curve.default])).cost
+    (replayed,) = replay(bundle.folds.pooled, rows, aims([route.resolver.curve.default])).cost
     served = asyncio.run(FileRun(Engine(route), records, Policy.of()).answer_all())
     assert [result.cost for result in served] == pytest.approx(replayed)
 

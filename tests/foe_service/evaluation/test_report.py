@@ -24,6 +24,7 @@ from foe_service.evaluation.report.breakdowns import learning_curve, reliability
 from foe_service.evaluation.report.findings import Findings
 from foe_service.evaluation.report.units import budget
 from foe_service.training import pipeline
+from frugal.curve import aims
 from fuser.fuser import CrossFit, Fuser
 from fuser.scorers.neighbours import Neighbours
 from fuser.tasks.base import Examples
@@ -165,9 +166,7 @@ def test_replayed_paths_are_those_of_the_request_loop(bundle, config):
     records = read_collected(Source.of(crowd.records(150, start=5000)), config)
     run = asyncio.run(evaluate(TrainedRoute(bundle, config), records, Policy()))
     point = run.default
-    turns = run.folds.replay(
-        run.rows, np.array([point.cost_weight]), np.array([point.first_expert])
-    ).turns
+    turns = run.folds.replay(run.rows, aims([point])).turns
     assert len(set(run.answers.paths)) > 2
     for route, row in zip(run.answers.paths, turns[0], strict=True):
         assert row.tolist() == [route.index(k) + 1 if k in route else 0 for k in range(4)]
