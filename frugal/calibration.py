@@ -182,11 +182,20 @@ def _beside_singles(
     examples = trained.examples.take(slice(labels.all))
     known = examples.asked.sum(0)[None] > 0
     first_experts = np.flatnonzero(known & (examples.evidence.roster.places(known) == 0))
-    best = solo_qualities(folds.task, examples)[first_experts].argmax()
+    qualities, is_free = solo_qualities(folds.task, examples), ~trained.price.any(0)
+    best, best_paid = (
+        qualities[first_experts].argmax(),
+        np.where(is_free, -np.inf, qualities).argmax(),
+    )
+    # No cost weight keeps a free expert out, so each single point names them.
+    others = [
+        tuple(j for j in np.flatnonzero(is_free & known[0]).tolist() if j != k)
+        for k in first_experts
+    ]
     if not folds.planners[0].forecaster.starts_with_anyone:  # then it starts with the best
-        first_experts, best = np.array([PLANNED]), np.intp(0)
+        first_experts, others, best = np.array([PLANNED]), [others[best]], np.intp(0)
     highest = np.full(len(first_experts), cost_weights[0])
-    alone = folds.replay_as_live(trained, Aims(highest, first_experts, [()] * len(highest)))
+    alone = folds.replay_as_live(trained, Aims(highest, first_experts, others))
 
     def leads(own: Outcomes) -> Bools:
         turns = trained.turns.take(slice(labels.all))
@@ -199,13 +208,15 @@ def _beside_singles(
         each = zip(curve.points, justified.tolist(), _if_skipped(trained, own), strict=True)
         return [replace(point, justified=is_so, if_skipped=more) for point, is_so, more in each]
 
-    singles = zip(tested(highest, alone, leads(alone)), first_experts.tolist(), strict=True)
+    singles = zip(tested(highest, alone, leads(alone)), first_experts.tolist(), others, strict=True)
     points = tuple(tested(cost_weights, outcomes, in_company(leads(outcomes))))
     if _asking_again_helps(
-        folds.task, examples, first_experts[best], trained.turns.take(slice(labels.all))
+        folds.task, examples, int(best_paid), trained.turns.take(slice(labels.all))
     ):
         points = tuple(replace(point, likely=not point.justified) for point in points)
-    return Curve(points, tuple(replace(point, first_expert=k) for point, k in singles))
+    return Curve(
+        points, tuple(replace(point, first_expert=k, left_out=o) for point, k, o in singles)
+    )
 
 
 def _asking_again_helps(task: Task, examples: Examples, expert: int, turns: Turns) -> bool:
@@ -215,7 +226,7 @@ def _asking_again_helps(task: Task, examples: Examples, expert: int, turns: Turn
     testing each point, and it starts from what is known: a vote seldom does worse.
     """
     evidence = examples.evidence
-    if not evidence.roster.samples or expert == PLANNED:
+    if not evidence.roster.samples:
         return False
     own = examples.asked & (evidence.roster.owners == evidence.roster.owners[expert])
     among = evidence.take(slice(None), own)

@@ -256,10 +256,12 @@ def teach(
     truth: Array,
     folds: Ints,
     embed: Embed | None = None,
+    measured: int | None = None,
 ) -> Taught | None:
     """Fit a student, or return None if the inputs tell nothing of the answers.
 
-    The rows are in random order, and those that are in a fold come first.
+    The rows are in random order, and those that are in a fold come first. Its summary judges it
+    on the first `measured`, whose truth is no guess.
     """
     forms = Counter(form_of(item) for item, _ in queries if item)
     form = max(forms, key=forms.__getitem__, default=IMAGE)
@@ -306,11 +308,13 @@ def teach(
     guesses: list[Guess | None] = [None] * int((folds >= 0).sum())
     for place, own, known in zip(places, factor * left_out + shift, familiarity, strict=False):
         guesses[place] = student.guess(own, known)
+    judged = slice(max(places.searchsorted(measured), 1) if measured else None)
+    of_half = lesson.left_out(tuned.strength, share=2)
     summary = StudentSummary(
         rows=len(items),
         examples=len(items) - len(left_out),
-        quality=float(lesson.quality(left_out).mean()),
-        quality_of_half=float(lesson.quality(lesson.left_out(tuned.strength, share=2)).mean()),
+        quality=float(lesson.quality(left_out)[judged].mean()),
+        quality_of_half=float(lesson.quality(of_half)[judged].mean()),
         encoder_gain=tuned.encoder_gain,
     )
     return Taught(student, guesses, summary)

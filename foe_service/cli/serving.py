@@ -61,7 +61,7 @@ def _open(
     route = gateway.route
     gateway.shares_port = shares_port
     gateway.examples = read_examples(examples, route.config) if examples else []
-    if not route.pool:
+    if not route.users_pool:
         log.warning("No expert has a `kind` in a config, so only /v1/plan can answer")
     if route.bundle is None:
         log.info("There is no bundle, so every request goes to %s", route.config.reference)

@@ -12,7 +12,7 @@ from experts.core.parsing.schemas import disallowed
 from experts.core.types import Options
 from experts.specs.base import Spec
 from experts.specs.kinds import ChatSpec
-from foe_service.config.loader import Config
+from foe_service.config.loader import STUDENT, Config
 from foe_service.core.errors import InputError
 
 TOOLS_LEFT_OUT = "the tools were left out, since this task's answer is never a tool call"
@@ -35,6 +35,7 @@ def able_experts(
     No sample is listed that would only repeat another.
     """
     specs = {name: config.experts[name] for name in names}
+    student = specs.pop(STUDENT, None) if config.has_student else None  # it excuses no refusal
     notes: tuple[str, ...] = ()
     if options is not None:
         if not options.is_direct:
@@ -46,6 +47,13 @@ def able_experts(
                 message = f"`{need}` cannot be honoured: none of the experts `supports` it"
                 raise InputError(message, param=need)
             specs = honouring or specs
+    is_barred = (
+        student
+        and options
+        and (student.cannot_say(options) or not all(map(student.honours, options.needs)))
+    )
+    if student and not is_barred:
+        specs[STUDENT] = student
     counts = {name: spec.samples if spec.varies(options) else 1 for name, spec in specs.items()}
     calls = [call.name for name, count in counts.items() for call in samples_of(name, count)]
     return Able(calls, options, notes)

@@ -234,15 +234,8 @@ class PolicyResolver:
 
     def _safest(self) -> tuple[Point, str]:
         """Return the point that a tolerance is measured from, and so the one that meets any."""
-        if self.reference_alone:
-            return self.reference_alone, "the reference"
-        return self.curve.everyone, "everyone"
-
-    @cached_property
-    def reference_alone(self) -> Point | None:
-        """The point that asks the reference first, where quality is agreement with it."""
         training, columns = self.bundle.training, self.bundle.columns
         for point in self.curve.singles if training["by_reference"] else ():
             if point.first_expert in (PLANNED, columns.index(training["reference"] or "")):
-                return point
-        return None
+                return point, "the reference"
+        return self.curve.everyone, "everyone"

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from experts.chat.common import without
 from experts.core.calls import Call
 from experts.core.meter import Size
 from experts.core.types import Input, Options
@@ -19,7 +20,7 @@ from experts.specs.kinds import ChatSpec
 from foe_service.bundle.bundle import Bundle, Profile, TrainingSummary, calls_of, untrained_summary
 from foe_service.bundle.pricing import CostEstimate, CostModel
 from foe_service.config.abilities import able_experts
-from foe_service.config.loader import JUDGE, Config
+from foe_service.config.loader import JUDGE, STUDENT, Config
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy, check_affords, under_ceiling
 from foe_service.data.judging import judge_config, judges_agreement
@@ -104,9 +105,9 @@ class Route(ABC):
         """Return what it can promise, if no request may cost more than the `ceiling`."""
 
     @property
-    def has_own_experts(self) -> bool:
-        """Whether any of the user's experts can be asked."""
-        return len(self.pool) > self.config.has_student
+    def users_pool(self) -> Pool:
+        """The live experts but for the student, which cannot serve every request alone."""
+        return without(self.pool, STUDENT) if self.config.has_student else self.pool
 
     def without(self, degraded: Collection[str]) -> Self:
         """Return the route that plans around these experts."""

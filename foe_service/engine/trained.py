@@ -28,7 +28,6 @@ from foe_service.engine.route import Route
 from foe_service.pool.pool import Start, start_replicas
 from frugal.planner import PLANNED
 from fuser.arrays import Floats
-from fuser.student import Guess
 
 if TYPE_CHECKING:
     from experts.local.sentences import SentenceEncoder
@@ -82,7 +81,9 @@ class TrainedRoute(Route):
             return self
         route = copy.copy(self)
         route.degraded = names
-        route._detour = self._resolver_without(names) if 0 < len(names) < len(self.pool) else None
+        route._detour = None
+        if names and self.users_pool.keys() - names:
+            route._detour = self._resolver_without(names)
         return route
 
     async def admit(
@@ -91,7 +92,7 @@ class TrainedRoute(Route):
         """Admit the request, leaving out degraded experts if the others can serve it."""
         self._require_experts(request.policy)
         check_kind(request.input or "", self.training["input_kind"])
-        sound = (expert for name, expert in self.pool.items() if name not in self.degraded)
+        sound = (expert for name, expert in self.users_pool.items() if name not in self.degraded)
         if self._detour and any(expert.admits for expert in sound):
             with suppress(InputError):
                 terms = await self._terms(self._detour, request, True, ceiling, steer)
@@ -113,7 +114,7 @@ class TrainedRoute(Route):
         self.served.check_input(policy, "")
 
     def curve(self, ceiling: float | None = None) -> Promise:
-        return self.planning.promise(ceiling)
+        return (self.planning if self.users_pool else self.resolver).promise(ceiling)
 
     def check_records(self, records: Iterable[Record], policy: Policy) -> None:
         """Find what is wrong with any row before money is spent on the first."""
@@ -143,6 +144,9 @@ class TrainedRoute(Route):
         estimate, baseline = resolver.price(item, options, request.turn)
         if live:
             estimate = self.allowing_for_overruns(estimate)
+        input_features, guess = await self._reader.read(item, request.options)
+        if self.config.has_student and guess is None and able[:-1].any() and policy.budget is None:
+            able[-1] = False  # so that a cap which affords only it is refused
         resolver.check_cap(policy, estimate, able)
         if is_detour := resolver is self._detour:  # it is better to overspend than to answer badly
             self.served.check_budget(policy, self.served.cost_model.available)
@@ -150,7 +154,6 @@ class TrainedRoute(Route):
             resolver.check_budget(policy, able)
         least = 0.0 if ceiling is None else estimate.reserve[able].min()
         max_cost, notes = under_ceiling(policy.max_cost, ceiling, least)
-        input_features, guess = await self._reader.read(item, request.options)
 
         key = request.caller.key if request.caller else ""
         steering = resolver.steering(policy, key) if steer else None
@@ -160,12 +163,12 @@ class TrainedRoute(Route):
             doubt = "nothing is certified with a degraded expert"
         point, note = resolver.point(policy, draw, steering, request.aim, doubt)
         threshold, why_none = await resolver.thresholds.under(policy, max_cost, point, doubt)
-        if self.config.has_student:
-            is_stranded = not (
-                able & (estimate.reserve <= (math.inf if max_cost is None else max_cost))
-            )[:-1].any()
-            able[-1] &= _is_for_student(guess, point is resolver.reference_alone, is_stranded)
-            notes += (STRANGE,) * bool(guess and guess.is_strange)
+        if guess and guess.is_strange:  # it is the student's only if nobody else can be afforded
+            notes += (STRANGE,)
+            most = 0 if policy.budget == 0 else math.inf if max_cost is None else max_cost
+            able[-1] &= not (able & (estimate.reserve <= most))[:-1].any()
+        elif self.config.has_student:
+            able[-1] &= guess is not None
         terms = Terms(
             calls=self.calls,
             able=able,
@@ -198,7 +201,7 @@ class TrainedRoute(Route):
     def _can_ask(self, policy: Policy) -> bool:
         """The student alone serves only a policy that limits cost, and so may mean just that."""
         is_limited = policy.budget is not None or policy.max_cost is not None
-        return self.has_own_experts or (bool(self.pool) and is_limited)
+        return bool(self.pool if is_limited else self.users_pool)
 
     def _require_experts(self, policy: Policy) -> None:
         if not self._can_ask(policy):
@@ -215,11 +218,6 @@ class TrainedRoute(Route):
 
 def _start_any(start: Start, student: Expert, config: Config, name: str) -> list[Expert]:
     return [student] if name == STUDENT and config.has_student else start(config, name)
-
-
-def _is_for_student(guess: Guess | None, is_for_reference: bool, is_stranded: bool) -> bool:
-    """A strange input goes to the student only if the request can afford nobody else."""
-    return guess is not None and (is_stranded or not (guess.is_strange or is_for_reference))
 
 
 def draw_of(bundle: Bundle, item: Input | None, id: str | None) -> float:

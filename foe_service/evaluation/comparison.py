@@ -109,7 +109,7 @@ async def compare(
     policies = {"FoE": Policy.of(all=True), "FrugalFoE": Policy.of()}
     policies |= {f"FrugalFoE, budget {budget:g}": Policy.of(budget=budget) for budget in budgets}
     for title, engine in engines.items():
-        pool = list(engine.config.experts)
+        pool = list(engine.config.with_student(None).experts)
         for method, policy in policies.items():
             results = await FileRun(engine, records, policy).answer_all()
             said = [result.prediction() for result in results]

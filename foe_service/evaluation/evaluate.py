@@ -123,8 +123,9 @@ async def evaluate(
     rows = replace(
         rows, missing=rows.missing & np.array([able.get(n, unable) for n in bundle.columns]).T
     )
-    if not rows.examples.asked.any():
-        raise records[0].error(f"no row has an output of {', '.join(bundle.names)}")
+    if not rows.examples.asked[:, : -1 if bundle.student else None].any():
+        names = ", ".join(expert.name for expert in bundle.users_experts)
+        raise records[0].error(f"no row has an output of {names}")
     wanted = aims([*resolver.curve.frontier, resolver.curve.everyone])
     outcomes = replay(bundle.folds.pooled, rows, wanted)
     given = policy.model_dump(exclude_defaults=True).items()

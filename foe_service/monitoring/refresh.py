@@ -28,7 +28,7 @@ from foe_service.monitoring.examples import examples_in
 from foe_service.monitoring.staleness import Staleness, degraded_in, spells_in
 from foe_service.monitoring.verdicts import Trial, policies_of
 from foe_service.training import pipeline
-from foe_service.training.student import read_examples
+from foe_service.training.student import new_among, read_examples
 from foe_service.training.truth import choose_truth, is_labelled, needs_no_label, with_truth
 
 log = logging.getLogger(__name__)
@@ -113,7 +113,8 @@ class Refresh:
         known = staleness.removed(truth, earlier + given)
         seed = old.training["seed"] if self.seed is None else self.seed
         stored = examples_in(self.store, config, truth, staleness)
-        examples = self._given_examples() + [row for row in stored if _time(row) < _time(newest[0])]
+        examples = new_among(self._given_examples(), newest)
+        examples += [row for row in stored if _time(row) < _time(newest[0])]
         methods = _named_fuser(old), old.training["planner"]
         trained = pipeline.train(*known, *methods, seed, truth, examples)
         fresh = [row for row in traffic if _time(row) > trained_until][-MAX_TEST:]

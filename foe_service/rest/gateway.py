@@ -99,7 +99,7 @@ class Gateway:
             self._has_dead_task = True
 
     def why_not_ready(self) -> str | None:
-        experts = self.route.pool.values()
+        experts = self.route.users_pool.values()
         if self._has_dead_task or (self.recorder and not self.recorder.writer.is_alive):
             return "a background task has died; see the log, and restart this server"
         if not all(expert.alive for expert in experts):
@@ -167,7 +167,7 @@ class Gateway:
         keys = named_keys(route.config, self.recorder is not None)
         if self.keys and not keys:
             raise InputError("it has no `keys`, which may let anyone call; restart to take it up")
-        if self.route.has_own_experts and not route.has_own_experts:
+        if self.route.users_pool and not route.users_pool:
             raise InputError("none of the bundle's experts has a `kind` any more")
         return self._engine_for(route), keys
 

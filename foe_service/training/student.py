@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
-from experts.core.inputs import text_of
+from experts.core.inputs import as_messages, text_of
 from foe_service.bundle.dataset import with_guesses
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError
@@ -16,7 +17,7 @@ from foe_service.data.records import Record, read_records
 from foe_service.data.sources import Source
 from foe_service.training.rows import Split
 from fuser.arrays import Array, Ints
-from fuser.input_measures import Embed, Query
+from fuser.input_measures import SYSTEM_ROLES, Embed, Query
 from fuser.selection import FOLDS
 from fuser.student import Taught, teach
 from fuser.tasks.base import Task
@@ -55,7 +56,7 @@ def fit_student(
 ) -> tuple[Taught, Split] | None:
     """Teach it the rows' `truth` and the examples. Return it, and the rows with its outputs."""
     fitting, rng = rows.fitting, np.random.default_rng([seed, 5])
-    examples = _new_among(examples, [*fitting, *rows.held_out])
+    examples = new_among(examples, [*fitting, *rows.held_out])
     examples = [examples[i] for i in rng.permutation(len(examples))][
         : max(MAX_ROWS - len(fitting), 0)
     ]
@@ -64,7 +65,9 @@ def fit_student(
     folds = np.full(len(truth), -1)
     folds[: len(fitting)] = _folds_of(fitting, len(truth), rng)
     settings, queries = config.settings, _queries([*fitting, *examples])
-    taught = teach(settings.kind.answer, settings.labels, queries, truth, folds, embed)
+    taught = teach(
+        settings.kind.answer, settings.labels, queries, truth, folds, embed, rows.measured
+    )
     if taught is None:
         return None
     guessed, count = with_guesses(fitting, taught.guesses), len(rows.labelled)
@@ -80,26 +83,40 @@ def _queries(records: Sequence[Record]) -> list[Query]:
 
 
 def _folds_of(rows: Sequence[Record], total: int, rng: np.random.Generator) -> Ints:
-    """Return the fuser's folds, joined or halved so that each leaves out little of the `total`."""
+    """Return the fuser's folds, joined or halved so that each leaves out little of the `total`.
+
+    Rows with the same input share a fold, or each would give the other's answer away.
+    """
     folds = np.arange(len(rows)) % FOLDS
     if len(rows) <= total / 4:
-        return folds % 2
-    if total > FEW_ROWS:
-        return folds
-    conversations = turns_of(rows).conversation
-    return folds + FOLDS * rng.integers(2, size=conversations.max() + 1)[conversations]
+        folds %= 2
+    elif total <= FEW_ROWS:
+        conversations = turns_of(rows).conversation
+        folds += FOLDS * rng.integers(2, size=conversations.max() + 1)[conversations]
+    firsts: dict[bytes, int] = {}
+    return folds[
+        [firsts.setdefault(_name_of(row, with_system=True), i) for i, row in enumerate(rows)]
+    ]
 
 
-def _new_among(examples: Sequence[Record], records: Sequence[Record]) -> list[Record]:
-    """Keep one of each, and none that is a record too: it would be measured on what it had seen."""
-    known = set(map(_name_of, records)) if examples else set()
-    named = ((_name_of(example), example) for example in examples)
+def new_among(examples: Sequence[Record], records: Sequence[Record]) -> list[Record]:
+    """Keep one of each example, and none that has a record's input or is of its conversation.
+
+    The student would be measured on what it had seen.
+    """
+    if not examples:
+        return []
+    known, conversations = set(map(_name_of, records)), turns_of([*records, *examples]).conversation
+    is_related = np.isin(conversations[len(records) :], conversations[: len(records)])
+    named = ((_name_of(example), example) for example in compress(examples, ~is_related))
     new = {(name, str(example.target)): example for name, example in named if name not in known}
     if repeats := len(examples) - len(new):
         log.info("%d examples repeat another or a record, and count once", repeats)
     return list(new.values())
 
 
-def _name_of(record: Record) -> bytes:
-    text = text_of(record.input)
-    return digest(record.input if text is None else text.casefold().split())
+def _name_of(record: Record, with_system: bool = False) -> bytes:
+    if record.input is None or text_of(record.input) is None:
+        return digest(record.input)
+    said = [m for m in as_messages(record.input) if with_system or m["role"] not in SYSTEM_ROLES]
+    return digest((text_of(said) or "").casefold().split())

@@ -1,14 +1,22 @@
 """The student as a user meets it: trained by default, asked first, and audited like any expert."""
 
+import asyncio
 import json
+import random
 import shutil
 from collections import Counter
 
 import pytest
 
 import foe_service
+from experts.core.types import Options
 from foe_service import InputError
 from foe_service.bundle.folder import load_bundle
+from foe_service.config.abilities import able_experts
+from foe_service.config.loader import config_of
+from foe_service.core.policy import Policy
+from foe_service.engine.engine import Engine
+from foe_service.engine.trained import TrainedRoute
 from tests.support import crowd, tickets
 from tests.support.gateways import gateway, rows_in
 from tests.support.servers import eventually
@@ -29,6 +37,10 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(folder):
     return foe_service.load(folder / "bundle", folder / "foe.yaml")
+
+
+def as_chat(text):
+    return [{"role": "system", "content": "Name the topic."}, {"role": "user", "content": text}]
 
 
 def served(folder, **options):
@@ -126,7 +138,10 @@ def test_examples_teach_it_but_those_that_are_records_too_do_not_flatter_it(tmp_
         return load_bundle(tmp_path).training["student"]
 
     plain = summary(None)
-    assert summary([row | {"input": row["input"].upper()} for row in tickets.examples(60)]) == plain
+    assert (
+        summary([row | {"input": as_chat(row["input"].upper())} for row in tickets.examples(60)])
+        == plain
+    )
     more = summary(tickets.examples(1000, start=100))
     assert (more["rows"], more["examples"]) == (1060, 1000)
     assert more["quality_of_half"] > plain["quality_of_half"]
@@ -150,3 +165,33 @@ def test_it_is_degraded_when_the_words_come_to_mean_something_else(folder, tmp_p
         after = client.post("/v1/predict/batch", json={"inputs": TEXTS[:50]}).json()["predictions"]
     assert Counter("student" in p["queried"] for p in after) == {False: 50}
     assert "student" in rows_in(tmp_path / "foe.db")[0]["outputs"]
+
+
+def test_repeated_inputs_with_no_signal_give_no_student(tmp_path):
+    rng = random.Random(0)
+    rows = [row | {"input": f"{rng.getrandbits(64):x}"} for row in tickets.records(150)]
+    foe_service.train(rows * 2, tmp_path, tickets.config(), **QUICK)
+    assert load_bundle(tmp_path).student is None
+
+
+def test_it_stands_in_for_no_expert_that_is_degraded_refuses_or_is_missing(folder, foe, tmp_path):
+    bundle = load_bundle(folder / "bundle")
+    route = TrainedRoute(bundle, config_of(tickets.config())).without(["small", "large"])
+    result = asyncio.run(Engine(route).predict(tickets.STRANGE, Policy.of()))
+    assert "student" not in result.to_json()["queried"]
+    assert TrainedRoute(bundle).curve().default == bundle.operating_points.curve.default
+
+    claude = {
+        "kind": "anthropic",
+        "model": "m",
+        "url": "http://127.0.0.1:1",
+        "cost": {"per_call": 1},
+    }
+    config = bundle.completing(config_of(tickets.config() | {"experts": {"large": claude}}))
+    with pytest.raises(InputError, match="no expert can take this `seed`"):
+        able_experts(config, config.experts, Options({"seed": 1}))
+    with pytest.raises(InputError, match="no row has an output of small, large"):
+        foe_service.load(folder / "bundle").evaluate([row | {"outputs": {}} for row in NEW])
+
+    rows = crowd.write_lines(tmp_path / "rows.jsonl", NEW[:50])
+    assert foe("compare", folder / "bundle", rows, "-c", folder / "foe.yaml").status == 0
