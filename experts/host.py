@@ -76,7 +76,10 @@ class Host:
     async def _warm(self, expert: Expert, text: str) -> None:
         try:
             (result,) = await ask_within(
-                expert, [text], None, Ticket(timeout_s=self.spec.timeout_s)
+                expert,
+                [self.spec.as_probe(text, self._parser)],
+                None,
+                Ticket(timeout_s=self.spec.timeout_s),
             )
             if isinstance(result, Failure):
                 raise result

@@ -105,7 +105,7 @@ def _search(
             if shortest[place]:
                 path[row, expert] = True
                 worth = (loss[row, 0] - loss[row, 1 + place] + 1e-9) / edges[place]
-                if best < 0 or worth > most:
+                if best < 0 or worth > most:  # a reader that must wait has a loss of inf
                     best, most = expert, worth
         if best >= 0:
             first[row, best] = True

@@ -23,6 +23,7 @@ class Limits:
     first_expert: Ints | None = None  # [rows]: who is asked first whatever the path, or PLANNED
     cut: Bools | None = None  # [rows, experts]: asked, and cut off by a lowered cap
     left_out: Bools | None = None  # [rows, experts]: asked only if nobody else answers
+    ready: Bools | None = None  # [rows, experts]: waits for no draft
 
     @property
     def price(self) -> Floats:
@@ -61,6 +62,7 @@ class Limits:
         and another gets one only if that leaves the money and the time to ask the fallback.
         """
         able = self.in_time(self.affordable, answerable)
+        able = able if self.ready is None else able & self.ready
         experts = np.arange(able.shape[1])
         # Of samples, the last stands by.
         fallback = experts[::-1][np.where(able, self.price, np.inf)[:, ::-1].argmin(1)]
@@ -92,6 +94,11 @@ def mask_of(columns: Sequence[tuple[int, ...]], width: int) -> Bools | None:
     return mask
 
 
-def cannot_wait(latency_ms: Floats, first: Ints, time_left_ms: Floats) -> Bools:
-    """Return who would be late if asked after the first, and so must be asked beside it."""
-    return latency_ms + pick(latency_ms, first)[:, None] > time_left_ms[:, None]
+def cannot_wait(
+    latency_ms: Floats, first: Ints, time_left_ms: Floats, after_ms: Floats | float = 0
+) -> Bools:
+    """Return who would be late if asked after the first, and so must be asked beside it.
+
+    `after_ms` is what its readers take in turn.
+    """
+    return latency_ms + after_ms + pick(latency_ms, first)[:, None] > time_left_ms[:, None]

@@ -16,6 +16,7 @@ from scipy.special import bdtr, ndtri
 from frugal.planner import StateEstimate, Steps
 from fuser.arrays import Bools, Floats
 from fuser.tasks.base import Task
+from fuser.tasks.classification import ClassificationTask
 from fuser.tasks.parts import PartsTask
 
 THRESHOLDS = 200
@@ -34,17 +35,20 @@ class Certificate:
 
 def is_right_or_wrong(task: Task, quality: Floats) -> bool:
     """Only then is a confidence the chance of being right."""
-    return not isinstance(task, PartsTask) and bool(np.isin(quality, (0, 1)).all())
+    is_binary = isinstance(task, ClassificationTask) or bool(np.isin(quality, (0, 1)).all())
+    return is_binary and not isinstance(task, PartsTask)
 
 
-def prospects(state: StateEstimate, steps: Steps) -> Floats:
+def prospects(task: Task, state: StateEstimate, steps: Steps) -> Floats:
     """[rows]: the confidence where the planner stops, and elsewhere the most that it may reach.
 
     A request abstains as soon as this is below its threshold.
     """
     goes_on = steps.ask.any(1)
     rise = np.sqrt(steps.gain_left.clip(min=0) / HOPE) * goes_on
-    return np.where(state.answerable, state.belief.max(1) + rise, np.where(goes_on, 2.0, 0.0))
+    return np.where(
+        state.answerable, task.confidence(state.belief) + rise, np.where(goes_on, 2.0, 0.0)
+    )
 
 
 def certify(

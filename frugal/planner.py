@@ -11,9 +11,10 @@ from typing import ClassVar, Protocol, Self
 
 import numpy as np
 
+from frugal.drafts import Pending
 from frugal.graph import Graph
 from frugal.limits import Limits, cannot_wait
-from fuser.arrays import Bools, Floats, Ints
+from fuser.arrays import Bools, Floats, Ints, pick
 from fuser.compiled import compiled
 from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser
@@ -59,8 +60,8 @@ class Forecast(Protocol):
         and the forecast at those levels."""
         ...
 
-    def graph(self, candidates: Bools, weighted_costs: Floats) -> Graph:
-        """The part of the subset graph that is worth searching."""
+    def graph(self, candidates: Bools, weighted_costs: Floats, ready: Bools | None) -> Graph:
+        """The part of the subset graph that is worth searching. Only the `ready` can come first."""
         ...
 
 
@@ -96,10 +97,12 @@ class StateEstimate:
     answerable: Bools  # [rows]
     forecast: Forecast
     roster: Roster = PLAIN
+    seen: Bools | None = None  # [rows, experts]; only readers need it
 
     def take(self, rows: Ints) -> "StateEstimate":
         forecast = self.forecast.take(rows)
-        return StateEstimate(self.belief[rows], self.answerable[rows], forecast, self.roster)
+        seen = self.seen[rows] if self.seen is not None and self.roster.reads else None
+        return StateEstimate(self.belief[rows], self.answerable[rows], forecast, self.roster, seen)
 
 
 @dataclass(frozen=True)
@@ -112,14 +115,18 @@ class Planner:
     def look(self, evidence: Evidence) -> StateEstimate:
         belief = self.fuser(evidence)
         forecast = self.forecaster.forecast(self.fuser, evidence, belief)
-        return StateEstimate(belief, evidence.answerable, forecast, evidence.roster)
+        return StateEstimate(belief, evidence.answerable, forecast, evidence.roster, evidence.seen)
 
 
 def decide(state: StateEstimate, limits: Limits) -> Steps:
     forecast, levels = state.forecast, np.zeros(limits.unasked.shape, int)
+    pending = None
+    if state.roster.reads and state.seen is not None:
+        pending = Pending.of(state.roster, state.seen)
+        limits = pending.narrowed(limits)
     if limits.prices.shape[2] > 1:
         forecast, levels, limits = _settle_caps(state, limits.with_second_tries(state.answerable))
-    affordable = limits.affordable
+    affordable = pending.possible(limits.affordable) if pending else limits.affordable
     candidates = limits.in_time(affordable, state.answerable)
     weighted_costs = _weigh(limits.cost_weight, np.ascontiguousarray(limits.price))
     if limits.left_out is not None:
@@ -127,16 +134,20 @@ def decide(state: StateEstimate, limits: Limits) -> Steps:
     if state.roster.samples:  # of samples that are alike, the earliest wins
         weighted_costs += 1e-12 * state.roster.places(candidates)
 
-    graph = forecast.graph(candidates, weighted_costs)
+    graph = forecast.graph(candidates, weighted_costs, limits.ready)
+    graph = pending.closed(graph) if pending else graph
     money_left = limits.money_left
     if money_left is None:
         money_left = np.array([np.inf] * len(levels))
     bounds = candidates, np.ascontiguousarray(limits.reserve), money_left
     lengths, path, ask = graph.search(weighted_costs, state.answerable, *bounds)
     if limits.latency_ms is not None and limits.time_left_ms is not None:
-        ask |= path & cannot_wait(limits.latency_ms, ask.argmax(1), limits.time_left_ms)
+        after_ms = pending.after_ms(path, limits.latency_ms) if pending else 0
+        ask |= path & cannot_wait(limits.latency_ms, ask.argmax(1), limits.time_left_ms, after_ms)
     first_expert = _ALL_PLANNED if limits.first_expert is None else limits.first_expert
     _overrule(ask, first_expert, limits.cost_weight, state.answerable, *bounds)
+    if pending:
+        _lead_to_readers(ask, pending, first_expert, candidates, state.roster)
     if state.roster.samples:
         earliest = ask.nonzero()[0], state.roster.earliest(ask, candidates)
         levels[earliest], ask = levels[ask], np.zeros_like(ask)
@@ -184,6 +195,18 @@ def _overrule(
             if reserve[row][experts].sum() <= money_left[row]:
                 for expert in experts:
                     ask[row, expert] = True
+
+
+def _lead_to_readers(
+    ask: Bools, pending: Pending, first_expert: Ints, candidates: Bools, roster: Roster
+) -> None:
+    """Ask no reader before its drafts. Where the policy fixes a reader, go through its drafts."""
+    ask &= pending.ready
+    if len(first_expert):
+        is_fixed = (first_expert != PLANNED) & roster.needs[first_expert].any(1)
+        rows = np.flatnonzero(is_fixed & pick(candidates, first_expert))
+        ask[rows] = False
+        ask[rows, pending.next_toward(first_expert, candidates)[rows]] = True
 
 
 def _settle_caps(state: StateEstimate, limits: Limits) -> tuple[Forecast, Ints, Limits]:

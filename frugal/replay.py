@@ -160,7 +160,7 @@ def _replay(
             cut=cut[going],
         )
         steps = decide(own, limits)
-        confidence[going] = np.minimum(confidence[going], prospects(own, steps))
+        confidence[going] = np.minimum(confidence[going], prospects(planner.fuser.task, own, steps))
         ask, is_cut = steps.ask, steps.ask & examples.cut(row[going], steps.levels)
         quality[going] = np.where(estimate.answerable, reached, planner.fuser.task.worst)[shared]
         value[going] = estimate.belief[shared, 0]

@@ -6,7 +6,7 @@ read either.
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -78,6 +78,10 @@ class Evidence:
             input_features=self.input_features[rows],
             cut=cut,
         )
+
+    def random_subsets(self, rows: Any, rng: np.random.Generator, whole: float = 0.0) -> Bools:
+        """Draw some of each row's experts, and no reader without its drafts."""
+        return self.roster.with_drafts(random_subsets(self.seen[rows], rng, whole))
 
     def compact(self) -> Self:
         """Return a copy in single precision, for training and storing.

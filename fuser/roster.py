@@ -20,6 +20,7 @@ class Roster:
 
     samples: tuple[int, ...] = ()
     token_caps: tuple[tuple[int, ...], ...] = ()  # from the loosest to the tightest
+    reads: tuple[tuple[int, ...], ...] = ()  # the experts whose first samples are its drafts
 
     @cached_property
     def owners(self) -> Ints:
@@ -40,6 +41,30 @@ class Roster:
         each = self.token_caps or [()] * max(len(self.samples), 1)
         rows = [[np.inf, *own] + [np.inf] * (self.levels - 1 - len(own)) for own in each]
         return self.spread(np.array(rows).T).T
+
+    @cached_property
+    def drafts(self) -> Bools:
+        """[columns, columns]: whose outputs each is given. Empty where nobody reads another."""
+        each = np.zeros((len(self.reads), sum(self.samples) or len(self.reads)), bool)
+        for expert, own in enumerate(self.reads):
+            each[expert, [self._starts[k] if self.samples else k for k in own]] = True
+        return each[self.owners] if self.samples and self.reads else each
+
+    @cached_property
+    def needs(self) -> Bools:
+        """[columns, columns]: who must answer before each, however indirectly."""
+        needs = self.drafts
+        for _ in self.reads:
+            needs = needs | needs @ needs
+        return needs
+
+    def with_drafts(self, chosen: Bools) -> Bools:
+        """[rows, columns]: the chosen, and all that they need."""
+        return chosen | chosen @ self.needs if self.reads else chosen
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.samples or self.token_caps or self.reads)
 
     def distinct(self, columns: int) -> int:
         """How many experts that many columns stand for."""

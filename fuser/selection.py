@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fuser.arrays import Array, Bools, Floats, chunks, in_parallel, pick, standard_errors
-from fuser.evidence import Evidence, random_subsets
+from fuser.evidence import Evidence
 from fuser.fuser import CrossFit, Fuser, Scorer
 from fuser.scorers.confusion import Confusion
 from fuser.scorers.neighbours import Neighbours
@@ -73,7 +73,7 @@ def choose_fuser(
     `prices`, one for each expert, bear on whether the input is worth reading.
     """
     prices = np.ones(examples.evidence.experts) if prices is None else prices
-    subsets = random_subsets(examples.evidence.seen, np.random.default_rng([seed, 1]))
+    subsets = examples.evidence.random_subsets(slice(None), np.random.default_rng([seed, 1]))
     candidates = _candidates(task, examples, name, prices)
     # Half of the folds are enough to see who is hopeless.
     _run_folds(task, candidates, range(FOLDS // 2), subsets, seed)
@@ -213,7 +213,7 @@ def self_train(
     scorers = [fuser.scorer for fuser in teachers.fusers]
     teacher = Candidate(type(scorers[0]), labelled, scorers=scorers)
     students = [Candidate(kind, labelled, taught) for kind in kinds]
-    subsets = random_subsets(labelled.evidence.seen, np.random.default_rng([seed, 1]))
+    subsets = labelled.evidence.random_subsets(slice(None), np.random.default_rng([seed, 1]))
     _run_folds(task, [teacher, *students], range(FOLDS), subsets, seed)
     best = min(students, key=lambda student: student.losses.mean())
     winner = teacher if teacher.lead_over(best) > 0.5 else best

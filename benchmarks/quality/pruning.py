@@ -29,8 +29,12 @@ class WholeGraph(GainModel):
     def like(cls, model: GainModel) -> "WholeGraph":
         return cls(*(getattr(model, part.name) for part in fields(model)))
 
-    def graph(self, candidates: Bools, weighted_costs: Floats, size: int = 0) -> Graph:
-        return super().graph(candidates, weighted_costs, max(int(candidates.sum(1).max()), 1))
+    def graph(
+        self, candidates: Bools, weighted_costs: Floats, ready: Bools | None, size: int = 0
+    ) -> Graph:
+        return super().graph(
+            candidates, weighted_costs, ready, max(int(candidates.sum(1).max()), 1)
+        )
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def excesses(planner: Planner, row: Priced, cost_weight: float) -> list[float]:
         state = planner.look(row.examples.evidence.take(slice(None), asked))
         steps = decide(state, Limits(np.array([cost_weight]), unasked, prices, prices))
         edges = cost_weight * row.price
-        graph = WholeGraph.like(state.forecast).graph(unasked, edges)
+        graph = WholeGraph.like(state.forecast).graph(unasked, edges, None)
         graph.loss[~state.answerable, 0] = np.inf  # with no output yet, it cannot stop
         shortest, _ = graph.solve_exactly(0, edges[:, graph.members[0]])
         assert steps.lengths.min() >= shortest - 1e-9

@@ -1,4 +1,4 @@
-# Two chat models on this machine, and two behind an OpenAI-compatible API.
+# Three chat models on this machine, and two behind an OpenAI-compatible API.
 # Costs are in dollars. They are placeholders: put in your provider's prices, and your own
 # estimate of what a local call costs you.
 
@@ -18,6 +18,14 @@ experts:
     prompt: "Answer the question. {input}"
     max_output_tokens: 96
     cost: {per_call: 0.000005}
+
+  editor:  # it is given both of their answers, and writes its own
+    kind: transformers
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    reads: [smol, flan]
+    prompt: "Two drafts, which may be wrong:\n{answers}\n\nAnswer the question: {input}"
+    max_output_tokens: 96
+    cost: {per_call: 0.00003}
 
   medium:
     kind: openai

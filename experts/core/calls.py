@@ -50,7 +50,13 @@ def samples_of(expert: str, count: int) -> list[Call]:
 class CallTable:
     """All the calls that a route may make, by column and level."""
 
-    def __init__(self, calls: Sequence[Call], token_caps: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        token_caps: Mapping[str, Sequence[int]],
+        reads: Mapping[str, Sequence[str]],
+    ) -> None:
+        self.reads = {expert: drafts for expert, drafts in reads.items() if drafts}
         self._levels = [
             [call, *(call._replace(token_cap=cap) for cap in token_caps.get(call.expert, ()))]
             for call in calls
@@ -67,6 +73,11 @@ class CallTable:
 
     def column(self, call: Call) -> int:
         return self._columns[call.name]
+
+    def readers_of(self, call: Call) -> list[int]:
+        """Return the columns that need this call's output, however indirectly."""
+        direct = (each for each in self if call.name in self.reads.get(each.expert, ()))
+        return [k for each in direct for k in (self.column(each), *self.readers_of(each))]
 
     def level(self, call: Call) -> int:
         return self._levels[self.column(call)].index(call)

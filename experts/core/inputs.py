@@ -4,6 +4,7 @@ import base64
 import io
 from typing import TYPE_CHECKING, TypeGuard
 
+from experts.core.drafts import ANSWERS, INSTRUCTION
 from experts.core.types import Input
 
 if TYPE_CHECKING:
@@ -69,20 +70,30 @@ def image_of(item: Input) -> "Image":
     return ImageOps.exif_transpose(image).convert("RGB")
 
 
-def messages_for(template: str | None, item: Input) -> list[dict[str, Any]]:
+def messages_for(
+    template: str | None, item: Input, drafts: str | None = None
+) -> list[dict[str, Any]]:
     """Return the input as messages that any chat template can read."""
-    return with_prompt(template, list(map(_plain, as_messages(item))))
+    return with_prompt(template, list(map(_plain, as_messages(item))), drafts=drafts)
 
 
 def with_prompt(
-    template: str | None, messages: list[dict[str, Any]], text_type: str = "text"
+    template: str | None,
+    messages: list[dict[str, Any]],
+    text_type: str = "text",
+    drafts: str | None = None,
 ) -> list[dict[str, Any]]:
     """Wrap the user's last message in the template. A tool's result is not one."""
+    if drafts is not None:
+        template = _with_places(template or PLACEHOLDER, is_reader=True)
+        if not any(map(_is_asking, messages)):
+            messages = [*messages, {"role": "user", "content": ""}]
     asking = [i for i, message in enumerate(messages) if _is_asking(message)] if template else []
     if not (template and asking):
         return messages
     last = asking[-1]
-    return [*messages[:last], _wrapped(template, messages[last], text_type), *messages[last + 1 :]]
+    wrapped = _wrapped(_with_places(template), messages[last], text_type, drafts)
+    return [*messages[:last], wrapped, *messages[last + 1 :]]
 
 
 def _is_asking(message: dict[str, Any]) -> bool:
@@ -107,11 +118,20 @@ def _plain(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _wrapped(template: str, message: dict[str, Any], text_type: str) -> dict[str, Any]:
+def _with_places(template: str, is_reader: bool = False) -> str:
+    """Add the place for the input, and for a reader's drafts, if the template lacks it."""
     if PLACEHOLDER not in template:
         template += f"\n\n{PLACEHOLDER}"
-    # Not str.format: every other brace, in the template or in the input, is text.
-    text = template.replace(PLACEHOLDER, text_of([message]) or "")
+    return f"{template}\n\n{INSTRUCTION}" if is_reader and ANSWERS not in template else template
+
+
+def _wrapped(
+    template: str, message: dict[str, Any], text_type: str, drafts: str | None
+) -> dict[str, Any]:
+    # Not str.format: every other brace, in the template, the input or a draft, is text.
+    question = text_of([message]) or ""
+    pieces = [template] if drafts is None else template.split(ANSWERS)
+    text = (drafts or "").join(piece.replace(PLACEHOLDER, question) for piece in pieces)
     parts = message["content"] if isinstance(message.get("content"), list) else []
     marks = {
         key: part[key]

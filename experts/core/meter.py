@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, cast
 
 from experts.core.chat import Usage
+from experts.core.drafts import INSTRUCTION, Unpacked, has_drafts
 from experts.core.errors import Failure
 from experts.core.inputs import PLACEHOLDER, as_messages, media_in
 from experts.core.price import Price
@@ -37,6 +38,9 @@ class Size(NamedTuple):
 
     @classmethod
     def of(cls, item: Input, options: Options | None = None) -> Self:
+        if has_drafts(item):
+            item, quoted = Unpacked.of(item)
+            return cls.of(item, options).with_drafts(quoted or "")
         if isinstance(item, list) and item and not isinstance(item[0], dict):
             length, media = MESSAGE_TOKENS + NUMBER_BYTES * len(item), 0
         else:
@@ -45,6 +49,11 @@ class Size(NamedTuple):
         features = _bytes(options.features) if options and options.features else 0
         most = length + MEDIA_TOKENS * media + (features and FEATURE_TOKENS + features)
         return cls(most, length + MEDIA_BYTES * media, features)
+
+    def with_drafts(self, quoted: str) -> Self:
+        added = _bytes(quoted)
+        most = self.most_tokens + added + len(INSTRUCTION) + MESSAGE_TOKENS
+        return self._replace(most_tokens=most, input_bytes=self.input_bytes + added)
 
     @property
     def length(self) -> float:
@@ -94,6 +103,7 @@ class Meter:
     choices: int = field(default=1, metadata={"derived": True})
     # The input's tokens beyond its size's bound, or below it where a provider has counted some.
     hidden_tokens: int = field(default=0, metadata={"derived": True})
+    draft_tokens: int = field(default=0, metadata={"derived": True})  # for drafts not yet written
 
     @classmethod
     def of(cls, price: Price, max_output_tokens: int | None, prompt: str | None) -> Self:
@@ -139,7 +149,8 @@ class Meter:
 
     def max_input_tokens(self, bound: Any) -> Any:
         """Return the most tokens that a call reads, given its input's `most_tokens`."""
-        return CHAT_TOKENS + self.prompt_bytes + self.copies * bound + self.hidden_tokens
+        added = CHAT_TOKENS + self.prompt_bytes + self.hidden_tokens + self.draft_tokens
+        return added + self.copies * bound
 
     def likely_input_tokens(self, tokens: Any) -> Any:
         """Likewise, the likely number, given the input's `likely_tokens`."""

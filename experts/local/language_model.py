@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from experts.core.drafts import Unpacked
 from experts.core.inputs import media_in, messages_for, text_of
 from experts.core.parsing.thinking import OPENING, TAGS
 from experts.core.types import Input
@@ -70,9 +71,10 @@ class LanguageModel:
 
         `variables` are for the model's chat template.
         """
+        item, drafts = Unpacked.of(item)
         whole = item
-        while len(tokens := self._tokens(messages_for(template, item), variables)) > limit:
-            if not isinstance(item, str) or not item:
+        while len(tokens := self._tokens(messages_for(template, item, drafts), variables)) > limit:
+            if not isinstance(item, str) or not item or drafts:
                 raise ValueError(f"the prompt has {len(tokens)} tokens, and only {limit} fit")
             own = self.tokenizer(
                 item, add_special_tokens=False, return_offsets_mapping=True, verbose=False

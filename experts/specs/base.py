@@ -8,10 +8,12 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from experts.core.drafts import ANSWERS, has_drafts, with_drafts
 from experts.core.errors import Failure
 from experts.core.meter import USUAL_REPLY, Meter
+from experts.core.parsing.parser import OutputParser
 from experts.core.price import Price
-from experts.core.types import PENALTIES, Options
+from experts.core.types import PENALTIES, Input, Options
 from experts.specs.urls import Urls
 
 MAX_SAMPLES = 32
@@ -26,9 +28,10 @@ class Spec(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
     # The settings that change what the expert answers.
-    identity: ClassVar[set[str]] = {"kind", "label_map", "version"}
+    identity: ClassVar[set[str]] = {"kind", "label_map", "version", "reads"}
     takes_options: ClassVar[bool] = False
     takes_any_text: ClassVar[bool] = False
+    takes_drafts: ClassVar[bool] = True
 
     kind: str | None = None
     cost: Price = Price()
@@ -43,6 +46,7 @@ class Spec(BaseModel):
     ping_s: Annotated[float, Field(ge=0)] = 2  # between free health checks while idle; 0 for none
     max_output_tokens: TokenCap | None = USUAL_REPLY
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1  # how often one input may be asked
+    reads: tuple[str, ...] = ()  # the experts whose outputs it is given, as drafts
     cut_off: bool | None = None  # see `may_be_cut_off`
     worker: Urls = ()
     retries: Annotated[int, Field(ge=0, le=10)] = 2
@@ -62,6 +66,10 @@ class Spec(BaseModel):
     def _can_be_asked_so(self) -> Self:
         if self.cut_off and self.kind and not self.takes_options:
             raise ValueError(f"`cut_off` needs a token cap, which the kind `{self.kind}` lacks")
+        if self.reads and not self.takes_drafts:
+            raise ValueError(f"`reads` needs a prompt, which the kind `{self.kind}` lacks")
+        if self.reads and (getattr(self, "prompt", None) or "").count(ANSWERS) > 1:
+            raise ValueError(f"`prompt` should have {ANSWERS} only once")
         if self.samples > 1 and not self.varies():
             fix = "set `temperature` above 0" if self.takes_options else "leave it out"
             raise ValueError(f"`samples` would pay for the same answer again; {fix}")
@@ -107,6 +115,12 @@ class Spec(BaseModel):
     def max_concurrency(self) -> int:
         """How many batches `collect` asks at once, and how many threads a plain function gets."""
         return self.concurrency or 4
+
+    def as_probe(self, item: Input, parser: OutputParser) -> Input:
+        """Return an input that is in no request, with made-up drafts if it is a reader."""
+        if not self.reads or has_drafts(item):
+            return item
+        return with_drafts(item, dict.fromkeys(self.reads, parser.made_up_output))
 
     def honours(self, need: str) -> bool:
         """Return whether a chat that needs this, such as `tools`, may be sent to it."""

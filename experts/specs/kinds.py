@@ -71,7 +71,7 @@ Datatype = Literal[
 class TeiSpec(RemoteSpec):
     """A classifier behind text-embeddings-inference."""
 
-    takes_any_text = True
+    takes_any_text, takes_drafts = True, False
 
     kind: Literal["tei"]
 
@@ -80,6 +80,7 @@ class OipSpec(RemoteSpec):
     """A model behind the Open Inference Protocol."""
 
     identity = Spec.identity | {"model", "model_version", "output", "output_name", "classes"}
+    takes_drafts = False
 
     kind: Literal["oip"]
     model: str
@@ -211,7 +212,7 @@ class TransformersSpec(Spec):
 
     # The settings that only a language model has.
     prompting: ClassVar[set[str]] = {"prompt", "max_output_tokens", "temperature", "embedding"}
-    prompting |= {"reasoning_effort", "extra_body"}
+    prompting |= {"reasoning_effort", "extra_body", "reads"}
     identity = Spec.identity | {"model", "max_input_tokens", "precision"} | prompting
     identity |= {"hypothesis_template"}
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 from experts.core.calls import CallTable, samples_of
 from experts.core.meter import Meter
@@ -17,12 +17,14 @@ from foe_service.core.inputs import InputKind
 from foe_service.data.records import Record
 from frugal.calibration import Folds, LabelledRows, OperatingPoints
 from frugal.conversations import NONE
-from fuser.arrays import Floats
+from fuser.arrays import Array, Floats
 from fuser.input_encoder import InputEncoder
 from fuser.input_measures import Embed
 from fuser.roster import Roster
 from fuser.student import Student, StudentSummary
 from fuser.tasks.base import Task
+from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.multilabel import MultilabelTask
 from fuser.tasks.regression import RegressionTask
 
 # Rows are held out for certificates only where they are enough to certify something.
@@ -43,6 +45,7 @@ class Profile:
     solo_quality: float  # its mean quality alone
     samples: int = 1
     token_caps: tuple[int, ...] = ()  # those that the planner may set
+    reads: tuple[str, ...] = ()
 
     def changed(self, fingerprint: str | None) -> bool:
         return None not in (fingerprint, self.fingerprint) and fingerprint != self.fingerprint
@@ -50,7 +53,8 @@ class Profile:
 
 def calls_of(experts: Sequence[Profile]) -> CallTable:
     calls = [call for expert in experts for call in samples_of(expert.name, expert.samples)]
-    return CallTable(calls, {expert.name: expert.token_caps for expert in experts})
+    token_caps = {expert.name: expert.token_caps for expert in experts}
+    return CallTable(calls, token_caps, {expert.name: expert.reads for expert in experts})
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,11 @@ class Bundle:
         return self.experts[:-1] if self.student else self.experts
 
     @property
+    def single_experts(self) -> list[Profile]:
+        """Those that could answer every request alone, and so can be compared with."""
+        return [expert for expert in self.users_experts if not expert.reads]
+
+    @property
     def probes(self) -> Floats:
         """What its sentence encoder makes of the `PROBES`. Empty if it needs none."""
         return (
@@ -211,6 +220,7 @@ class Bundle:
                 domain=e.domain,
                 max_output_tokens=e.meter.longest,
                 samples=e.samples,
+                reads=e.reads,
                 cut_off=bool(e.token_caps),
             )
             for e in self.users_experts
@@ -223,6 +233,17 @@ class Bundle:
         if not config.reference and self.training["reference"] in config.experts:
             config = config.with_reference(self.training["reference"])
         return config.with_student(self.student.version if self.student else None)
+
+    def judging(self, truth: Array) -> Self:
+        """Return it with class weights that give the exact weighted measure on these rows."""
+        task = self.task
+        if not (isinstance(task, ClassificationTask | MultilabelTask) and task.weights):
+            return self
+        return self.with_task(replace(task, weights=task.weights.on(task.counts(truth))))
+
+    def with_task(self, task: Task) -> Self:
+        planners = (replace(p, fuser=replace(p.fuser, task=task)) for p in self.folds.planners)
+        return replace(self, folds=Folds(tuple(planners)))
 
     def cost_model(self, config: Config) -> CostModel:
         return CostModel.of(config.experts, list(self.calls), self.trained, self.costliest)

@@ -36,8 +36,8 @@ def check_compatible(bundle: Bundle, config: Config) -> None:
             f"the bundle knows the experts {', '.join(bundle.names)}, and the config lists none of "
             "them; pass the config it was trained with, or train again",
         )
-    for key in ("task", "answer_pattern"):
-        if (given := getattr(config.settings, key)) != (trained := bundle.settings[key]):
+    for key in ("task", "answer_pattern", "class_weights"):
+        if (given := getattr(config.settings, key)) != (trained := bundle.settings.get(key)):
             message = (
                 f"`{key}` is {given!r}, and the bundle was trained with {trained!r}; train again"
             )
@@ -61,6 +61,9 @@ def check_compatible(bundle: Bundle, config: Config) -> None:
         )
     for expert in bundle.experts:
         spec = config.experts.get(expert.name)
+        if spec and set(spec.reads) != set(expert.reads):
+            message = f"{expert.name} was trained with `reads: {list(expert.reads)}`; train again"
+            raise config.error(("experts", expert.name), message)
         if spec and spec.samples > expert.samples:
             log.warning(
                 "The bundle knows only %d of the `samples` of %s: collect and train again",

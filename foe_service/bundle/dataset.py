@@ -31,6 +31,7 @@ from fuser.tasks.base import Examples, Outputs, Task
 from fuser.tasks.classification import MAX_LABELS_KEPT
 
 UNCHANGED_SHARE = 0.95
+QUOTING_BYTES = 20  # around a draft, with its expert's name
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,21 @@ class Dataset:
         """The mean length of the inputs, which stands in for one that is not given."""
         return float(self.lengths[self.size > 0, 0].mean()) if self.size.any() else 0.0
 
+    @cached_property
+    def draft_bytes(self) -> Floats:
+        """[rows, experts]: about how long the drafts were that each read."""
+        roster = self.examples.evidence.roster
+        if not roster.reads:
+            return np.zeros(self.written.shape)
+        return (self.written + QUOTING_BYTES) @ roster.drafts.T
+
     def lengths_or(self, usual_bytes: float) -> Floats:
         return np.where(self.size[:, None] > 0, self.lengths, [usual_bytes, 0])
 
     def usage(self, column: int, meter: Meter, usual_bytes: float) -> Any:
         """Return an expert's `Usage` in arrays of [rows, 1], with estimates where it gave none."""
         tokens = self.lengths_or(usual_bytes).sum(1, keepdims=True) / BYTES_PER_TOKEN
+        tokens = tokens + self.draft_bytes[:, column, None] / BYTES_PER_TOKEN / meter.copies
         reported = self.reported[:, column].T[:, :, None]
         return meter.completed(reported, tokens, self.written[:, column, None])
 

@@ -37,6 +37,7 @@ from fuser.scorers.neural import Agreement, ByPart, Gate, Mlp
 from fuser.scorers.simple import Linear, Single, Vote
 from fuser.student import NumberScale, Student
 from fuser.tasks.base import Examples
+from fuser.tasks.class_weights import ClassWeights
 from fuser.tasks.classification import ClassificationTask, MultipleChoiceTask
 from fuser.tasks.extraction import ExtractionTask, FieldEvidence
 from fuser.tasks.generation import GenerationTask
@@ -126,7 +127,7 @@ STORED = {
     ),
     "Profile": stored(
         Profile,
-        "name meter label_map domain fingerprint latency_ms merit samples token_caps",
+        "name meter label_map domain fingerprint latency_ms merit samples token_caps reads",
         merit="solo_quality",
     ),
     "Meter": stored(
@@ -153,22 +154,23 @@ STORED = {
         FieldEvidence,
         "seen answers weights signals input_features width answers_are_outputs roster cut optional",
     ),
-    "Roster": stored(Roster, "samples token_caps"),
+    "Roster": stored(Roster, "samples token_caps reads"),
     "Sketch": stored(InputEncoder, "form projection centre traits probes vocabulary"),
     "Vocabulary": stored(Vocabulary, "hashes counts texts"),
     "ChatVocabulary": stored(ChatVocabulary, "question context"),
     "NumberScale": stored(NumberScale, "mean spread"),
     "Student": stored(Student, "answer labels form reader least_familiar weights bias probes"),
     # Tasks
-    "Classes": stored(ClassificationTask, "labels scales top cues"),
-    "Choices": stored(MultipleChoiceTask, "labels scales top cues"),
+    "Classes": stored(ClassificationTask, "labels scales top cues weights"),
+    "Choices": stored(MultipleChoiceTask, "labels scales top cues weights"),
     "Values": stored(RegressionTask, "mean spread scales lines precisions loss_range"),
     "Texts": stored(
         GenerationTask,
         "short worst best stake prior confidences lengths embeddings loss_range "
         "decisive key_terms cues",
     ),
-    "Multilabel": stored(MultilabelTask, "labels scales prior emptiness"),
+    "Multilabel": stored(MultilabelTask, "labels scales prior emptiness weights"),
+    "ClassWeights": stored(ClassWeights, "deciding judging scale is_balanced"),
     "Extraction": stored(ExtractionTask, "schema scales trust"),
     "Cues": stored(Cues, "names scales wording"),
     "ReplyReader": stored(ReplyReader, "vocabulary weights centre"),

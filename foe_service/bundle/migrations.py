@@ -71,6 +71,10 @@ def _from_2(tree: Node, arrays: Arrays) -> None:
             node["ceiling"] = None
         if node["type"] == "Sketch":
             node["vocabulary"] = None
+        if node["type"] in ("Classes", "Choices", "Multilabel"):
+            node["weights"] = None
+        if node["type"] in ("Profile", "Roster"):
+            node["reads"] = []
         if node["type"] == "Cues":
             phrases = {"type": "Phrases", "pattern": _HEDGING}
             node["wording"] = phrases if "hedging" in node["names"] else None

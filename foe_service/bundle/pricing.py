@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from experts.core.calls import Call
+from experts.core.drafts import INSTRUCTION
 from experts.core.meter import Meter, Size
 from experts.core.price import Price
 from experts.core.types import Options, Output
@@ -18,6 +19,7 @@ from frugal.caching import CacheModel, Caches, Seen
 from frugal.replay import Priced
 from fuser.arrays import Bools, Floats
 
+ESCAPING = 1.1  # what quoting a draft multiplies its length by
 _GONE = Meter(Price(per_call=0), 0)
 
 
@@ -76,7 +78,8 @@ class CostModel:
             return spec if spec and call.sample <= spec.samples else None
 
         own = list(map(spec_of, calls))
-        meters = tuple(spec.meter if spec else _GONE for spec in own)
+        draft_tokens = _draft_tokens(past)
+        meters = _with_room([spec.meter if spec else _GONE for spec in own], draft_tokens)
         roster, asked = past.examples.evidence.roster, past.examples.asked
         caps = roster.caps if roster.token_caps else np.full((len(own), 1), np.inf)
         highest = [spec.meter.longest if spec and spec.may_be_cut_off else 0 for spec in own]
@@ -84,7 +87,9 @@ class CostModel:
 
         usual = Size(int(past.size.max(initial=0)), past.usual_bytes, 0)
         # Samples share their prices, so those that the config leaves out are charged here too.
-        billed = [specs[c.expert].meter if c.expert in specs else _GONE for c in calls]
+        billed = _with_room(
+            [specs[c.expert].meter if c.expert in specs else _GONE for c in calls], draft_tokens
+        )
         usage, charges = _charges(billed, past, usual, caps)
         # Written so that a flat price comes out exactly.
         per_call = np.c_[[meter.price.per_call for meter in billed]]
@@ -199,6 +204,21 @@ class CostModel:
         levels = np.s_[:, :, : None if self.lowers_caps else 1]
         tables = prices[levels], charges[levels], reserves[levels], dataset.missing & self.available
         return Priced(examples, *tables, dataset.turns, caches, surprises)
+
+
+def _draft_tokens(past: Dataset) -> list[int]:
+    """Return what a plan sets aside for each reader's drafts, before it has them.
+
+    That is a token for each byte of the longest in training. The call itself reserves for the
+    drafts that it really gets.
+    """
+    longest = past.draft_bytes.max(0, initial=0)
+    return np.where(longest, ESCAPING * longest + len(INSTRUCTION), 0).astype(int).tolist()
+
+
+def _with_room(meters: Sequence[Meter], draft_tokens: Sequence[int]) -> tuple[Meter, ...]:
+    pairs = zip(meters, draft_tokens, strict=True)
+    return tuple(replace(meter, draft_tokens=tokens) for meter, tokens in pairs)
 
 
 def _charges(

@@ -4,8 +4,10 @@ import json
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from experts.core.calls import Call
+from experts.core.drafts import is_draft, with_drafts
 from experts.core.errors import Failure
 from experts.core.expert import Outcome
 from experts.core.meter import Size
@@ -47,16 +49,23 @@ async def check(config: Config, row: Record) -> AsyncIterator[Finding]:
     """One at a time, so that no expert's latency includes another's work."""
     if not config.judge and not any(spec.kind for spec in config.experts.values()):
         raise config.error(("experts",), "no expert has a `kind`, so there is nobody to ask")
-    answer = None
     live = [name for name, spec in config.experts.items() if spec.kind]
     able, options, _ = able_experts(config, live, row.options if live else None)
-    for name in config.experts:
+    said: dict[str, Output] = {}
+    for name in chain(*config.stages):
+        item, reads = row.load_input() or "", config.experts[name].reads
         if name in live and name not in able:
             yield Finding(name, "skipped", "this example has what its `supports` does not list")
-            continue
-        async for finding in _check(config, name, row.load_input() or "", options):
-            yield finding
-            answer = answer or (finding.output and finding.output.text)
+        elif lacking := [draft for draft in reads if not is_draft(said.get(draft))]:
+            yield Finding(
+                name, "skipped", f"it reads {', '.join(lacking)}, which gave no whole answer"
+            )
+        else:
+            item = with_drafts(item, {draft: said[draft] for draft in reads}) if reads else item
+            async for finding in _check(config, name, item, options):
+                yield finding
+                said |= {finding.name: finding.output} if finding.output else {}
+    answer = next(filter(None, (output.text for output in said.values())), None)
     if config.judge:
         agreement, answer = judges_agreement(config, [row]), answer or "I don't know."
         case = case_of(row, answer, answer if agreement else row.target)

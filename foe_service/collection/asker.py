@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from tqdm import tqdm
 
 from experts.core.calls import Call
+from experts.core.drafts import with_drafts
 from experts.core.errors import Failure, Fault
 from experts.core.expert import Ticket
 from experts.core.inputs import is_chat
@@ -100,7 +101,8 @@ class Asker:
                 await self._stop_if_broken()
 
     async def _ask_batch(self, cells: list[Cell]) -> None:
-        inputs = {key: self.questions[key].load_input() or "" for key in {b.key for b in cells}}
+        keys = {cell.key for cell in cells}
+        inputs = {key: self._with_drafts(key, self.questions[key].load_input()) for key in keys}
         ticket, options = Ticket(), self._options(cells[0])
         calls = {
             PricedInput(inputs[b.key], self._size(b.key), self._meter.under(options)): b
@@ -180,6 +182,7 @@ class Asker:
         usual = self.expert.control or next(iter(self.questions.values())).input
         if isinstance(usual, list) and not is_chat(usual):
             item = [1.0] * len(usual)
+        item = self.expert.spec.as_probe(item, self.expert.parser)
         call = PricedInput(item, Size.of(item), self._meter)
         failure = Failure.not_run("the cap affords no probe")
         async for (receipt,) in paid_attempts(self.expert, [call], self.account, Ticket()):
@@ -195,9 +198,15 @@ class Asker:
             with tqdm.external_write_mode(sys.stderr):
                 log.warning("%s:%d: expert %s failed: %s", row.path, row.line, cell.name, cause)
 
+    def _with_drafts(self, key: str, item: Input | None) -> Input:
+        reads, said = self.expert.spec.reads, self.questions[key].outputs or {}
+        drafts = {name: output for name in reads if (output := said.get(name))}
+        return with_drafts(item or "", drafts) if reads else item or ""
+
     def _size(self, key: str) -> Size:
-        if key not in self._sizes:
-            self._sizes[key] = Size.of(self.questions[key].input or "", self.questions[key].options)
+        if key not in self._sizes or self.expert.spec.reads:  # whose drafts may have come since
+            row = self.questions[key]
+            self._sizes[key] = Size.of(self._with_drafts(key, row.input), row.options)
         return self._sizes[key]
 
     def _options(self, cell: Cell) -> Options | None:

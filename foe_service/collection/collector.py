@@ -50,7 +50,7 @@ def collect(
         table.resume(journal)
         if retry_nulls:
             table.forget_nulls(live)
-        wanted = {name: table.wanted(name, name in refresh) for name in live}
+        wanted = table.wanted(refresh)
         for name in filter(table.unable, live):
             message = "%s is not asked about %d rows, which have what its `supports` does not list"
             log.warning(message, name, table.unable(name))
@@ -61,14 +61,14 @@ def collect(
         if queue and (pool or queue.wanted()):
             pool |= start_pool(queue.config, [JUDGE])
         with tqdm(total=sum(map(_count, wanted.values())), unit="call", mininterval=1) as progress:
-            run = Run(pool, queue or table, journal, progress, max_spend, refresh)
+            run = Run(pool, table, queue, journal, progress, max_spend, refresh)
             work = {name: wanted[name] for name in needed}
             run_alone(run.ask_and_judge(work, queue) if queue else run.ask(work))
         if queue:
             queue.fill_scores()
         table.write()
         report_unread(table.questions.values(), config)
-        missing = {name: _count(table.wanted(name, name in refresh)) for name in live}
+        missing = {name: _count(own) for name, own in table.wanted(refresh).items()}
         missing |= {JUDGE: len(queue.wanted())} if queue else {}
         # The journal of an unfinished refresh is what tells the new answers from the old.
         if not any(missing[name] for name in refresh):

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
@@ -43,13 +43,17 @@ class Run:
     def __init__(
         self,
         pool: Pool,
-        table: RecordTable | JudgeQueue,
+        records: RecordTable,
+        queue: JudgeQueue | None,
         journal: Journal,
         progress: tqdm,
         max_spend: float,
         refresh: Collection[str],
     ) -> None:
-        self._table, self._journal = table, journal
+        table = queue or records
+        self._records, self._table, self._journal = records, table, journal
+        self._waiting: dict[str, list[Cell]] = defaultdict(list)  # readers' cells, for their drafts
+        self._stages = [*records.config.stages, [JUDGE] if queue else []]
         self._progress, self._refresh = progress, refresh
         self._account = Account(max_spend * ROUNDING)
         previous = previous_turns(table.questions)
@@ -129,9 +133,19 @@ class Run:
         first = {name: list(chain(*own[: counts[name]])) for name, own in work.items()}
         if self._account.cap < math.inf:
             self._account.spare = self._spare(first)
-        await asyncio.gather(*(self._askers[name].ask(cells) for name, cells in first.items()))
+        for stage in self._stages:
+            own = {name: self._ready(name, first[name]) for name in stage if name in first}
+            await asyncio.gather(*(self._askers[name].ask(cells) for name, cells in own.items()))
         self._raise_config_error()
         return {name: own[counts[name] :] for name, own in work.items()}
+
+    def _ready(self, name: str, cells: list[Cell]) -> list[Cell]:
+        """Return the cells that can be asked now, and keep the others for the end."""
+        if not self._askers[name].expert.spec.reads:
+            return cells
+        is_ready = {cell: self._records.is_ready(cell, name in self._refresh) for cell in cells}
+        self._waiting[name] += [cell for cell in cells if not is_ready[cell]]
+        return [cell for cell in cells if is_ready[cell]]
 
     def _spare(self, work: Mapping[str, list[Cell]]) -> float:
         """Return what each call in flight may borrow, once all of these have their reservation."""
@@ -141,8 +155,16 @@ class Run:
         return max(self._money_left - reserved, 0) / max(at_once, 1)
 
     async def _finish(self, names: Iterable[str]) -> None:
-        await asyncio.gather(*(self._askers[name].finish() for name in names))
+        """Let each stage end. Its last tries may give drafts that the next has waited for."""
+        names = set(names)
+        for stage in self._stages:
+            await asyncio.gather(*(self._finish_one(name) for name in stage if name in names))
         self._raise_config_error()
+
+    async def _finish_one(self, name: str) -> None:
+        if waiting := self._waiting.pop(name, None):
+            await self._askers[name].ask(self._ready(name, waiting))
+        await self._askers[name].finish()
 
     def _raise_config_error(self) -> None:
         for asker in self._askers.values():

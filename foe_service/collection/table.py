@@ -4,10 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from experts.core.calls import Call, samples_of
+from experts.core.drafts import is_draft
 from foe_service.collection.joining import as_asked, bare_key_of, join, questions_in
 from foe_service.collection.journal import Entry, Journal
 from foe_service.config.abilities import able_experts
@@ -104,6 +107,7 @@ class RecordTable:
             row.outputs[entry.expert] = entry.output
             row.fingerprints[entry.expert] = entry.fingerprint
             row.fingerprints.pop(judge_mark(entry.expert), None)
+            self._forget_readers(row, Cell(entry.example, entry.expert))
             if entry.expert == self.config.reference:
                 _forget_verdicts(row)
             sample = self.config.calls.get(entry.expert)
@@ -111,14 +115,60 @@ class RecordTable:
             if entry.refreshed and spec and spec.fingerprint == entry.fingerprint:
                 self.refreshed.add(Cell(entry.example, entry.expert))
 
-    def wanted(self, expert: str, refresh: bool) -> dict[str, list[Cell]]:
-        """The questions that this expert has yet to answer, each with the samples that it lacks."""
-        names, wanted = self._names(expert), defaultdict(list)
-        for key, row in self.questions.items():
-            for cell in (Cell(key, name) for name in names if name in self._able.get(key, names)):
-                if not (cell in self.refreshed if refresh else cell.name in (row.outputs or {})):
-                    wanted[key].append(cell)
-        return dict(wanted)
+    def _forget_readers(self, row: Record, draft: Cell) -> None:
+        """Drop the outputs that were made from an earlier draft."""
+        for name in self._readers.get(draft.name, ()):
+            (row.outputs or {}).pop(name, None)
+            row.fingerprints.pop(name, None)
+            row.fingerprints.pop(judge_mark(name), None)
+            self.refreshed.discard(Cell(draft.key, name))
+
+    @cached_property
+    def _readers(self) -> dict[str, list[str]]:
+        """By expert, the calls that need its output."""
+        readers = defaultdict(list)
+        for name, call in self.config.calls.items():
+            for draft in self.config.drafts_of(call.expert):
+                readers[draft].append(name)
+        return readers
+
+    def wanted(self, refresh: Collection[str]) -> dict[str, dict[str, list[Cell]]]:
+        """For each live expert: the questions that it has yet to answer, and with which samples."""
+        wanted: dict[str, dict[str, list[Cell]]] = {}
+        for expert in chain(*self.config.stages):
+            spec, names = self.config.experts[expert], self._names(expert)
+            if not spec.kind:
+                continue
+            wanted[expert] = {}
+            for key in self.questions:
+                coming = [
+                    draft
+                    for draft in spec.reads
+                    if Cell(key, draft) in wanted.get(draft, {}).get(key, ())
+                ]
+                cells = [Cell(key, name) for name in names if name in self._able.get(key, names)]
+                cells = [cell for cell in cells if coming or self._lacks(cell, expert in refresh)]
+                if cells and all(
+                    draft in coming or self._has_draft(key, draft) for draft in spec.reads
+                ):
+                    wanted[expert][key] = cells
+        return wanted
+
+    def is_ready(self, cell: Cell, is_refreshed: bool) -> bool:
+        """Return whether a wanted cell can be asked now. A reader's waits for its new drafts."""
+        reads = self.config.experts[self.config.calls[cell.name].expert].reads
+        return self._lacks(cell, is_refreshed) and all(self._has_draft(cell.key, d) for d in reads)
+
+    def _lacks(self, cell: Cell, is_refreshed: bool) -> bool:
+        if is_refreshed:
+            return cell not in self.refreshed
+        return cell.name not in (self.questions[cell.key].outputs or {})
+
+    def _has_draft(self, key: str, name: str) -> bool:
+        output = (self.questions[key].outputs or {}).get(name)
+        return is_draft(
+            output and (output if output.usable else self.config.parsers[name].align(output))
+        )
 
     def has_answers(self, expert: str) -> bool:
         names = self._names(expert)

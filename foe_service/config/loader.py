@@ -14,6 +14,7 @@ from experts.specs.base import Spec
 from experts.specs.kinds import KINDS, StudentSpec
 from foe_service.config.extraction import read_schema, with_schema
 from foe_service.config.prices import with_prices
+from foe_service.config.readers import check_reads, stages_of
 from foe_service.config.settings import Key, Settings, read_keys
 from foe_service.config.yaml_reader import MAPPING, Place, YamlReader, error_at
 from foe_service.core.errors import InputError, suggestion
@@ -50,16 +51,31 @@ class Config:
         if name is not None and name not in self.experts:
             hint = suggestion(name, self.experts)
             raise InputError(f"--reference: no expert is called {name!r}{hint}")
-        return replace(self, reference=name or self.reference)
+        config = replace(self, reference=name or self.reference)
+        check_reads(config.experts, config.reference, config.error)
+        return config
 
     def only(self, names: Collection[str]) -> Self:
-        """With no other experts, and so with no reference if that is one of the others."""
-        experts = {name: spec for name, spec in self.experts.items() if name in names}
+        """With no other experts, and so with no reference or reader that needs another."""
+        experts = {
+            n: spec for n, spec in self.experts.items() if {n, *self.drafts_of(n)} <= set(names)
+        }
         reference = self.reference if self.reference in experts else None
         settings = self.settings
         if self.has_student and STUDENT not in experts:
             settings = settings.model_copy(update={"student": False})
         return replace(self, settings=settings, experts=experts, reference=reference)
+
+    @cached_property
+    def stages(self) -> list[list[str]]:
+        """The experts, in groups that can be asked side by side: drafts before their readers."""
+        return stages_of(self.experts)
+
+    def drafts_of(self, name: str) -> set[str]:
+        """Return all the experts that must answer before this one."""
+        return {
+            each for draft in self.experts[name].reads for each in (draft, *self.drafts_of(draft))
+        }
 
     @property
     def has_student(self) -> bool:
@@ -158,6 +174,7 @@ def _config(document: YamlReader, data: Any) -> Config:
     )
     _check_labels(config)
     _check_samples(config)
+    check_reads(experts, reference, config.error)
     _check_judge(config)
     return config
 
@@ -212,6 +229,8 @@ def _check_judge(config: Config) -> None:
         raise config.error(
             (JUDGE,), f"`judge` has no meaning for the task `{config.settings.task}`"
         )
+    if config.judge.reads:
+        raise config.error((JUDGE, "reads"), "`reads` has no meaning for the judge")
     if config.judge.kind is None:
         raise config.error((JUDGE,), "the judge needs a `kind`")
     if JUDGE in config.experts:

@@ -9,6 +9,9 @@ from pydantic import (
     ConfigDict,
     Field,
     GetPydanticSchema,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -18,12 +21,13 @@ from experts.core.parsing.labels import Labels
 from experts.core.parsing.parser import OutputParser
 from experts.core.parsing.schemas import Schema, check_schema
 from experts.core.tasks import TASKS, TaskKind
-from experts.core.types import Amount
+from experts.core.types import Amount, as_name
 from foe_service.config.yaml_reader import YamlReader
 from foe_service.core.errors import suggestion
 
 METRICS = ("exact_match", "rouge2", "rougeL", "chrf", "recorded", "domain", "agreement")
 _TASK_NAME = GetPydanticSchema(lambda _, schema_of: schema_of(Literal[*TASKS]))
+_WEIGHT = TypeAdapter[float](Annotated[float, Field(gt=0, le=1e6)])
 UNNAMED = "default"  # the name of callers with a key from FOE_API_KEY, or with none
 
 Period = Literal["day", "month", "total"]
@@ -44,6 +48,7 @@ class Settings(BaseModel):
     metric: str | None = None
     answer_pattern: str | None = None
     loss_range: Annotated[float, Field(gt=0)] | None = None
+    class_weights: Literal["balanced"] | dict[str, float] | None = None
     read_input: bool = True
     student: bool = True
     encoder: Annotated[str, Field(min_length=1)] | None = None  # a name on the hub, or a folder
@@ -75,6 +80,24 @@ class Settings(BaseModel):
             )
         return metric
 
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _weighs_labels(cls, weights: Any, info: ValidationInfo) -> Any:
+        if weights is None or weights == "balanced":
+            return weights
+        if not isinstance(weights, Mapping) or not weights:
+            raise ValueError("should be `balanced`, or give labels weights, as in {fraud: 20}")
+        labels, checked = info.data.get("labels", ()), {}
+        for label, weight in zip(map(as_name, weights), weights.values(), strict=True):
+            if labels and label not in labels:
+                raise ValueError(f"{label!r} is not in `labels`{suggestion(str(label), labels)}")
+            try:
+                checked[label] = _WEIGHT.validate_python(weight)
+            except ValidationError:
+                message = f"the weight of {label!r} should be a positive number, up to a million"
+                raise ValueError(f"{message}, not {weight!r}") from None
+        return checked
+
     @field_validator("answer_pattern")
     @classmethod
     def _has_a_group(cls, pattern: str | None) -> str | None:
@@ -98,6 +121,8 @@ class Settings(BaseModel):
             raise ValueError(f"`schema` has no meaning for the task `{self.task}`")
         if self.metric and self.kind.quality:
             raise ValueError(f"`metric` has no meaning for the task `{self.task}`")
+        if self.class_weights and (not has_labels or self.kind.option_letters):
+            raise ValueError("`class_weights` is for the tasks `classify` and `multilabel`")
         if self.encoder and not self.read_input:
             raise ValueError("`encoder` has no meaning with `read_input: false`")
         return self

@@ -15,6 +15,7 @@ from frugal.min_accuracy import prospects
 from frugal.planner import EVERYONE, PLANNED, Planner, StateEstimate, Steps, barred, decide
 from fuser.arrays import Array, Floats
 from fuser.roster import Roster
+from fuser.tasks.base import Task
 
 MAX_CACHED = 1024
 
@@ -45,14 +46,14 @@ class PlanBatcher:
         input_features = _stacked([state.terms.input_features for state in states])
         evidence = self._planner.fuser.task.encode(outputs, input_features, inputs)
         limits = _limits(states)
-        if self._roster.samples or self._roster.token_caps:
+        if not self._roster.is_plain:
             evidence = replace(evidence, roster=self._roster, cut=limits.cut)
         estimate = self._planner.look(evidence)
         steps = decide(estimate, limits)
         for row, state in enumerate(states):
             if state.streamed or state.refusal:
                 steps.ask[row] = False
-        abstains = _abstains(states, estimate, steps)
+        abstains = _abstains(self._planner.fuser.task, states, estimate, steps)
         decisions = [
             _decision(state, steps, row, estimate.belief[row], abstains[row])
             for row, state in enumerate(states)
@@ -99,7 +100,7 @@ def _limits(states: Sequence[State]) -> Limits:
         np.array([state.terms.point.cost_weight for state in states], float),
         _stacked([state.unasked for state in states]),
         _stacked([state.terms.prices for state in states]),
-        _stacked([state.terms.estimate.reserves for state in states]),
+        _stacked([state.reserves for state in states]),
     )
     # The rest is left out where no request needs it, which saves the planner work.
     money_left = [state.money_left for state in states]
@@ -125,7 +126,9 @@ def _stacked(rows: Sequence[Array]) -> Array:
     return rows[0][None] if len(rows) == 1 else np.array(rows)
 
 
-def _abstains(states: Sequence[State], estimate: StateEstimate, steps: Steps) -> list[bool]:
+def _abstains(
+    task: Task, states: Sequence[State], estimate: StateEstimate, steps: Steps
+) -> list[bool]:
     """Return which requests can no longer reach the confidence that `min_accuracy` needs.
 
     One with no output to be unsure of has failed instead, unless it was never to be answered.
@@ -133,7 +136,7 @@ def _abstains(states: Sequence[State], estimate: StateEstimate, steps: Steps) ->
     thresholds = [state.terms.threshold for state in states]
     if max(thresholds) == -math.inf:
         return [False] * len(states)
-    is_unsure = estimate.answerable & (prospects(estimate, steps) < thresholds)
+    is_unsure = estimate.answerable & (prospects(task, estimate, steps) < thresholds)
     return (is_unsure | np.isposinf(thresholds)).tolist()
 
 

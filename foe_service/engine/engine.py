@@ -117,7 +117,7 @@ class Engine:
             without(outputs, STUDENT) if self.config.has_student else outputs
         ).items():
             call = self.config.calls[name]._replace(token_cap=(token_caps or {}).get(name))
-            state.absorb([Attempt(call, output, *terms.charge(call, output)).as_capped()])
+            state.absorb([Attempt(call, output, *state.charge(call, output)).as_capped()])
         if policy.deadline_ms is not None:
             state.latency_ms = ReplayExecutor(self.route, outputs).latency_ms()
         decision = await self._decide(state)
@@ -143,7 +143,7 @@ class Engine:
         self._in_flight += 1
         try:
             await asyncio.sleep(0)  # so that requests which came together are planned together
-            state.unasked = executor.available(state.unasked)
+            state.keep_to(executor.available(state.unasked))
             if state.request.policy.deadline_ms is not None:
                 state.latency_ms = executor.latency_ms()
             while True:
@@ -165,7 +165,7 @@ class Engine:
     async def _decide(self, state: State) -> Decision:
         decision = await self.route.decide(state, is_alone=self._in_flight <= 1)
         for call in decision.barred:
-            state.barred[call.name] = state.terms.reserve(call)
+            state.barred[call.name] = state.reserves.item(state.terms.calls.column(call), 0)
         return decision
 
     def _result(self, state: State, decision: Decision) -> Result:

@@ -18,7 +18,7 @@ from experts.core.types import Output
 from foe_service.engine.request import Attempt, Decision, State
 from foe_service.engine.route import Route
 from foe_service.pool.monitor import FailedCall
-from foe_service.pool.payment import Account, PricedInput, Receipt, paid_attempts
+from foe_service.pool.payment import Account, Receipt, paid_attempts
 from fuser.arrays import Bools, Floats
 
 log = logging.getLogger(__name__)
@@ -108,9 +108,7 @@ class _LiveStep:
             self._options = replace(options, on_update=relay)
 
     async def ask(self, call: Call) -> None:
-        terms, expert = self._state.terms, self._route.pool[call.expert]
-        item = self._state.request.input or ""
-        priced = PricedInput(item, terms.estimate.size, terms.meter(call), terms.reserve(call))
+        expert, priced = self._route.pool[call.expert], self._state.priced(call)
         ticket, options = self._tickets[call], self._route.options_for(call, self._options)
         async for (receipt,) in paid_attempts(expert, [priced], self._account, ticket, options):
             self._held = []
@@ -142,7 +140,7 @@ class _LiveStep:
             if ticket.started is not None and not ticket.queued:
                 took_s = time.monotonic() - ticket.started
                 written = self._route.pool[call.expert].written_by(ticket)
-                cost, is_estimated = self._state.terms.charge(call, None, written)
+                cost, is_estimated = self._state.charge(call, None, written)
                 attempts.append(
                     Attempt(call, None, min(cost, ticket.max_cost), is_estimated, took_s)
                 )
@@ -213,7 +211,7 @@ class ReplayExecutor:
         if took_ms is None:
             took_ms = self.route.profiles[call.expert].latency_ms or 0.0
         arrived = output if took_ms <= state.time_left_ms else None
-        cost, is_estimated = terms.charge(call, output)
+        cost, is_estimated = state.charge(call, output)
         turn = state.request.turn
         if turn and turn.is_behind(call.expert):  # the record's own cache is not this replay's
             cost = max(cost + terms.estimate.beyond(terms.calls.column(call), output), 0)

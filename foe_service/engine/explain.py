@@ -44,7 +44,10 @@ def explain_step(state: State, steps: Steps, row: int, stop: str | None) -> dict
     shortest_set = candidates[0]["experts"] if ask else []
     # A fixed first expert is asked whatever the shortest path is.
     later = [name for name in shortest_set if name not in ask and ask[0] in shortest_set]
-    alone = (graph.loss[row, 0] - graph.loss[row, 1 : 1 + graph.nodes.shape[1]]).tolist()
+    # A reader that waits for drafts gains nothing alone.
+    alone = np.nan_to_num(
+        graph.loss[row, 0] - graph.loss[row, 1 : 1 + graph.nodes.shape[1]], neginf=0
+    ).tolist()
     gains = {names[member]: gain for member, gain in zip(graph.members[row], alone, strict=True)}
     step = {
         "rate": max(state.terms.point.cost_weight, 0.0),

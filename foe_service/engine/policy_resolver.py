@@ -55,7 +55,7 @@ class PolicyResolver:
     def __init__(self, bundle: Bundle, config: Config, without: Collection[str] = ()) -> None:
         """`without` are experts of the config that may not be asked."""
         self.bundle = bundle
-        known = [expert for expert in bundle.users_experts if expert.name in config.experts]
+        known = [expert for expert in bundle.single_experts if expert.name in config.experts]
         self.baseline = config.reference or max(known, key=lambda e: e.solo_quality).name
         all_prices = bundle.cost_model(config)
         self._baseline_model = CostModel.of_one(config.experts[self.baseline].meter)
@@ -118,15 +118,27 @@ class PolicyResolver:
         is_behind = turn.previous_time is None or turn.is_behind(self.baseline)
         return estimate, Baseline(own, column, is_behind, is_unknown)
 
+    def alone(self, able: Bools) -> Bools:
+        """Return those of them that need no drafts. Raises InputError if there are none."""
+        if not (roster := self.bundle.roster).reads:
+            return able
+        if not (alone := able & ~roster.needs.any(1)).any():
+            raise InputError(
+                "only experts with `reads` can take this request, and not their drafts"
+            )
+        return alone
+
     def check_cap(self, policy: Policy, estimate: CostEstimate, able: Bools) -> None:
         """Refuse a `max_cost` that affords no expert, naming the least that would do."""
         if policy.max_cost is not None:
-            check_affords("max_cost", policy.max_cost, min(estimate.reserve[able].tolist()))
+            check_affords(
+                "max_cost", policy.max_cost, min(estimate.reserve[self.alone(able)].tolist())
+            )
 
     def check_budget(self, policy: Policy, able: Bools) -> None:
         """Refuse a `budget` likewise."""
         if policy.budget is not None:
-            least = min(self.cost_model.expected[able].tolist())
+            least = min(self.cost_model.expected[self.alone(able)].tolist())
             if self.cost_model.lowers_caps:
                 least = min(least, self.curve.frontier[0].cost)
             check_affords("budget", policy.budget, least)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from experts.core.calls import Call, CallTable
+from experts.core.drafts import Unpacked, is_draft, with_drafts
 from experts.core.errors import Failure
 from experts.core.meter import Charge, Meter
 from experts.core.types import Input, Options, Output
@@ -22,7 +23,7 @@ from foe_service.core.policy import Policy
 from foe_service.core.prediction import NO_ANSWER, Prediction
 from foe_service.engine.baseline import Baseline
 from foe_service.engine.conversations import Turn
-from foe_service.pool.payment import Limit
+from foe_service.pool.payment import Limit, PricedInput
 from frugal.curve import Point
 from frugal.steering import Steering
 from fuser.arrays import Bools, Floats
@@ -91,9 +92,6 @@ class Terms(NamedTuple):
 
     def reserve(self, call: Call) -> float:
         return self.estimate.reserves.item(self.calls.column(call), self.calls.level(call))
-
-    def charge(self, call: Call, output: Output | None, written: float = 0) -> Charge:
-        return self.meter(call).charge(output, self.estimate.size, written)
 
 
 @dataclass(slots=True)
@@ -206,6 +204,43 @@ class State:
         """Return the experts that have answered, with the input tokens that each reported."""
         return {a.call.expert: a.output.input_tokens for a in self.attempts if a.output}
 
+    def priced(self, call: Call) -> PricedInput:
+        """Return what a call is sent, with a reader's drafts, and what it may cost."""
+        terms, item = self.terms, self.request.input or ""
+        size, meter = terms.estimate.size, terms.meter(call)
+        if reads := terms.calls.reads.get(call.expert):
+            said = {name: self.outputs.get(terms.calls.column(Call(name))) for name in reads}
+            item = with_drafts(item, {name: output for name, output in said.items() if output})
+            size, meter = (
+                size.with_drafts(Unpacked.of(item).quoted or ""),
+                replace(meter, draft_tokens=0),
+            )
+        return PricedInput(item, size, meter, terms.reserve(call))
+
+    def charge(self, call: Call, output: Output | None, written: float = 0) -> Charge:
+        priced = self.priced(call)
+        return priced.meter.charge(output, priced.size, written)
+
+    @property
+    def reserves(self) -> Floats:
+        """[columns, levels]: as the terms have them, but more for drafts that came out longer."""
+        terms, reserves = self.terms, self.terms.estimate.reserves
+        if not (terms.calls.reads and self.outputs and self.money_left < math.inf):
+            return reserves
+        reserves = reserves.copy()
+        for column, call in enumerate(terms.calls):
+            if call.expert in terms.calls.reads:
+                priced = self.priced(call)
+                planned = terms.meter(call).worst(terms.estimate.size.most_tokens)
+                reserves[column] += max(priced.meter.worst(priced.bound) - planned, 0)
+        return reserves
+
+    def keep_to(self, available: Bools) -> None:
+        """Ask only these, and no reader of anyone else."""
+        self.unasked = available
+        for column in np.flatnonzero(~available).tolist() if self.terms.calls.reads else ():
+            self.unasked[self.terms.calls.readers_of(self.terms.calls.at(column))] = False
+
     def absorb(self, attempts: list[Attempt]) -> None:
         self.attempts += attempts
         for attempt in attempts:
@@ -215,6 +250,9 @@ class State:
             self.unasked[column] = False
             if attempt.output and attempt.output.usable:
                 self.outputs[column] = attempt.output
+        for attempt in attempts if self.terms.calls.reads else ():
+            if not is_draft(self.outputs.get(self.terms.calls.column(attempt.call))):
+                self.unasked[self.terms.calls.readers_of(attempt.call)] = False
 
 
 @dataclass(slots=True)

@@ -152,7 +152,7 @@ class TrainedRoute(Route):
             self.served.check_budget(policy, self.served.cost_model.available)
         else:
             resolver.check_budget(policy, able)
-        least = 0.0 if ceiling is None else estimate.reserve[able].min()
+        least = 0.0 if ceiling is None else estimate.reserve[resolver.alone(able)].min()
         max_cost, notes = under_ceiling(policy.max_cost, ceiling, least)
 
         key = request.caller.key if request.caller else ""
@@ -166,7 +166,7 @@ class TrainedRoute(Route):
         if guess and guess.is_strange:  # it is the student's only if nobody else can be afforded
             notes += (STRANGE,)
             most = 0 if policy.budget == 0 else math.inf if max_cost is None else max_cost
-            able[-1] &= not (able & (estimate.reserve <= most))[:-1].any()
+            able[-1] &= not (resolver.alone(able) & (estimate.reserve <= most))[:-1].any()
         elif self.config.has_student:
             able[-1] &= guess is not None
         terms = Terms(

@@ -116,7 +116,9 @@ async def compare(
             answers, costs = [p.output for p in said], [p.cost for p in said]
             calls = [len(p.queried) for p in said]
             lines.append(scorer.line(f"{title}: {method}", answers, pool, calls, costs))
-    return Comparison(list(scorer.held_in), list(scorer.unseen), lines, truth.name)
+    return Comparison(
+        list(scorer.held_in), list(scorer.unseen), lines, truth.name.split()[-1]
+    )  # unweighted
 
 
 def _engine(bundle: Bundle, config: Config) -> Engine:

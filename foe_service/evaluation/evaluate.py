@@ -17,7 +17,7 @@ from foe_service.engine.engine import Engine
 from foe_service.engine.files import FileRun
 from foe_service.engine.request import Result
 from foe_service.engine.trained import TrainedRoute, draw_of
-from foe_service.evaluation.scores import Evaluation, Score, regression_measures
+from foe_service.evaluation.scores import ClassScore, Evaluation, Score, regression_measures
 from foe_service.training.targets import labelled
 from foe_service.training.truth import choose_truth, with_truth
 from frugal.calibration import Folds, curve_of
@@ -27,6 +27,8 @@ from frugal.replay import Outcomes, Priced, replay
 from fuser.arrays import Array, Bools, Floats, Ints, chunks
 from fuser.fuser import CrossFit
 from fuser.tasks.base import Task
+from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.multilabel import MultilabelTask
 from fuser.tasks.regression import RegressionTask
 
 log = logging.getLogger(__name__)
@@ -100,7 +102,22 @@ def cross_validate(bundle: Bundle, domains: Sequence[str | None] = ()) -> Evalua
         cost=outcomes.cost[0],
         paths=[None if curve.default.cost_weight == EVERYONE else _in_order(row) for row in turns],
     )
+    evaluation = replace(evaluation, classes=_classes(bundle.task, rows, answers))
     return EvaluationRun(evaluation, bundle, rows, domains, answers, bundle.folds, config, curve)
+
+
+def _classes(task: Task, rows: Priced, answers: Answers) -> dict[str, ClassScore]:
+    """Return the policy's recall and precision for each label."""
+    if not (isinstance(task, ClassificationTask | MultilabelTask) and task.answers_recur):
+        return {}
+    truth, given = rows.examples.truth, answers.answered & ~answers.abstained
+    is_true = truth if truth.ndim > 1 else truth[:, None] == np.arange(len(task.labels))
+    is_said = task.chosen(answers.belief) & given[:, None]
+    weights = task.weights.judging if task.weights else np.ones(len(task.labels))
+    return {
+        label: ClassScore.of(is_true[:, k], is_said[:, k], weights.item(k))
+        for k, label in enumerate(task.labels)
+    }
 
 
 def _in_order(turns: Ints) -> Asked:
@@ -118,6 +135,7 @@ async def evaluate(
     records = _fully_scored(records, config, bundle, truth)
     records = [records[row] for rows in in_conversations(turns_of(records)) for row in rows]
     rows = resolver.cost_model.apply(bundle.encode(records, route.encoder))
+    bundle = bundle.judging(rows.examples.truth)
     able = dict(zip(config.calls, able_for(config, records).T, strict=True))
     unable = np.zeros(len(records), bool)
     rows = replace(
@@ -143,6 +161,7 @@ async def evaluate(
             for point in curve_of(wanted.cost_weights, outcomes, rows.turns).points[:-1]
         ],
         reference=config.reference,
+        classes=_classes(bundle.task, rows, answers),
         notes=[*gap_notes(bundle, rows), *_abstention_notes(served)],
         currency=config.settings.currency,
     )
@@ -199,7 +218,7 @@ def _served(task: Task, rows: Priced, answers: Answers, served: Sequence[Result]
     score = Score.of_rows(answers.quality, answers.cost, calls, rows.turns)
     if served[0].state.request.policy.min_accuracy is not None:
         given = answers.answered & ~answers.abstained
-        quality = answers.quality[given] if given.any() else np.zeros(1)
+        quality = 1.0 * (answers.quality[given] == 1) if given.any() else np.zeros(1)
         own = Score.of_rows(quality, answers.cost, 0, rows.turns.take(given))
         return replace(score, quality=own.quality, error=own.error, answered=float(given.mean()))
     if isinstance(task, RegressionTask):
@@ -220,23 +239,24 @@ def _replayed(task: Task, rows: Priced, outcomes: Outcomes, place: int) -> Score
 
 
 def _baselines(bundle: Bundle, rows: Priced) -> tuple[dict[str, Score], str, Score]:
-    """Each expert, the name of the best, and their vote."""
+    """Each expert, the name of the best, and their vote. A reader pays for its drafts too."""
     task, examples = bundle.task, rows.examples
     experts = {}
     for k, asked in enumerate((examples.asked & ~rows.stand_ins).T):
         if asked.any() and bundle.calls.at(k).sample == 1:
             belief, truth = task.alone(examples.evidence, k)[asked], examples.truth[asked]
-            score = Score.of_rows(
-                task.quality(belief, truth), rows.charge[asked, k], 1, rows.turns.take(asked)
-            )
+            made = bundle.roster.with_drafts(np.arange(len(bundle.columns)) == k)
+            cost, turns = rows.charge[asked] @ made, rows.turns.take(asked)
+            score = Score.of_rows(task.quality(belief, truth), cost, made.sum(), turns)
             experts[bundle.columns[k]] = _measured(score, task, belief[:, 0], truth)
     best = max(
-        (e for e in bundle.users_experts if e.name in experts),
+        (e for e in bundle.single_experts if e.name in experts),
         key=lambda expert: expert.solo_quality,
     )
 
     parts = map(examples.evidence.take, chunks(len(rows), examples.evidence.numbers_per_row))
     belief = np.concatenate([task.believe(task.vote(part), part, np.zeros(0)) for part in parts])
+    belief = task.as_given(belief) if isinstance(task, ClassificationTask) else belief
     quality = np.where(
         examples.evidence.answerable, task.quality(belief, examples.truth), task.worst
     )

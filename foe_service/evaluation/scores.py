@@ -4,6 +4,7 @@ Comparisons are paired: they take the mean of each row's difference.
 """
 
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from textwrap import fill
 from typing import Any, Self
 
@@ -14,12 +15,23 @@ from foe_service.core.errors import InputError
 from foe_service.core.text_table import aligned
 from frugal.conversations import Turns
 from frugal.curve import Point
-from fuser.arrays import Array, Floats
+from fuser.arrays import Array, Bools, Floats
 
 Z = 1.96  # standard errors either side, for 95%
 MIN_TO_COMPARE = 20  # on fewer rows, the margin itself can't be trusted
 MIN_TO_ADVISE = 100  # on fewer rows, finding no difference says nothing
-PERCENTAGES = ("accuracy", "exact_match", "domain", "agreement", "Jaccard index", "field accuracy")
+WEIGHTED = tuple(
+    map(" ".join, product(["weighted", "balanced"], ["accuracy", "agreement", "Jaccard index"]))
+)
+PERCENTAGES = (
+    "accuracy",
+    "exact_match",
+    "domain",
+    "agreement",
+    "Jaccard index",
+    "field accuracy",
+    *WEIGHTED,
+)
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,28 @@ class Score:
         return fields | measures | ({} if answered is None else {"answered": answered})
 
 
+@dataclass(frozen=True)
+class ClassScore:
+    """How one label fared. A share is None where there is nothing to take it of."""
+
+    rows: int  # that truly have it
+    weight: float
+    recall: float | None
+    precision: float | None
+
+    @classmethod
+    def of(cls, is_true: Bools, is_said: Bools, weight: float) -> Self:
+        recall = float(is_said[is_true].mean()) if is_true.any() else None
+        precision = float(is_true[is_said].mean()) if is_said.any() else None
+        return cls(int(is_true.sum()), weight, recall, precision)
+
+    def cells(self) -> list[str]:
+        shares = (
+            "" if share is None else f"{share:.1%}" for share in (self.recall, self.precision)
+        )
+        return [str(self.rows), f"{self.weight:.3g}", *shares]
+
+
 def regression_measures(values: Floats, truth: Floats) -> dict[str, float | None]:
     from scipy.stats import pearsonr, spearmanr
 
@@ -129,6 +163,7 @@ class Evaluation:
     reference: str | None = None
     notes: list[str] = field(default_factory=list)  # on what the figures cover
     currency: str | None = None
+    classes: dict[str, ClassScore] = field(default_factory=dict)  # under the policy
 
     @property
     def baseline(self) -> str:
@@ -146,6 +181,7 @@ class Evaluation:
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {
             "experts": {name: score.to_json() for name, score in self.experts.items()},
+            "classes": {label: asdict(score) for label, score in self.classes.items()},
             "curve": [score.to_json() for score in self.curve],
             **{key: getattr(self, key).to_json() for key in ("vote", "all", "policy")},
         }
@@ -161,6 +197,7 @@ class Evaluation:
 
     def table(self, lines: dict[str, Score] | None = None) -> str:
         """Of the policy beside its baselines, or of other scores in the same measure."""
+        shows_classes = self.metric in WEIGHTED and not lines
         singles = {self.best_expert: "best single expert", self.baseline: self.baseline_title}
         lines = lines or {
             **{f"{title} ({name})": self.experts[name] for name, title in singles.items()},
@@ -176,7 +213,10 @@ class Evaluation:
         if any(score.answered is not None for score in lines.values()):
             shares = ("" if s.answered is None else f"{s.answered:.1%}" for s in lines.values())
             rows = [[*row, cell] for row, cell in zip(rows, ["answered", *shares], strict=True)]
-        return "\n\n".join([aligned(rows), *(fill(note, 100) for note in self.notes)])
+        classes = [[self.policy_name, "rows", "weight", "recall", "precision"]]
+        classes += [[label, *score.cells()] for label, score in self.classes.items()]
+        tables = [rows, classes] if shows_classes else [rows]
+        return "\n\n".join([*map(aligned, tables), *(fill(note, 100) for note in self.notes)])
 
     def _cells(self, score: Score) -> list[str]:
         if score.answered == 0:

@@ -13,9 +13,11 @@ from functools import partial
 from typing import Any
 
 from experts.chat.common import without
+from experts.core.calls import Call
 from experts.core.chat import json_bytes
+from experts.core.drafts import is_draft, with_drafts
 from experts.core.expert import Ticket
-from experts.core.meter import Size
+from experts.core.meter import BYTES_PER_TOKEN, Size
 from experts.core.types import Input, Options, Output
 from foe_service.config.abilities import able_experts
 from foe_service.config.loader import STUDENT
@@ -79,21 +81,23 @@ class AuditCalls:
     def worst(self, with_input: bool = True) -> float:
         """Return the most that the experts' calls can cost, or could with an empty input."""
         bound = Size.of(self._item, self._options).most_tokens * with_input
-        specs = (self.route.config.experts[call.expert] for call in self._wanted.values())
-        return sum(spec.meter.under(self._options).worst(bound) for spec in specs)
+        experts, total = self.route.config.experts, 0.0
+        for call in self._wanted.values():
+            drafts = (experts[name].meter.max_output_tokens for name in experts[call.expert].reads)
+            meter = experts[call.expert].meter.under(self._options)
+            total += meter.worst(bound + BYTES_PER_TOKEN * sum(drafts))
+        return total
 
     async def complete(self) -> dict[str, Output] | None:
         """Return every output that can be had, or None if the limit or the judge prevents it."""
-        route, config, pool = self.route, self.route.config, self.route.started
-        item, options, outputs, wanted = self._item, self._options, self._outputs, self._wanted
-        said = await asyncio.gather(
-            *(
-                self._ask(pool[c.expert], item, route.options_for(c, options))
-                for c in wanted.values()
-            )
-        )
-        outputs |= {name: output for name, output in zip(wanted, said, strict=True) if output}
-        firsts = (name for name, call in wanted.items() if call.sample == 1)
+        route, config = self.route, self.route.config
+        item, options, outputs, asked = self._item, self._options, self._outputs, list[Call]()
+        for stage in config.stages:
+            calls = [c for c in self._wanted.values() if c.expert in stage and self._has_drafts(c)]
+            said = await asyncio.gather(*map(self._ask_expert, calls))
+            outputs |= {c.name: output for c, output in zip(calls, said, strict=True) if output}
+            asked += calls
+        firsts = (call.name for call in asked if call.sample == 1)
         self.answered = {name: name in outputs and outputs[name].usable for name in firsts}
         if self.limit and self.limit.refusal:  # of a retry, and the row would lack a hard answer
             return None
@@ -115,6 +119,17 @@ class AuditCalls:
         for name, account in self._accounts:
             spend[name] += account.spent
         return spend
+
+    def _has_drafts(self, call: Call) -> bool:
+        return all(
+            is_draft(self._outputs.get(d)) for d in self.route.config.experts[call.expert].reads
+        )
+
+    async def _ask_expert(self, call: Call) -> Output | None:
+        expert, item = self.route.started[call.expert], self._item
+        if expert.spec.reads:
+            item = with_drafts(item, {name: self._outputs[name] for name in expert.spec.reads})
+        return await self._ask(expert, item, self.route.options_for(call, self._options))
 
     async def _ask(self, expert: ReplicaSet, item: Input, options: Options | None) -> Output | None:
         async with self.queues[expert.name]:

@@ -68,7 +68,10 @@ class Staleness:
 
     def is_fit_to_test(self, row: Record) -> bool:
         """A degraded expert's earlier outputs do not matter, since callers go without it."""
-        return not any(self.is_stale(row, n) for n in self._config.experts.keys() - self.degraded)
+        return not any(
+            self.is_stale(row, n)
+            for n in self._config.only(self._config.experts.keys() - self.degraded).experts
+        )
 
     def removed(self, truth: Truth, rows: list[Record]) -> tuple[Config, list[Record]]:
         """Return what to train on, without stale outputs and an earlier judge's rows."""
@@ -102,7 +105,8 @@ class Staleness:
         then, now = row.fingerprints.get(name), self._config.experts[name].fingerprint
         time = served_at(row) or ""
         is_in_period = any(start <= time < end for start, end in self._periods[name])
-        return is_in_period or bool(then and now and then != now)
+        has_stale_draft = any(self.is_stale(row, d) for d in self._config.experts[name].reads)
+        return is_in_period or has_stale_draft or bool(then and now and then != now)
 
 
 def _judges_of(row: Record, config: Config) -> set[str]:

@@ -89,7 +89,8 @@ class ReplicaSet:
     @property
     def probe_input(self) -> Input:
         """Unless it is the `control`, the expert may be right to refuse it."""
-        return self.control or self.spec.warm_up or self.parser.task.sample
+        item = self.control or self.spec.warm_up or self.parser.task.sample
+        return self.spec.as_probe(item, self.parser)
 
     @property
     def alive(self) -> bool:

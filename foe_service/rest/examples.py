@@ -42,14 +42,9 @@ def _made_up(route: Route) -> Input:
 def example_bodies(gateway: Gateway) -> tuple[Any, Any, Any]:
     """For /v1/predict, /v1/predict/batch and /v1/plan. They are public, and so made up."""
     route = gateway.route
-    item, settings = _made_up(route), route.config.settings
+    item = _made_up(route)
     budget = float(f"{1.5 * route.curve().default.cost:.2g}")
-    label = next(iter(settings.labels), None)
-    said = {
-        "number": {"value": 0.6},
-        "label": {"label": label, "confidence": 0.6},
-        "labels": {"labels": [label]},
-    }.get(settings.kind.answer, {"text": "…"})
+    said = route.config.plain_parser.made_up_output.to_json()
     expert = next(name for name in route.profiles if name in route.config.experts)
     has_caps = any(profile.token_caps for profile in route.profiles.values())
     caps: dict[str, Any] = {"token_caps": {}} if has_caps else {}

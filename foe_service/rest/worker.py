@@ -17,6 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from starlette.routing import Route
 
+from experts.core.drafts import has_drafts
 from experts.core.errors import Failure, Fault, SetupError
 from experts.core.expert import Outcome
 from experts.core.types import Input
@@ -186,7 +187,9 @@ async def _answer(host: Host, call: CallBody, patience_s: float) -> Sequence[Out
 
 def _checked(item: Any) -> Input | Failure:
     try:
-        return check_input(item)
+        return (
+            item | {"input": check_input(item["input"])} if has_drafts(item) else check_input(item)
+        )
     except InputError as error:
         return Failure(Fault.INPUT, "the input is not valid", str(error), billed=False)
 

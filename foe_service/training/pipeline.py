@@ -316,4 +316,5 @@ def _profile(
         solo_quality=quality,
         samples=spec.samples,
         token_caps=caps,
+        reads=spec.reads,
     )

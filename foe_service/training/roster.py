@@ -43,7 +43,9 @@ def roster_of(config: Config, dataset: Dataset) -> Roster:
         usage = spec.meter.completed(dataset.reported.transpose(2, 0, 1), tokens, dataset.written)
         is_counted = own & np.isfinite(dataset.reported[:, :, 2])
         caps.append(worthwhile_caps(spec.meter, np.array(usage)[:, is_counted]) if is_tried else ())
-    return Roster(samples_in(config), tuple(caps) if any(caps) else ())
+    names = list(config.experts)
+    reads = tuple(tuple(map(names.index, spec.reads)) for spec in config.experts.values())
+    return Roster(samples_in(config), tuple(caps) if any(caps) else (), reads if any(reads) else ())
 
 
 def worthwhile_caps(meter: Meter, usage: Any) -> tuple[int, ...]:

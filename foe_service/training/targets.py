@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, cast
 
 import numpy as np
@@ -13,11 +14,13 @@ from foe_service.bundle.bundle import Truth
 from foe_service.config.loader import Config
 from foe_service.config.settings import Settings
 from foe_service.core.errors import InputError
+from foe_service.data.labels import fair_sample
 from foe_service.data.records import Record
 from foe_service.training.roster import samples_in
 from foe_service.training.text_metrics import FROM_0_TO_1, load_metric
 from fuser.roster import Roster
 from fuser.tasks.base import Outputs, Task
+from fuser.tasks.class_weights import ClassWeights
 from fuser.tasks.classification import ClassificationTask, MultipleChoiceTask
 from fuser.tasks.extraction import ExtractionTask
 from fuser.tasks.generation import GenerationTask
@@ -79,6 +82,10 @@ def fit_task(config: Config, records: Sequence[Record], rows: Sequence[Outputs])
     except InputError as error:
         raise InputError(f"{records[0].path}: {error}, so there is nothing to learn") from None
 
+    if settings.class_weights and isinstance(task, ClassificationTask | MultilabelTask):
+        fair = compress(records, fair_sample(records))
+        counts = task.counts(task.truth([record.target for record in fair] or targets))
+        task = replace(task, weights=ClassWeights.fit(settings.class_weights, task.labels, counts))
     if isinstance(task, ClassificationTask):
         right = [
             [row[k].answer == target if k in row else math.nan for k in range(columns)]

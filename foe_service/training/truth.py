@@ -44,6 +44,8 @@ def choose_truth(
     elif metric == "recorded":
         marks = (key for record in records for key in record.fingerprints)
         name = MODEL_LABELLED if any(key.startswith(judge_mark("")) for key in marks) else "score"
+    if settings.class_weights:
+        name = f"{'balanced' if settings.class_weights == 'balanced' else 'weighted'} {name}"
     return Truth(by_reference, metric, name)
 
 

@@ -21,6 +21,8 @@ from fuser.compiled import compiled, unchecked
 from fuser.roster import PLAIN, Roster
 
 SHORTLIST = 5  # experts whose every subset is searched at each step
+UNAVAILABLE, NO_ROOM, LISTED = -1e300, -1e301, -np.inf  # in place of an expert's worth
+NO_READERS = np.zeros((0, 0), bool)
 KEPT_AT_FIRST = 2  # the logit of the share of an effect that a cap keeps, before training
 
 
@@ -59,12 +61,16 @@ class GainModel:
         levels = (left + weighted_costs[:, :, : left.shape[2]]).argmin(2)
         return replace(self, effect=effect[*np.indices(levels.shape), levels], kept=None), levels
 
-    def graph(self, candidates: Bools, weighted_costs: Floats, size: int = SHORTLIST) -> Graph:
-        """Of every subset of the `size` experts who are most worth asking."""
+    def graph(
+        self, candidates: Bools, weighted_costs: Floats, ready: Bools | None, size: int = SHORTLIST
+    ) -> Graph:
+        """Of every subset of the `size` experts who are most worth asking, readers with drafts."""
+        needs = self.roster.needs if self.roster.reads else NO_READERS
+        size = max(size, 2 + int(needs.sum(1).max())) if self.roster.reads else size
         size = min(size, candidates.shape[1])
         nodes, terms = subsets(size, size), (self.scale, self.threshold, self.effect)
         places = self.roster.places(candidates)
-        members = _shortlist(*terms, places, candidates, weighted_costs, size)
+        members = _shortlist(*terms, places, candidates, weighted_costs, needs, size)
         return Graph(members, nodes, _losses(self.expected_loss, *terms, members, nodes))
 
 
@@ -99,12 +105,14 @@ def _shortlist(
     places: Ints,
     candidates: Bools,
     weighted_costs: Floats,
+    needs: Bools,
     size: int,
 ) -> Ints:
     """Ranks by promise where costs are slight, and by promise per cost where they are not.
 
     An expert's promise is what it would gain were there no threshold, so that pairs are found too.
-    That of a later sample counts for less, or one expert's samples would fill the list.
+    That of a later sample counts for less, or one expert's samples would fill the list. A reader
+    costs what it and its drafts do, and is listed only together with them.
     """
     rows, experts, terms = effect.shape
     members, promise, worth = np.empty((rows, size), np.int64), np.empty(experts), np.empty(experts)
@@ -118,16 +126,34 @@ def _shortlist(
             promise[expert] /= 1 + places[row, expert]
         slight = 0.1 * promise.max()
         for expert, cost in enumerate(weighted_costs[row]):
+            for draft in range(len(needs)):
+                cost += weighted_costs[row, draft] * (
+                    needs[expert, draft] and candidates[row, draft]
+                )
             if not candidates[row, expert]:
-                worth[expert] = -1e300
+                worth[expert] = UNAVAILABLE
             elif cost > 1:  # no gain repays it, but if somebody must be asked, the cheapest is
                 worth[expert] = promise[expert] - cost
             else:
                 worth[expert] = promise[expert] / (cost + slight)
-        for place in range(size):
-            members[row, place] = best = worth.argmax()
-            worth[best] = -np.inf
+        _list_best(members[row], worth, needs, candidates[row])
     return members
+
+
+@compiled
+def _list_best(members: Ints, worth: Floats, needs: Bools, candidates: Bools) -> None:
+    """Fill `members` by `worth`, which is used up. A reader comes after its drafts."""
+    count = 0
+    while count < len(members):
+        best = worth.argmax()
+        if len(needs) and worth[best] > NO_ROOM:
+            drafts = np.flatnonzero(needs[best] & candidates & (worth > LISTED))
+            if count + len(drafts) >= len(members):
+                worth[best] = NO_ROOM
+                continue
+            for draft in drafts:
+                members[count], worth[draft], count = draft, LISTED, count + 1
+        members[count], worth[best], count = best, LISTED, count + 1
 
 
 @unchecked

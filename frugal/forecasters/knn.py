@@ -36,7 +36,8 @@ class OneEdge:
         """The paper's planner lowers no cap."""
         return self, np.zeros(weighted_costs.shape[:2], int)
 
-    def graph(self, candidates: Bools, weighted_costs: Floats) -> Graph:
+    def graph(self, candidates: Bools, weighted_costs: Floats, ready: Bools | None) -> Graph:
+        candidates = candidates if ready is None else candidates & ready
         rows, experts = candidates.shape
         loss = self.loss.copy()
         best = np.where(candidates, loss[:, 1:], np.inf).argmin(1)

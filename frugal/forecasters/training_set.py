@@ -15,6 +15,7 @@ from frugal.planner import Forecaster, StateEstimate, decide
 from fuser.arrays import Bools, Floats, Ints, chunks, in_parallel
 from fuser.evidence import random_places, random_subsets
 from fuser.fuser import CrossFit
+from fuser.roster import Roster
 
 MIN_STATES, MAX_STATES = 2000, 45_000  # of each of the two sorts
 MAX_WORK = 8e10  # multiplications spent on asking the fuser about each sort
@@ -38,8 +39,9 @@ class PlannerTrainingSet:
     @classmethod
     def at(cls, states: States, crossfit: CrossFit, rng: np.random.Generator) -> Self:
         (rows, asked, cut), examples, task = states, crossfit.examples, crossfit.task
-        members = _extras(examples.asked[rows] & ~asked, examples.evidence.roster.levels, rng)
-        extra = members * (1 + examples.evidence.roster.random_levels(members.shape, rng))
+        roster = examples.evidence.roster
+        members = _extras(examples.asked[rows] & ~asked, roster, rng)
+        extra = members * (1 + roster.random_levels(members.shape, rng))
 
         def learn(part: slice) -> tuple[Floats, Floats]:
             informed = crossfit.belief(rows[part], examples.asked[rows[part]])
@@ -70,6 +72,7 @@ def random_states(crossfit: CrossFit, rng: np.random.Generator) -> States:
     whole = (asked == available).all(1)
     asked[whole] &= random_places(asked[whole], rng) > 0
     asked[rng.random(len(asked)) < 0.08] = False
+    asked = examples.evidence.roster.with_drafts(asked) & available
     return rows, asked, examples.random_cuts(rows, asked, rng)
 
 
@@ -91,7 +94,9 @@ def visited_states(
             forecast = draft.forecast(crossfit.fusers[0], evidence, belief)
             shaken = prices * rng.lognormal(0, 0.1 if step else 0, asked.shape)[:, :, None]
             limits = Limits(cost_weight, examples.asked[rows] & ~asked, shaken, shaken)
-            state = StateEstimate(belief, evidence.answerable, forecast, evidence.roster)
+            state = StateEstimate(
+                belief, evidence.answerable, forecast, evidence.roster, evidence.seen
+            )
             steps = decide(state, limits)
             if not (going := ~steps.last & (steps.ask.sum(1) > 0)).any():
                 break
@@ -111,12 +116,14 @@ def _count(crossfit: CrossFit) -> int:
     return min(count, len(evidence) * 3 * evidence.experts)
 
 
-def _extras(unasked: Bools, levels: int, rng: np.random.Generator) -> Bools:
-    """For each state, single experts in turn and then some larger sets."""
+def _extras(unasked: Bools, roster: Roster, rng: np.random.Generator) -> Bools:
+    """For each state, single experts in turn and then some larger sets, readers with drafts."""
     left = np.maximum(unasked.sum(1, keepdims=True), 1)
     places = random_places(unasked, rng)
-    extra = [places == turn % left for turn in range(min(SINGLES, unasked.shape[1] * levels))]
+    extra = [
+        places == turn % left for turn in range(min(SINGLES, unasked.shape[1] * roster.levels))
+    ]
     for _ in range(SETS):
         sizes = 2 * ((left + 1) / 2) ** rng.random(left.shape)
         extra.append(random_places(unasked, rng) < sizes.astype(int))
-    return np.stack(extra, axis=1) & unasked[:, None]
+    return roster.with_drafts(np.stack(extra, axis=1) & unasked[:, None]) & unasked[:, None]

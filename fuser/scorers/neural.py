@@ -8,7 +8,7 @@ import numpy as np
 
 from fuser.arrays import Array, Bools, Floats, Ints, chunks
 from fuser.compiled import compiled
-from fuser.evidence import Evidence, random_subsets
+from fuser.evidence import Evidence
 from fuser.network import BATCH, Batch, Network, Schedule
 from fuser.roster import Roster
 from fuser.tasks.base import Examples, Task
@@ -30,7 +30,7 @@ def schedule_for(rows: int) -> Schedule:
 def draw_batch(examples: Examples, size: int, rng: np.random.Generator) -> tuple[Evidence, Array]:
     """Draw rows and their truth, with experts hidden and cut off at random."""
     rows = rng.integers(len(examples), size=size)
-    asked = random_subsets(examples.evidence.seen[rows], rng, whole=0.25)
+    asked = examples.evidence.random_subsets(rows, rng, whole=0.25)
     cut = examples.random_cuts(rows, asked, rng)
     return examples.evidence.take(rows, asked, cut), examples.truth[rows]
 

@@ -115,6 +115,10 @@ class Task(Protocol):
         """Return the belief that takes this expert's answer as right."""
         ...
 
+    def confidence(self, belief: Floats) -> Floats:
+        """[rows]: the chance that the answer is right, or the quality that is expected of it."""
+        ...
+
     def quality(self, belief: Floats, truth: Array) -> Floats:
         """[rows]: what users are promised; higher is better."""
         ...

@@ -11,10 +11,11 @@ import numpy as np
 from scipy.special import expit
 
 from experts.core.types import Input, Output
-from fuser.arrays import Array, Bools, Floats, minimise, pick
+from fuser.arrays import Array, Bools, Floats, Ints, minimise, pick
 from fuser.compiled import compiled
 from fuser.evidence import Evidence
 from fuser.tasks.base import Outputs, by_expert
+from fuser.tasks.class_weights import ClassWeights
 from fuser.tasks.signals import NO_CUES, SIGNALS, Cues, Scales, confidence_of
 
 if TYPE_CHECKING:
@@ -31,9 +32,9 @@ class ClassificationTask:
     scales: Scales
     top: int  # how many labels of an output are kept
     cues: Cues = NO_CUES
+    weights: ClassWeights | None = None
 
     worst: ClassVar[float] = 0.0
-    loss_range: ClassVar[float] = 1.0
     answers_recur: ClassVar[bool] = True
 
     @classmethod
@@ -42,6 +43,35 @@ class ClassificationTask:
         scales = Scales.fit(map(confidence_of, own) for own in said)
         top = max((len(o.probs) for own in said for o in own if o.probs), default=1)
         return cls(tuple(labels), scales, min(top, MAX_LABELS_KEPT))
+
+    @property
+    def loss_range(self) -> float:
+        return float(self.weights.scale * self.weights.judging.max()) if self.weights else 1.0
+
+    def counts(self, truth: Array) -> Floats:
+        """[labels]: how many of these rows have each."""
+        return np.bincount(truth, minlength=len(self.labels)).astype(float)
+
+    def chosen(self, belief: Floats) -> Bools:
+        """[rows, labels]: each row's answer, if it has one."""
+        return (np.arange(len(self.labels)) == self._best(belief)[:, None]) & (belief > 0)
+
+    def _best(self, belief: Floats) -> Ints:
+        return (belief * self.weights.deciding if self.weights else belief).argmax(-1)
+
+    def _at_stake(self, belief: Floats) -> tuple[Floats, Floats | float]:
+        """Return each label's share of what a mistake would cost, and the whole of that.
+
+        The weighted loss is the plain loss of those shares, times that whole.
+        """
+        if not self.weights:
+            return belief, 1.0
+        stakes = belief * (self.weights.scale * self.weights.deciding).astype(belief.dtype)
+        whole = stakes.sum(1)
+        return stakes / whole.clip(min=1e-30)[:, None], whole
+
+    def _weight_of(self, truth: Array) -> Floats | float:
+        return self.weights.scale * self.weights.judging[truth] if self.weights else 1.0
 
     @cached_property
     def _positions(self) -> dict[str | None, int]:
@@ -121,30 +151,46 @@ class ClassificationTask:
         return _softmax(np.ascontiguousarray(scores), evidence.seen, 2.0**log_sharpness, power)
 
     def alone(self, evidence: Evidence, expert: int) -> Floats:
-        return evidence.support[:, expert]
+        return self.as_given(evidence.support[:, expert])
+
+    def as_given(self, belief: Floats) -> Floats:
+        """Return a belief that keeps this one's likeliest label, whatever the weights."""
+        if not self.weights:
+            return belief
+        return belief * (np.arange(belief.shape[1]) == belief.argmax(1)[:, None])
+
+    def confidence(self, belief: Floats) -> Floats:
+        return pick(belief, self._best(belief))
 
     def quality(self, belief: Floats, truth: Array) -> Floats:
-        return ((belief.argmax(1) == truth) & (belief.max(1) > 0)).astype(float)
+        return 1 - self._weight_of(truth) * (1 - self.unweighted(belief, truth))
+
+    def unweighted(self, belief: Floats, truth: Array) -> Floats:
+        """Return the accuracy."""
+        return ((self._best(belief) == truth) & (belief.max(1) > 0)).astype(float)
 
     def loss(self, belief: Floats, truth: Array) -> Floats:
         """Return the mean of the error rate and the Brier score."""
-        brier = (belief * belief).sum(1) - 2 * pick(belief, truth) + 1
-        return (brier + (belief.argmax(1) != truth)) / 2
+        shares, _ = self._at_stake(belief)
+        brier = (shares * shares).sum(1) - 2 * pick(shares, truth) + 1
+        return self._weight_of(truth) * (brier + (shares.argmax(1) != truth)) / 2
 
     def expected_loss(self, belief: Floats) -> Floats:
-        return _expected_loss(belief)
+        shares, whole = self._at_stake(belief)
+        return whole * _expected_loss(shares)
 
     def regret(self, belief: Floats, informed: Floats) -> Floats:
-        missed = informed.max(1) - pick(informed, belief.argmax(1))
-        return (((belief - informed) ** 2).sum(1) + missed) / 2
+        (own, _), (better, whole) = self._at_stake(belief), self._at_stake(informed)
+        missed = better.max(1) - pick(better, own.argmax(1))
+        return whole * (((own - better) ** 2).sum(1) + missed) / 2
 
     def summary(self, belief: Floats, evidence: Evidence) -> Floats:
-        return _summary(belief)
+        return _summary(self._at_stake(belief)[0])
 
     def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
         own = belief.tolist()
         probs = {label: round(p * 1e6) / 1e6 for label, p in zip(self.labels, own, strict=True)}
-        label = self.labels[own.index(max(own))]
+        label = self.labels[self._best(belief)]
         return {"output": label, "confidence": probs[label], "probs": probs}
 
 

@@ -155,6 +155,9 @@ class GenerationTask:
         own = evidence.seen & (np.arange(evidence.experts) == expert)
         return np.where(own, 1.0, UNSEEN)
 
+    def confidence(self, belief: Floats) -> Floats:
+        return belief.max(1)
+
     def quality(self, belief: Floats, truth: Array) -> Floats:
         return np.where(belief.max(1) > UNSEEN, pick(truth, _chosen(belief)), self.worst)
 

@@ -18,6 +18,7 @@ from experts.core.types import Input, Output
 from fuser.arrays import Array, Bools, Floats, minimise
 from fuser.evidence import Evidence
 from fuser.tasks.base import Outputs, by_expert
+from fuser.tasks.class_weights import ClassWeights
 from fuser.tasks.classification import MAX_LABELS_KEPT
 from fuser.tasks.parts import PartsTask, by_part
 from fuser.tasks.signals import SIGNALS, Scales, confidence_of
@@ -43,6 +44,7 @@ class MultilabelTask(PartsTask):
     scales: Scales
     prior: Floats  # [labels]: the log-odds of each
     emptiness: float  # the log-odds of a target without labels, beyond what `prior` implies
+    weights: ClassWeights | None = None  # on missing a label; naming one wrongly counts 1
 
     answers_recur: ClassVar[bool] = True
 
@@ -55,6 +57,24 @@ class MultilabelTask(PartsTask):
         prior = logit((truth.sum(0) + 0.5) / (len(truth) + 1)).astype(np.float32)
         empty = logit(((~truth.any(1)).sum() + 0.5) / (len(truth) + 1))
         return cls(tuple(labels), scales, prior, float(empty - _odds_of_none(prior)))
+
+    @property
+    def loss_range(self) -> float:
+        return (
+            float(self.weights.scale * max(self.weights.judging.max(), 1)) if self.weights else 1.0
+        )
+
+    def counts(self, truth: Array) -> Floats:
+        """[labels]: how many of these rows have each. A row's labels share it."""
+        return (truth / truth.sum(1, keepdims=True).clip(min=1)).sum(0)
+
+    def _at_stake(self, probs: Floats) -> tuple[Floats, Floats | float]:
+        """Return the share of each label's stake that lies in missing it, and that stake."""
+        if not self.weights:
+            return probs, 1.0
+        missing = probs * self.weights.deciding.astype(probs.dtype)
+        whole = missing + 1 - probs
+        return missing / whole, whole
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -95,7 +115,7 @@ class MultilabelTask(PartsTask):
         return truth
 
     def as_truth(self, belief: Floats) -> Array:
-        return self._chosen(belief)
+        return self.chosen(belief)
 
     def stated(self, evidence: Evidence) -> Floats:
         named = _named(evidence).astype(evidence.weights.dtype)
@@ -143,14 +163,15 @@ class MultilabelTask(PartsTask):
         none = _platt(_odds_of_none(_scaled(logits, labels)) + self.emptiness, truth.sum(1) == 0)
         belief = self.believe(scores, evidence, np.array([*labels, *none, 0, 0]))
         claimed = logit(belief[:, 0].clip(1e-6, 1 - 1e-6))
-        return np.array([*labels, *none, *_platt(claimed, self.quality(belief, truth))])
+        return np.array([*labels, *none, *_platt(claimed, self.unweighted(belief, truth))])
 
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
         labels, none, claim = calibration.reshape(3, 2) if calibration.size else np.zeros((3, 2))
         logits = _scaled(scores + self.prior, labels)
         probs = expit(logits)
         empty = expit(_scaled(_odds_of_none(logits) + self.emptiness, none))
-        chosen = best_set(probs, empty)
+        shares, whole = self._at_stake(probs)
+        chosen = best_set(shares, empty / np.prod(whole, axis=1) if self.weights else empty)
         expected = expected_jaccard(chosen, probs, empty).clip(1e-6, 1 - 1e-6)
         confidence = expit(_scaled(logit(expected), claim)) * evidence.answerable
         return np.concatenate([confidence[:, None], empty[:, None], probs, chosen], axis=1)
@@ -163,27 +184,57 @@ class MultilabelTask(PartsTask):
     def _probs(self, belief: Floats) -> Floats:
         return belief[:, 2 : 2 + len(self.labels)]
 
-    def _chosen(self, belief: Floats) -> Bools:
+    def chosen(self, belief: Floats) -> Bools:
         return belief[:, -len(self.labels) :] > 0
 
     def quality(self, belief: Floats, truth: Array) -> Floats:
+        """Return the Jaccard index, with each label that is missed counted by its weight."""
+        plain = self.unweighted(belief, truth)
+        if not self.weights:
+            return plain
+        chosen = self.chosen(belief)
+        extra = (truth & ~chosen) @ (self.weights.judging - 1) / (truth | chosen).sum(1).clip(min=1)
+        return 1 - self.weights.scale * (1 - plain + extra)
+
+    def unweighted(self, belief: Floats, truth: Array) -> Floats:
         """Return the Jaccard index. A row with no answer gets 0, even if its target is empty."""
-        return jaccard(self._chosen(belief), truth) * (belief[:, 0] > 0)
+        return jaccard(self.chosen(belief), truth) * (belief[:, 0] > 0)
+
+    def _extra_loss(self, chosen: Bools, probs: Floats) -> Floats | float:
+        """Return about what the weights add to the Jaccard distance that these labels expect."""
+        if not self.weights:
+            return 0.0
+        missed = probs * ~chosen
+        unions = chosen.sum(1, keepdims=True) + 1 + missed.sum(1, keepdims=True) - missed
+        return ((missed / unions) @ (self.weights.deciding - 1)).astype(probs.dtype)
+
+    @property
+    def _scale(self) -> float:
+        return self.weights.scale if self.weights else 1.0
 
     def loss(self, belief: Floats, truth: Array) -> Floats:
         """Return the mean of the Jaccard distance and the labels' summed Brier score."""
-        brier = ((self._probs(belief) - truth) ** 2).sum(1) / self._size
+        shares, _ = self._at_stake(self._probs(belief))
+        weights = np.where(truth, self.weights.judging, 1) if self.weights else 1
+        brier = self._scale * (weights * (shares - truth) ** 2).sum(1) / self._size
         return (brier + 1 - self.quality(belief, truth)) / 2
 
     def expected_loss(self, belief: Floats) -> Floats:
-        probs = self._probs(belief)
-        return (np.vecdot(probs, 1 - probs) / self._size + 1 - belief[:, 0]) / 2
+        shares, whole = self._at_stake(probs := self._probs(belief))
+        brier = np.vecdot(whole * shares, 1 - shares) / self._size
+        extra = self._extra_loss(self.chosen(belief), probs)
+        return self._scale * (brier + 1 - belief[:, 0] + extra) / 2
 
     def regret(self, belief: Floats, informed: Floats) -> Floats:
         probs, empty = self._probs(informed), informed[:, 1]
-        best, own = (expected_jaccard(self._chosen(b), probs, empty) for b in (informed, belief))
-        brier = ((self._probs(belief) - probs) ** 2).sum(1) / self._size
-        return (brier + best - own * (belief[:, 0] > 0)) / 2
+        best, own = (
+            expected_jaccard(chosen, probs, empty) - self._extra_loss(chosen, probs)
+            for chosen in map(self.chosen, (informed, belief))
+        )
+        (shares, _), (better, whole) = self._at_stake(self._probs(belief)), self._at_stake(probs)
+        brier = (whole * (shares - better) ** 2).sum(1) / self._size
+        unanswered = -self._extra_loss(np.zeros(probs.shape, bool), probs)
+        return self._scale * (brier + best - np.where(belief[:, 0] > 0, own, unanswered)) / 2
 
     def summary(self, belief: Floats, evidence: Evidence) -> Floats:
         probs, doubt = self._probs(belief), 1.001 - belief[:, :1]
@@ -192,7 +243,7 @@ class MultilabelTask(PartsTask):
         return np.concatenate([*overall, probs, 2 * variance], axis=1)
 
     def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
-        probs, chosen = self._probs(belief[None])[0], self._chosen(belief[None])[0]
+        probs, chosen = self._probs(belief[None])[0], self.chosen(belief[None])[0]
         return {
             "output": [self.labels[position] for position in np.flatnonzero(chosen)],
             "confidence": round(float(belief[0]), 6),

@@ -17,7 +17,10 @@ class PartsTask(ABC):
     """What a task with several parts has beyond a `Task`."""
 
     worst: ClassVar[float] = 0.0
-    loss_range: ClassVar[float] = 1.0
+
+    @property
+    def loss_range(self) -> float:
+        return 1.0
 
     def confidence(self, belief: Floats) -> Floats:
         """[rows]: the quality that the belief expects."""

@@ -146,6 +146,9 @@ class RegressionTask:
     def alone(self, evidence: Evidence, expert: int) -> Floats:
         return self.mean + self.spread * evidence.signals[:, expert, -1:].astype(float)
 
+    def confidence(self, belief: Floats) -> Floats:
+        return np.full(len(belief), COVERAGE)
+
     def quality(self, belief: Floats, truth: Array) -> Floats:
         return -((belief[:, 0] - truth) ** 2)
 

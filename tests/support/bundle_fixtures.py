@@ -84,7 +84,13 @@ RECIPES = {
     "neighbours": (CLASSIFY, None, 40, "neighbours", "knn"),
     "reply-form": (IN_JSON, None, 60, "vote", "knn"),
     "single": (CHOOSE, None, 40, "single", "knn"),
-    "student": (CLASSIFY, telling_text, 160, "confusion", "lookahead"),
+    "student": (
+        CLASSIFY | {"class_weights": {"x": 3}},
+        telling_text,
+        160,
+        "confusion",
+        "lookahead",
+    ),
     "student-numbers": (REGRESS, telling_numbers, 100, "linear", "lookahead"),
     "vote-image": (CHOOSE, image, 80, "vote", "lookahead"),
 }

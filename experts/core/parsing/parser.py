@@ -48,6 +48,19 @@ class OutputParser:
             return Fields(self.schema)
         return LabelSets(self.labels) if self.task.answer == "labels" else None
 
+    @property
+    def made_up_output(self) -> Output:
+        """One that fits the task, for examples and probes."""
+        first = next(iter(self.labels.names), "")
+        said: dict[str, Any] = {
+            "label": first,
+            "labels": [first],
+            "value": 0.6,
+            "fields": {},
+            "text": "…",
+        }
+        return Output(**{self.task.field: said[self.task.field]})
+
     def prepare(self, said: Any) -> Any:
         """What a file or a function gives, before it is checked as an `Output`."""
         return self.parts.prepare(said) if self.parts else said

@@ -7,6 +7,7 @@ bundle reads log-probabilities. Where the config and the caller conflict, the ca
 from experts.chat.apis import APIS, Api
 from experts.chat.common import SAMPLING, given, without
 from experts.core.chat import Json, Original
+from experts.core.drafts import Unpacked
 from experts.core.inputs import as_messages, with_prompt
 from experts.core.types import HINTS, PENALTIES, TOOL_SETTINGS, Input, Options
 from experts.specs.kinds import ChatSpec, OpenAISpec
@@ -16,11 +17,12 @@ MIN_THINKING_BUDGET = 1024
 
 def body_for(spec: ChatSpec, api: Api, item: Input, options: Options, weighs: bool) -> Json:
     """Return the body but for its token cap. `weighs` asks for the alternatives to each token."""
+    item, drafts = Unpacked.of(item)
     body = _callers_body(api, item, options)
-    if spec.prompt is not None:
+    if spec.prompt is not None or drafts:
         turns = body.get(api.MESSAGES) or []
         turns = as_messages(turns) if isinstance(turns, str) else turns
-        body[api.MESSAGES] = with_prompt(spec.prompt, turns, api.TEXT)
+        body[api.MESSAGES] = with_prompt(spec.prompt, turns, api.TEXT, drafts)
     if "seed" in body and "seed" in options.sampling:  # each sample has its own
         body["seed"] = options.sampling["seed"]
     theirs = {k: v for k, v in options.sampling.items() if spec.sampling or k in HINTS}

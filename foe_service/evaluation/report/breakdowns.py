@@ -21,8 +21,9 @@ from fuser.scorers.simple import Single, Vote
 from fuser.tasks.base import Task
 from fuser.tasks.classification import ClassificationTask
 from fuser.tasks.generation import GenerationTask
+from fuser.tasks.multilabel import MultilabelTask
 from fuser.tasks.parts import PartsTask
-from fuser.tasks.regression import COVERAGE, RegressionTask
+from fuser.tasks.regression import RegressionTask
 
 MAX_GROUPS, MAX_EXPERTS, MIN_ROWS = 20, 12, 5
 AGREEMENT = ("Agree least", "In between", "Agree most")
@@ -144,12 +145,13 @@ def reliability(run: EvaluationRun) -> Reliability | None:
     if not answers.answered.any():
         return None
     belief, actual = answers.belief[answers.answered], answers.quality[answers.answered]
-    place = claimed = task.confidence(belief) if isinstance(task, PartsTask) else belief.max(1)
+    place = claimed = task.confidence(belief)
+    if isinstance(task, ClassificationTask | MultilabelTask):  # a claim knows nothing of weights
+        actual = task.unweighted(belief, run.rows.examples.truth[answers.answered])
     if isinstance(task, GenerationTask):
         place = claimed = task.worst + claimed * (task.best - task.worst)
     elif isinstance(task, RegressionTask):
         place = belief[:, 1]
-        claimed = np.full(len(belief), COVERAGE)
         errors = abs(belief[:, 0] - run.rows.examples.truth[answers.answered])
         actual = (errors <= place).astype(float)
 
@@ -179,9 +181,9 @@ def coverages(run: EvaluationRun) -> list[Coverage]:
     is_too_few = len(answers.quality) < MIN_TO_ADVISE
     if is_too_few or not is_right_or_wrong(run.bundle.task, answers.quality):
         return []
-    confidence = np.where(answers.answered, answers.belief.max(1), 0).round(6)
+    confidence = np.where(answers.answered, run.bundle.task.confidence(answers.belief), 0).round(6)
     thresholds = np.unique(np.quantile(confidence, 1 - COVERAGE_SHARES, method="lower"))
-    parts = (answers.quality[confidence >= threshold] for threshold in thresholds)
+    parts = (1.0 * (answers.quality[confidence >= threshold] == 1) for threshold in thresholds)
     return [Coverage(len(part) / len(confidence), Estimate.of_quality(part)) for part in parts]
 
 

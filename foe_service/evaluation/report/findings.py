@@ -44,6 +44,7 @@ from foe_service.evaluation.report.dropping import Dropping, try_dropping
 from foe_service.evaluation.scores import MIN_TO_COMPARE, Estimate, Evaluation
 from fuser.arrays import Bools, Floats
 from fuser.tasks.classification import ClassificationTask
+from fuser.tasks.multilabel import MultilabelTask
 from fuser.tasks.regression import RegressionTask
 
 
@@ -98,7 +99,7 @@ class Findings:
             budgets=budgets(run, advice),
             oracle=_oracle(run, alone),
             asked=asked,
-            skills=skills(run, alone, ranked),
+            skills=skills(plain := _unweighted(run), _alone(plain), ranked),
             paths=paths,
             student=student_use(run, made),
             capping=capping(run, made, alone, ranked),
@@ -108,6 +109,16 @@ class Findings:
             coverages=coverages(run),
             learning=learning,
         )
+
+
+def _unweighted(run: EvaluationRun) -> EvaluationRun:
+    """Return the run with every row counting alike. Within a class, weights would confuse."""
+    task, answers = run.bundle.task, run.answers
+    if not (isinstance(task, ClassificationTask | MultilabelTask) and task.weights):
+        return run
+    quality = task.unweighted(answers.belief, run.rows.examples.truth) * answers.answered
+    bundle = run.bundle.with_task(replace(task, weights=None))
+    return replace(run, bundle=bundle, answers=replace(answers, quality=quality))
 
 
 def _alone(run: EvaluationRun) -> Floats:

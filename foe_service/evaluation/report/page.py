@@ -16,7 +16,7 @@ from foe_service.evaluation.evaluate import DEFAULT_POLICY, EvaluationRun
 from foe_service.evaluation.report.breakdowns import Learning, learning_curve
 from foe_service.evaluation.report.findings import Findings
 from foe_service.evaluation.report.units import Unit, budget, number, percent, signed
-from foe_service.evaluation.scores import MIN_TO_ADVISE, Z
+from foe_service.evaluation.scores import MIN_TO_ADVISE, WEIGHTED, Z
 from foe_service.training.pipeline import Training
 
 log = logging.getLogger(__name__)
@@ -54,12 +54,15 @@ def render(findings: Findings) -> str:
     best = evaluation.baseline_score
     unit = Unit(evaluation.metric, best.quality)
     claims = Unit("accuracy") if findings.task.answer == "number" else unit
+    if evaluation.metric in WEIGHTED:
+        claims = Unit(evaluation.metric.partition(" ")[2])
     return _template().render(
         vars(findings),
         best=best,
         single=evaluation.baseline_title,
-        by_reference=evaluation.metric.startswith("agreement") or "reference" in evaluation.metric,
+        by_reference="agreement" in evaluation.metric or "reference" in evaluation.metric,
         unit=unit,
+        is_weighted=evaluation.metric in WEIGHTED,
         claims=claims,
         plots=_plots(findings, unit, claims),
         ranks={name: rank for rank, name in enumerate(findings.asked, 1)},
@@ -80,7 +83,7 @@ def _plots(findings: Findings, unit: Unit, claims: Unit) -> dict[str, Markup]:
         drawn["calibration"] = plots.svg(draw, plots.SMALL)
     if len(findings.coverages) > 1:
         drawn["abstention"] = plots.svg(
-            partial(plots.abstention, findings.coverages, unit), plots.SMALL
+            partial(plots.abstention, findings.coverages, claims), plots.SMALL
         )
     if findings.learning and findings.learning.quality:
         drawn["learning"] = plots.svg(partial(plots.learning, findings.learning, unit), plots.SMALL)
