@@ -280,7 +280,8 @@ def curve_of(
     padded = np.hstack([quality, extremes])
     errors = padded.std(1) / np.sqrt(padded.shape[1])
     errors *= turns.take(slice(measured)).widening(quality)
-    columns = (cost_weights, outcomes.cost.mean(1), quality.mean(1), outcomes.calls.mean(1), errors)
+    costs = outcomes.cost.mean(1).clip(min=0)  # a free plan's may be rounded to just below 0
+    columns = (cost_weights, costs, quality.mean(1), outcomes.calls.mean(1), errors)
     points = [Point(*values) for values in np.stack(columns, axis=1).tolist()]
     if quality.shape != outcomes.quality.shape:
         pairs = zip(points, outcomes.quality.mean(1).tolist(), strict=True)

@@ -125,7 +125,7 @@ def lifts(curve: Curve, other: Curve, blind_quality: float) -> bool:
     Budgets go down to half of the other's least. To meet those, it would have to answer some
     requests blind, with the `blind_quality`.
     """
-    least, most = max(other.frontier[0].cost, 0), max(other.frontier[-1].cost, 0)
+    least, most = other.frontier[0].cost, other.frontier[-1].cost
     budgets = np.linspace((least / 2) ** 0.5, most**0.5, 32) ** 2
 
     def area(frontier: list[Point]) -> float:

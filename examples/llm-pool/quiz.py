@@ -11,10 +11,10 @@ import yaml
 import foe_service
 
 CAPITALS = (
-    "Peru Lima, Japan Tokyo, Egypt Cairo, Kenya Nairobi, Canada Ottawa, Greece Athens, Cuba Havana, "
-    "Norway Oslo, Poland Warsaw, Ghana Accra, Nepal Kathmandu, Chile Santiago, Iran Tehran, "
-    "Latvia Riga, Morocco Rabat, Turkey Ankara, Senegal Dakar, Ecuador Quito, Vietnam Hanoi, "
-    "Australia Canberra"
+    "Peru Lima, Japan Tokyo, Egypt Cairo, Kenya Nairobi, Canada Ottawa, Greece Athens, "
+    "Cuba Havana, Norway Oslo, Poland Warsaw, Ghana Accra, Nepal Kathmandu, Chile Santiago, "
+    "Iran Tehran, Latvia Riga, Morocco Rabat, Turkey Ankara, Senegal Dakar, Ecuador Quito, "
+    "Vietnam Hanoi, Australia Canberra"
 )
 
 rng, rows = random.Random(0), []
