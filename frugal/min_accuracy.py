@@ -34,9 +34,8 @@ class Certificate:
 
 
 def is_right_or_wrong(task: Task, quality: Floats) -> bool:
-    """Only then is a confidence the chance of being right."""
-    is_binary = isinstance(task, ClassificationTask) or bool(np.isin(quality, (0, 1)).all())
-    return is_binary and not isinstance(task, PartsTask)
+    """An answer with several parts is right if all of them are."""
+    return isinstance(task, ClassificationTask | PartsTask) or bool(np.isin(quality, (0, 1)).all())
 
 
 def prospects(task: Task, state: StateEstimate, steps: Steps) -> Floats:

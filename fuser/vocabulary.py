@@ -15,8 +15,8 @@ import numpy as np
 from fuser.arrays import Floats, Ints
 from fuser.compiled import compiled
 
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[^\W_{_UNSPACED}]+|\S")
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[^\W_{UNSPACED}]+|\S")
 SHORTEST_RUN, LONGEST_RUN = 2, 5  # of characters, with the spaces around a word
 WORD, RUN = 0, 1  # the lowest bit of a hash
 

@@ -377,7 +377,7 @@ class Writer:
             }
         )
         choice = self._choice("message", message, self._finish(reply))
-        return self._of(self.kinds[0], choices=[choice], usage=_write_usage(reply.usage), foe=foe)
+        return self._of(self.kinds[0], choices=[choice], usage=write_usage(reply.usage), foe=foe)
 
     def begin(self) -> Iterator[Event]:
         yield self._chunk(
@@ -406,7 +406,7 @@ class Writer:
         delta = given({"annotations": _write_citations(reply) or None})
         yield self._chunk(delta, self._finish(reply), foe=foe)
         if (self._request.get("stream_options") or {}).get("include_usage"):
-            usage = _write_usage(reply.usage)
+            usage = write_usage(reply.usage)
             yield Event.of(self._of(self.kinds[1], choices=[], usage=usage, foe=foe))
         yield Event(None, DONE)
 
@@ -448,7 +448,7 @@ def _write_citations(reply: Reply) -> list[Json]:
     return [{"type": "url_citation", "url_citation": citation} for citation in reply.citations]
 
 
-def _write_usage(usage: Usage) -> Json:
+def write_usage(usage: Usage) -> Json:
     read, written, cached, stored = usage.counts
     counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     details = {"cached_tokens": cached} | given({"cache_write_tokens": stored or None})

@@ -161,6 +161,8 @@ def read_exception(error: BaseException) -> Failure:
             read = Failure(Fault.OUTAGE, read.summary, certain=False)
         return Failure(read.fault, f"{name}, {read.summary}", words, certain=read.certain)
     is_lost = any(_OUTAGE_TYPES.search(kind.__name__) for kind in type(error).__mro__)
+    if is_lost and "Timeout" in name and "Connect" not in name:  # one slow input may be why
+        return Failure(Fault.TIMEOUT, name, words)
     fault = Fault.INPUT if type(error) in _INPUT_TYPES else Fault.OUTAGE
     if is_lost or OVERLOAD.is_named(words, ()):
         return Failure(fault, name, words, certain=fault is Fault.OUTAGE)

@@ -1,5 +1,6 @@
 """The `tei` kind: a classifier behind Hugging Face's text-embeddings-inference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -64,7 +65,8 @@ class TeiClient(BatchClient[list[str]]):
 
     async def _predict(self, texts: Sequence[list[str]], truncate: bool) -> list[Output]:
         # Each text is in a list of its own, since two bare ones would be read as one pair.
-        body = {"inputs": list(texts), "truncate": truncate, "raw_scores": self._regress}
+        is_raw = self._regress or self._sets is not None  # or the server takes a softmax
+        body = {"inputs": list(texts), "truncate": truncate, "raw_scores": is_raw}
         reply = await self._endpoint.call(body)
         try:
             rows = _REPLY.validate_json(reply)
@@ -82,7 +84,8 @@ class TeiClient(BatchClient[list[str]]):
                 raise SetupError(f"`regress` needs one score, and the model gives {len(scores)}")
             return Output(value=next(iter(scores.values())))
         if self._sets:
-            return Output(**self._sets.prepare({"probs": scores}))
+            sigmoids = {label: (1 + math.tanh(logit / 2)) / 2 for label, logit in scores.items()}
+            return Output(**self._sets.prepare({"probs": sigmoids}))
         if len(scores) == 1:  # one logit, through a sigmoid
             ((label, p),) = scores.items()
             return Output(probs={label: p, self._labels.opposite(label): 1 - p})

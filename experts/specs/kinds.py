@@ -75,6 +75,10 @@ class TeiSpec(RemoteSpec):
 
     kind: Literal["tei"]
 
+    def _marks(self) -> dict[str, Any]:
+        """Only its address tells which model it is, unless a `version` does."""
+        return super()._marks() | ({} if self.version else {"url": self.url[0].rstrip("/")})
+
 
 class OipSpec(RemoteSpec):
     """A model behind the Open Inference Protocol."""

@@ -39,12 +39,17 @@ def collect(
     refresh: Collection[str] = (),
     retry_nulls: bool = False,
     logged_as: str | None = None,
+    logged_models: Sequence[str] = (),
+    whole_chat: bool = False,
     reference: str | None = None,
 ) -> Collected:
     """Ask every expert about every example that the records in `output` do not have yet."""
     if not max_spend >= 0:
         raise InputError(f"`max_spend` should be a number of 0 or more, not {max_spend}")
-    source = replace(Source.of(examples, columns), logged_as=logged_as)
+    if whole_chat and logged_as is not None:
+        raise InputError("--whole-chat and --logged-as say different things of the last message")
+    source = replace(Source.of(examples, columns), logged_as=logged_as, logged_models=logged_models)
+    source = replace(source, reads_answers=False) if whole_chat else source
     config_ = _config(config).with_reference(reference)
     return collector.collect(config_, source, Path(output), max_spend, refresh, retry_nulls)
 

@@ -53,6 +53,16 @@ def make_parser() -> argparse.ArgumentParser:
     collect.add_argument(
         "--logged-as", metavar="NAME", help="the expert that wrote each chat's last message"
     )
+    collect.add_argument(
+        "--logged-model",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="it wrote only those of rows with this `model`; may be repeated",
+    )
+    collect.add_argument(
+        "--whole-chat", action="store_true", help="a chat's last message is part of the input"
+    )
     flags.add_reference(collect)
 
     label = command("label", "Pick the rows most worth labelling, for a spreadsheet.", "records")

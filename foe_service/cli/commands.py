@@ -65,6 +65,8 @@ def run_collect(args: Namespace) -> int:
             refresh=args.refresh,
             retry_nulls=args.retry_nulls,
             logged_as=args.logged_as,
+            logged_models=args.logged_model,
+            whole_chat=args.whole_chat,
             reference=args.reference,
         )
     except KeyboardInterrupt:

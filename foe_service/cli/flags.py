@@ -9,11 +9,14 @@ from foe_service.core.constants import DEFAULT_STORE, MAX_REQUESTS, QUOTINGS
 
 def add_columns(parser: argparse.ArgumentParser) -> None:
     columns = parser.add_argument_group("columns", "Where the file has its own names for them.")
-    columns.add_argument("--input-column", metavar="NAME", action="append", help="may be repeated")
-    for key in ("target", "id", "domain"):
+    for key in ("input", "target"):
+        columns.add_argument(
+            f"--{key}-column", metavar="NAME", action="append", help="may be repeated"
+        )
+    for key in ("id", "domain", "system"):
         columns.add_argument(f"--{key}-column", metavar="NAME")
     columns.add_argument("--header", metavar="NAMES", help="for a table with none: target,input")
-    columns.add_argument("--quoting", choices=QUOTINGS, help="whether quotes enclose its cells")
+    columns.add_argument("--quoting", choices=QUOTINGS, help="which quotes enclose its cells")
 
 
 def add_examples(parser: argparse.ArgumentParser) -> None:

@@ -2,11 +2,14 @@
 
 import logging
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
+from experts.core.inputs import is_chat
 from foe_service.collection.journal import open_journal
 from foe_service.collection.judge import JudgeQueue
 from foe_service.collection.run import Collected, Run
@@ -15,6 +18,7 @@ from foe_service.config.loader import JUDGE, Config
 from foe_service.core.aio import run_alone
 from foe_service.core.errors import InputError, suggestion
 from foe_service.core.files import private
+from foe_service.data.formats.prompts import CHAT_AS_TEXT
 from foe_service.data.records import Record
 from foe_service.data.sources import Source
 from foe_service.data.tables.layout import listing
@@ -42,9 +46,13 @@ def collect(
     if (logged := examples.logged_as) is not None and logged not in config.experts:
         hint = suggestion(logged, config.experts)
         raise InputError(f"--logged-as: no expert is called {logged!r}{hint}")
+    if examples.logged_models and logged is None:
+        raise InputError("--logged-model needs --logged-as, to name the expert")
     table = RecordTable(config, examples, destination)
     if logged is not None:
-        _check_log(table.rows, logged)
+        _check_log(table.rows, examples, getattr(config.experts[logged], "model", None))
+    if examples.reads_answers:
+        _check_no_answer_shown(table.rows)
     destination.parent.mkdir(parents=True, exist_ok=True)
     with private(destination, examples.store is not None), open_journal(destination) as journal:
         table.resume(journal)
@@ -76,15 +84,42 @@ def collect(
     return run.tally(sum(missing.values()))
 
 
-def _check_log(rows: Sequence[Record], name: str) -> None:
+def _check_log(rows: Sequence[Record], examples: Source, own_model: str | None) -> None:
+    """Refuse to count as an expert's the replies of another model than its own."""
     if not (logged := [row for row in rows if row.uncut]):
         raise InputError(
             f"{rows[0].path}: --logged-as needs chats that end in an assistant message"
         )
-    models = {str(model) for row in logged if (model := row.extra.get("model"))}
-    if len(models) > 1:
-        message = "%s: its rows name the models %s, whose answers all count as %s's"
-        log.warning(message, rows[0].path, listing(sorted(models)), name)
+    models = sorted({str(model) for row in logged if (model := row.extra.get("model"))})
+    for model in set(examples.logged_models) - set(models):
+        raise InputError(f"--logged-model: no row has the model {model!r}, only {listing(models)}")
+    names = {_undated(model) for model in [*models, own_model] if model}
+    if len(names) > 1 and not examples.logged_models:
+        raise InputError(
+            f"{rows[0].path}: its replies are from {listing(models)}; pass --logged-model for each "
+            f"model that counts as {examples.logged_as}, which is then asked about the other rows"
+        )
+
+
+def _undated(model: str) -> str:
+    """Return a model's name without its provider, or the date of its snapshot."""
+    return re.sub(r"-(\d{4}-?\d\d-?\d\d|latest)$", "", model.rpartition("/")[2]).casefold()
+
+
+def _check_no_answer_shown(rows: Sequence[Record]) -> None:
+    for row in (row for row in rows if not row.fingerprints):
+        chat: Any = row.input
+        if isinstance(chat, str) and CHAT_AS_TEXT.match(chat):
+            raise row.error(
+                "its input looks like a chat, but is not JSON, so the experts would be shown any "
+                "answer in it; save the column as JSON, or pass --whole-chat"
+            )
+        if is_chat(chat) and chat[-1]["role"] == "assistant":
+            raise row.error(
+                "the experts would be shown the assistant message that ends its chat. If that is "
+                "an answer, pass --logged-as NAME or set `answer_pattern`. If whole conversations "
+                "are the input, pass --whole-chat"
+            )
 
 
 def _count(wanted: Mapping[str, list[Cell]]) -> int:

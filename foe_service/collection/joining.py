@@ -1,7 +1,7 @@
 """Telling which rows are one question, among the examples and the records of earlier runs."""
 
 import logging
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -39,20 +39,18 @@ def as_asked(rows: Sequence[Record], asked: Container[str], folder: Path) -> lis
 
 
 def questions_in(rows: Iterable[Record], folder: Path) -> dict[str, Record]:
+    """Return the first row of each question. One that repeats it with other outputs gets an id."""
     questions: dict[str, Record] = {}
-    repeats = 0
+    repeats = Counter[str]()
     for row in rows:
-        first = questions.setdefault(key_of(row, folder), row)
+        first = questions.setdefault(key := key_of(row, folder), row)
         known = first.outputs or {}
-        repeats += any(known.get(name, o) != o for name, o in (row.outputs or {}).items())
+        if any(known.get(name, o) != o for name, o in (row.outputs or {}).items()):
+            repeats[key] += 1
+            row.id = f"{key[:12]}-{repeats[key] + 1}"
+            first = questions.setdefault(key_of(row, folder), row)
         _merge(first, row)
         row.outputs, row.fingerprints = first.outputs, first.fingerprints
-    if repeats:
-        log.warning(
-            "%d rows repeat an earlier one with other outputs, which then hold for both; "
-            "give each row an `id` to keep them apart",
-            repeats,
-        )
     return questions
 
 

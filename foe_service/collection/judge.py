@@ -68,14 +68,14 @@ class JudgeQueue:
             size = max(1, int(min(done, left() / costliest / 2))) if costliest else done
 
     def fill_scores(self) -> None:
-        stale, judge = 0, self.config.experts[JUDGE]
+        stale, judge, read = 0, self.config.experts[JUDGE], self.config.parsers[JUDGE].align
+        values = {key: read(e.output).value for key, e in self._verdicts.items() if e.output}
+        highest = max(filter(None, values.values()), default=0)
         for row, name, key in self._cases(None):
             assert row.outputs is not None
             output, verdict, mark = row.outputs[name], self._verdicts.get(key), judge_mark(name)
             if output and verdict and (verdict.refreshed or mark not in row.fingerprints):
-                read = self.config.parsers[JUDGE].align
-                value = read(verdict.output).value if verdict.output else None
-                row.outputs[name] = judged(output, value, judge, self._agreement)
+                row.outputs[name] = judged(output, values.get(key), judge, self._agreement, highest)
                 row.fingerprints[mark] = verdict.fingerprint
             stale += row.fingerprints.get(mark) not in (None, judge.fingerprint)
         if stale:

@@ -66,7 +66,7 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Iterator[tuple[int, Any]]:
     """The values of JSON Lines or of one JSON array, each with its line."""
-    lines = _filled_lines(path)
+    lines = filled_lines(path)
     if first := next(lines, None):
         if not first[1].lstrip().startswith(("[", "{")) and suffix_of(path) not in JSON_FORMATS:
             raise InputError(
@@ -79,10 +79,10 @@ def read_json(path: Path) -> Iterator[tuple[int, Any]]:
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Each value with its line number. Cell lines are skipped."""
-    return _line_values(path, _filled_lines(path))
+    return _line_values(path, filled_lines(path))
 
 
-def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
+def filled_lines(path: Path) -> Iterator[tuple[int, str]]:
     lines = ((number, line.removeprefix("\ufeff")) for number, line in _lines(path))
     return ((number, line) for number, line in lines if line.strip())
 

@@ -19,6 +19,7 @@ from foe_service.core.errors import InputError, describe, shorten
 from foe_service.core.inputs import check_input
 from foe_service.core.prediction import Answer
 from foe_service.data.chats import Row, Warn, parsed
+from foe_service.data.sources import Source
 from foe_service.data.targets import read_target
 
 SET_ASIDE = "logged_answer"
@@ -26,9 +27,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 SHOWN = "its experts were shown the assistant message that ends it; collect into a new file"
 
 
-def with_answer_apart(row: Row, logged_as: str | None, parser: OutputParser, warn: Warn) -> Row:
+def with_answer_apart(row: Row, source: Source, parser: OutputParser, warn: Warn) -> Row:
     """The same row, if its chat ends in no answer."""
     chat: Any = row.get("input")
+    logged_as = source.logged_as
     if not is_chat(chat):
         return row
     check_input(chat, in_file=True)
@@ -39,13 +41,14 @@ def with_answer_apart(row: Row, logged_as: str | None, parser: OutputParser, war
     if answer["role"] != "assistant":
         return row
     if not question or question[-1]["role"] == "assistant":
-        warn("its last assistant message follows no question, so the experts are shown it")
+        warn("its last assistant message follows no question, so it is taken as part of one")
         return row
     output = _output_of(answer)
     if logged_as is None and parser.task.answer != "text" and _as_target(output, parser) is None:
         # A conversation may itself be what is classified or scored.
         kind = f"answer to `{parser.task.name}`" if parser.parts else parser.task.answer
-        warn(f"its last assistant message is no {kind}, so the experts are shown it")
+        if not row.get("fingerprints"):
+            warn(f"its last assistant message is no {kind}, so it is taken as part of the question")
         return row
     if row.get("fingerprints"):
         warn(SHOWN)
@@ -53,6 +56,8 @@ def with_answer_apart(row: Row, logged_as: str | None, parser: OutputParser, war
     _check_all_read(answer)
     # Only a fine-tuning file has `weight`, where 0 marks an answer that is not to be learnt.
     row = row | {"input": [{k: v for k, v in m.items() if k != "weight"} for m in question]}
+    if source.logged_models and str(row.get("model")) not in source.logged_models:
+        return _set_aside(row, answer)
     if logged_as is not None:
         return _with_output(row, logged_as, _with_usage(output, row, warn))
     if row.get("target") is None and output.text and answer.get("weight") != 0:
@@ -63,6 +68,10 @@ def with_answer_apart(row: Row, logged_as: str | None, parser: OutputParser, war
         f"its last assistant message is not the `target`, and is kept as `{SET_ASIDE}`; "
         "if an expert wrote it, pass --logged-as NAME to `foe collect`"
     )
+    return _set_aside(row, answer)
+
+
+def _set_aside(row: Row, answer: Row) -> Row:
     if row.get(SET_ASIDE) is not None:
         raise InputError(f"the key `{SET_ASIDE}` is in the way of its last message; rename it")
     return row | {SET_ASIDE: answer}

@@ -1,6 +1,5 @@
 """A row that is a chat request: its messages, and the settings beside them."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -22,9 +21,8 @@ Warn = Callable[[str], None]
 _OF_ANY_ROW = (*TOOL_SETTINGS, "response_format")
 _UNSENT = (IDLE.keys() - {"store", "service_tier", "background", "truncation"}) | {
     *("functions", "function_call", "audio", "prediction", "web_search_options"),
-    *("system", "extra_body", "chat_template_kwargs"),
+    *("extra_body", "chat_template_kwargs"),
 }
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def parsed(value: Any) -> Any:
@@ -35,16 +33,16 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def with_chat_as_input(row: Row, warn: Warn) -> Row:
-    if isinstance(item := row.get("input"), str) and _CHAT_AS_TEXT.match(item):
-        warn(
-            "its input looks like a chat, and is sent as one text with any answer in it; to have "
-            "it read as a chat, name its column `messages` and leave --input-column out"
-        )
-    if item is not None or (messages := parsed(row.get("messages"))) is None:
+def is_record(row: Row) -> bool:
+    """Return whether experts have been asked about the row, whose question is then settled."""
+    return row.get("outputs") is not None
+
+
+def with_chat_as_input(row: Row) -> Row:
+    if row.get("input") is not None or (messages := parsed(row.get("messages"))) is None:
         return row
     if not is_chat(messages) or not all(isinstance(m, dict) and "role" in m for m in messages):
-        if row.get("outputs") is not None:  # a record needs no input, so the key is the user's own
+        if is_record(row):  # a record needs no input, so the key is the user's own
             return row
         raise InputError("`messages` should be a list in JSON, with a `role` in each message")
     others = {key: value for key, value in row.items() if key != "messages"}

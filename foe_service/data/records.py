@@ -17,7 +17,10 @@ from foe_service.config.loader import STUDENT, Config
 from foe_service.core.errors import InputError, describe, shorten, suggestion
 from foe_service.core.inputs import check_input, embed_image, image_path
 from foe_service.data.chat_answers import with_answer_apart
-from foe_service.data.chats import options_of, with_chat_as_input
+from foe_service.data.chats import Row, is_record, options_of, with_chat_as_input
+from foe_service.data.formats.labelled import with_plain_target
+from foe_service.data.formats.logs import as_chat_completion
+from foe_service.data.formats.prompts import with_whole_question
 from foe_service.data.sources import Source
 from foe_service.data.tables.layout import KEYS, listing
 from foe_service.data.targets import read_target
@@ -114,10 +117,9 @@ def read_records(
                 raise InputError(
                     f"expected an object with `input` or `outputs`, not {shorten(data)}"
                 )
-            apart = data
+            apart = data = data if source.store else _in_our_form(data, source, config, targets)
             if source.reads_answers:
-                data = with_chat_as_input(data, warn)
-                apart = with_answer_apart(data, source.logged_as, config.plain_parser, warn)
+                apart = with_answer_apart(data, source, config.plain_parser, warn)
             record = read(apart)
             record.uncut = None if apart is data else read(data)
         except InputError as error:
@@ -137,6 +139,15 @@ def read_records(
     if outdated:
         message = "%d stored requests no longer fit the config, and are left out, such as %s"
         log.warning(message, len(outdated), outdated[0])
+
+
+def _in_our_form(row: Row, source: Source, config: Config, targets: bool) -> Row:
+    """Map a row of another tool's file onto a record's keys."""
+    if not is_record(row):
+        row = with_whole_question(as_chat_completion(row), source)
+    if targets and not row.get("fingerprints"):
+        row = with_plain_target(row, config.plain_parser)
+    return with_chat_as_input(row)
 
 
 def _is_outdated(source: Source, data: Any, config: Config) -> bool:

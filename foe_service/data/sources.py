@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -14,10 +14,23 @@ from foe_service.core.constants import QUOTINGS
 from foe_service.core.errors import InputError, suggestion
 from foe_service.core.files import JSON_FORMATS, check_format, read_json, suffix_of
 from foe_service.core.inputs import listed
+from foe_service.data.chats import Row, is_record
+from foe_service.data.formats.labelled import flagged, from_label_studio, is_fasttext, read_fasttext
 from foe_service.data.store_rows import stored_rows
 from foe_service.data.tables.conversion import TABLES, read_table, with_flat_outputs
-from foe_service.data.tables.layout import COLUMNS, KEYS, PART, Layout, Named, find, renaming
+from foe_service.data.tables.layout import (
+    COLUMNS,
+    KEYS,
+    PART,
+    Layout,
+    Named,
+    find,
+    renaming,
+    within,
+)
 from foe_service.store.address import Address, is_store
+
+Numbered = Iterator[tuple[int, Any]]  # rows, each with its line
 
 _GAPS = ("nan", "NaT", "<NA>")
 
@@ -28,11 +41,11 @@ class TableFile:
 
     path: str | os.PathLike[str]
     header: Sequence[str] = ()  # the names of its columns, if it has no row of them
-    quoting: str | None = None  # "csv" or "none"
+    quoting: str | None = None  # one of QUOTINGS
 
     def __post_init__(self) -> None:
         if isinstance(self.header, str) or self.quoting not in (None, *QUOTINGS):
-            raise InputError("`header` should be a list of names, and `quoting` 'csv' or 'none'")
+            raise InputError(f"`header` should be a list of names, and `quoting` one of {QUOTINGS}")
 
 
 Rows = str | os.PathLike[str] | TableFile | Iterable[Mapping[str, Any]]
@@ -48,7 +61,9 @@ class Source:
     given: Sequence[Any] | None = None
     header: Sequence[str] = ()
     quoting: str | None = None
+    system_column: str | None = None  # of a system prompt; empty to say that there is none
     logged_as: str | None = None  # the expert that wrote each chat's last message
+    logged_models: Sequence[str] = ()  # if given, it wrote only those of rows with such a `model`
     reads_answers: bool = True  # if not, a chat is all question
     store: Address | None = None  # in place of a file; `path` then only names it
     audited_only: bool = False  # of a store's requests
@@ -57,12 +72,14 @@ class Source:
     @classmethod
     def of(cls, rows: Rows, columns: Columns | None = None) -> Self:
         named = {k: (v,) if isinstance(v, str) else tuple(v) for k, v in (columns or {}).items()}
+        if system := named.pop("system", None):
+            return replace(cls.of(rows, named), system_column=system[0])
         for key, names in named.items():
             if key not in COLUMNS:
                 raise InputError(f"`columns` has the unknown key {key!r}{suggestion(key, COLUMNS)}")
-            if len(names) != 1 and (key != "input" or not names):
+            if len(names) != 1 and (key not in ("input", "target") or not names):
                 raise InputError(f"--{key}-column should name one column, not {len(names)}")
-            if len(names) > 1 and "image" in names:
+            if key == "input" and len(names) > 1 and "image" in names:
                 raise InputError("an input in several columns holds only texts, and no `image`")
         location = rows.path if isinstance(rows, TableFile) else rows
         if isinstance(location, str | os.PathLike) and is_store(location):
@@ -82,32 +99,51 @@ class Source:
         table = self.columns, self.header, self.quoting
         return Layout(config.settings.kind, config.calls, *table, fields, self.only_labels)
 
-    def rows(self, config: Config, targets: bool) -> Iterator[tuple[int, Any]]:
+    def rows(self, config: Config, targets: bool) -> Numbered:
         """Each row with its line, in the form of JSON and under our keys."""
         if self.given is not None:
-            rows = self._renamed(enumerate(map(_without_gaps, self.given), 1))
+            rows = self._renamed(self._mapped(enumerate(map(_without_gaps, self.given), 1)))
             return self._nested(((line, _storable(row)) for line, row in rows), config)
         if self.store:
             return self._renamed(stored_rows(self.store, self.audited_only))
         check_format(self.path)
+        if suffix_of(self.path) not in (*TABLES, *JSON_FORMATS) and is_fasttext(self.path):
+            return read_fasttext(self.path)
         if suffix_of(self.path) in TABLES or self.header or self.quoting:
             if suffix_of(self.path) in JSON_FORMATS:
                 raise InputError(f"{self.path}: --header and --quoting are for tables, not JSON")
             rows = read_table(self.path, self.layout(config), targets)
-            return ((line, self._with_parts(row, config)) for line, row in rows)
-        return self._nested(self._renamed(read_json(self.path)), config)
+            return self._each(rows, lambda row: self._with_parts(row, config))
+        return self._nested(self._renamed(self._mapped(read_json(self.path))), config)
 
-    def _nested(self, rows: Iterator[tuple[int, Any]], config: Config) -> Iterator[tuple[int, Any]]:
-        layout = self.layout(config)
+    def _each(self, rows: Numbered, change: Callable[[Row], Row]) -> Numbered:
         for line, row in rows:
             try:
-                yield line, with_flat_outputs(self._with_parts(row, config), layout)
+                yield line, change(row) if isinstance(row, dict) else row
             except InputError as error:
                 raise InputError(f"{self.path}:{line}: {error}") from None
 
-    def _with_parts(self, row: Any, config: Config) -> Any:
-        """The input's several columns as texts, in the order in which they were named."""
-        if len(names := self.columns.get("input", ())) < 2 or not isinstance(row, dict):
+    def _mapped(self, rows: Numbered) -> Numbered:
+        """Bring to the top of each row the keys that a flag may name."""
+
+        def mapped(row: Row) -> Row:
+            row = row if is_record(row) else from_label_studio(row)
+            names = (name for name in chain(*self.columns.values()) if name not in row)
+            found = {name: within(row, name.split(".")) for name in names if "." in name}
+            return row | {name: value for name, value in found.items() if value is not None}
+
+        return self._each(rows, mapped)
+
+    def _nested(self, rows: Numbered, config: Config) -> Numbered:
+        layout = self.layout(config)
+        return self._each(rows, lambda r: with_flat_outputs(self._with_parts(r, config), layout))
+
+    def _with_parts(self, row: Row, config: Config) -> Row:
+        """Join the input's several columns, in the order of their naming, and the target's."""
+        if len(labels := self.columns.get("target", ())) > 1:
+            target = flagged({name: row.pop(PART + name, None) for name in labels})
+            row = row | {"target": target}
+        if len(names := self.columns.get("input", ())) < 2:
             return row
         parts = {name: row.pop(PART + name, None) for name in names}
         letters = config.settings.labels if config.settings.kind.option_letters else ()
@@ -116,7 +152,7 @@ class Source:
         whole = given if len(given) > 1 else dict.fromkeys(names, "") | given
         return row | {"input": whole if given else None}
 
-    def _renamed(self, rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    def _renamed(self, rows: Numbered) -> Numbered:
         if not self.columns:
             yield from rows
             return

@@ -29,6 +29,7 @@ from fuser.fuser import CrossFit
 from fuser.tasks.base import Task
 from fuser.tasks.classification import ClassificationTask
 from fuser.tasks.multilabel import MultilabelTask
+from fuser.tasks.parts import PartsTask
 from fuser.tasks.regression import RegressionTask
 
 log = logging.getLogger(__name__)
@@ -162,7 +163,7 @@ async def evaluate(
         ],
         reference=config.reference,
         classes=_classes(bundle.task, rows, answers),
-        notes=[*gap_notes(bundle, rows), *_abstention_notes(served)],
+        notes=[*gap_notes(bundle, rows), *_abstention_notes(bundle.task, served)],
         currency=config.settings.currency,
     )
     domains, pooled = [record.domain for record in records], Folds((bundle.folds.pooled,))
@@ -226,9 +227,12 @@ def _served(task: Task, rows: Priced, answers: Answers, served: Sequence[Result]
     return _measured(score, task, belief[:, 0], truth)
 
 
-def _abstention_notes(served: Sequence[Result]) -> list[str]:
+def _abstention_notes(task: Task, served: Sequence[Result]) -> list[str]:
     unanswerable = ("; ".join(c.notes) for c in served if c.state.terms.threshold == np.inf)
-    return [f"{note[0].upper()}{note[1:]}." for note in islice(filter(None, unanswerable), 1)]
+    notes = [f"{note[0].upper()}{note[1:]}." for note in islice(filter(None, unanswerable), 1)]
+    if isinstance(task, PartsTask) and served[0].state.request.policy.min_accuracy is not None:
+        notes.append("The policy's figure is the share of its answers that are wholly right.")
+    return notes
 
 
 def _replayed(task: Task, rows: Priced, outcomes: Outcomes, place: int) -> Score:

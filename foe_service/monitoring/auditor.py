@@ -63,6 +63,7 @@ class AuditCalls:
     result: Result
     limit: Reservation | None
     queues: Mapping[str, asyncio.Lock]  # by expert: audits wait their turn for a spare slot
+    highest: dict[str | None, float]  # the highest number of each judge, by its fingerprint
     answered: dict[str, bool] = field(default_factory=dict)  # by each expert that was asked
     _accounts: list[tuple[str, Account]] = field(default_factory=list)
 
@@ -107,9 +108,13 @@ class AuditCalls:
             cases = dict(cases_in(row, config, agreement))
             distinct = list(dict.fromkeys(cases.values()))
             said = await asyncio.gather(*(self._ask(judge, case, None) for case in distinct))
+            mark, values = judge.spec.fingerprint, (v.value or 0 for v in said if v)
+            self.highest[mark] = highest = max([self.highest.get(mark, 0), *values])
             for name, case in cases.items():
                 if verdict := said[distinct.index(case)]:
-                    outputs[name] = judged(outputs[name], verdict.value, judge.spec, agreement)
+                    outputs[name] = judged(
+                        outputs[name], verdict.value, judge.spec, agreement, highest
+                    )
                 else:
                     return None  # unjudged, the text would pass for a disagreement
         return outputs
@@ -158,6 +163,7 @@ class Auditor:
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
     _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(AT_ONCE))
     _queues: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    _highest: dict[str | None, float] = field(default_factory=dict)
     _loans: list[asyncio.Event] = field(default_factory=list)
     _waiting_bytes: int = 0
     _admitting: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -205,7 +211,7 @@ class Auditor:
             day, limit = day_of(time.time()), None
             if self.max_spend is not None:
                 limit = Reservation(self.writer, AUDITS, day, self.max_spend, "day", self._loans)
-            calls = AuditCalls(route, result, limit, self._queues)
+            calls = AuditCalls(route, result, limit, self._queues, self._highest)
             try:
                 is_afforded = limit is None or await self._afford(calls, limit)
                 outputs = await calls.complete() if is_afforded else None

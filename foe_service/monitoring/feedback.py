@@ -5,7 +5,7 @@ import json
 from functools import partial
 from typing import Any
 
-from experts.core.parsing.answers import canonical
+from experts.core.parsing.answers import is_same
 from foe_service.config.loader import Config
 from foe_service.core.errors import InputError, StoreError
 from foe_service.core.prediction import Answer
@@ -67,4 +67,4 @@ def _rating(answer: Any, truth: Answer, config: Config) -> float | None:
     if config.settings.kind.answer == "label" or answer is None:
         return float(answer == truth)
     read = config.plain_parser.answer_in_target
-    return float(canonical(read(answer)) == canonical(read(truth)))
+    return float(is_same(read(answer), read(truth)))

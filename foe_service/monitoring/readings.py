@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from experts.core.meter import Size
-from experts.core.parsing.answers import canonical
+from experts.core.parsing.answers import is_same
 from experts.core.types import Output
 from foe_service.bundle.bundle import Bundle
 from foe_service.engine.policy_resolver import PolicyResolver
@@ -58,9 +58,7 @@ class Audit:
         if parts := self.route.config.plain_parser.parts:
             return parts.likeness(served["output"], standard)
         if chosen := self.outputs.get(served.get("chosen") or ""):
-            return float(
-                canonical(chosen.label or "") == canonical(standard) or bool(chosen.agrees)
-            )
+            return float(is_same(chosen.label or "", standard) or bool(chosen.agrees))
         low, high = served.get("interval") or (served["output"], served["output"])
         return float(low <= standard <= high)
 
@@ -81,9 +79,7 @@ class Audit:
         task = self.route.bundle and self.route.bundle.task
         if isinstance(task, RegressionTask):
             return float(np.exp(-2 * abs(answer - standard) / task.spread))
-        return float(
-            canonical(output.label or str(answer)) == canonical(standard) or bool(output.agrees)
-        )
+        return float(is_same(output.label or str(answer), standard) or bool(output.agrees))
 
     @cached_property
     def _standard(self) -> Any:

@@ -1,16 +1,20 @@
 """How good each expert's text is, for the task `generate`."""
 
 import math
+import re
 from collections.abc import Callable
+from itertools import chain
 from numbers import Real
+from unicodedata import category, normalize
 
 from experts.core.errors import SetupError
-from experts.core.parsing.answers import canonical, is_call, json_in, spelt
+from experts.core.parsing.answers import is_call, is_same, json_in, spelt
 from experts.core.types import Output
 from experts.python import load_function
 from foe_service.config.loader import Config
 from foe_service.core.errors import shorten
 from foe_service.data.records import Record
+from fuser.vocabulary import UNSPACED
 
 # An expert's name, its usable output, and the record.
 Metric = Callable[[str, Output, Record], float]
@@ -43,7 +47,7 @@ def _against_target(name: str, config: Config, by_reference: bool) -> Metric:
                 if verdict is not None:
                     return verdict
         if is_call(answer) or is_call(target):
-            return canonical(answer) == canonical(target)
+            return is_same(answer, target)
         if None not in (values := (json_in(answer), json_in(target))):
             return compare(*map(spelt, values))
         # The pattern may also match within a target that is the short answer already.
@@ -61,17 +65,35 @@ def _needed(record: Record, key: str, metric: str) -> str:
 
 def _comparison(name: str) -> Callable[[str, str], float]:
     if name not in GRADED:
-        return lambda answer, target: canonical(answer) == canonical(target)
+        return is_same
     if name == "chrf":
         from sacrebleu.metrics.chrf import CHRF
 
         chrf = CHRF()
         return lambda answer, target: chrf.sentence_score(answer, [target]).score / 100
     from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
 
-    rouge = RougeScorer([name], tokenizer=DefaultTokenizer(use_stemmer=True))
+    rouge = RougeScorer([name], tokenizer=_AnyScript())
     return lambda answer, target: rouge.score(target, answer)[name].fmeasure
+
+
+class _AnyScript:
+    """Splits a text of any script into words for ROUGE. English is stemmed, as it is there."""
+
+    def __init__(self) -> None:
+        from rouge_score.tokenizers import DefaultTokenizer
+
+        self._english = DefaultTokenizer(use_stemmer=True).tokenize
+
+    def tokenize(self, text: str) -> list[str]:
+        stems = (self._english(word) if word.isascii() else [word] for word in words_in(text))
+        return list(chain.from_iterable(stems))
+
+
+def words_in(text: str) -> list[str]:
+    """Split a text into words, in lower case. Where a script has no spaces, each letter is one."""
+    kept = (c if category(c)[0] in "LMN" else " " for c in normalize("NFKC", text).casefold())
+    return re.sub(f"[{UNSPACED}]", r" \g<0> ", "".join(kept)).split()
 
 
 def _users_metric(name: str, config: Config) -> Metric:

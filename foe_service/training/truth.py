@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from experts.core.errors import SetupError
-from experts.core.parsing.answers import canonical, is_worked, json_in
+from experts.core.parsing.answers import is_same, is_worked, json_in
 from experts.core.types import Output
 from foe_service.bundle.bundle import MODEL_LABELLED, Truth
 from foe_service.config.loader import Config
@@ -19,7 +19,7 @@ from foe_service.data.labels import fair_sample
 from foe_service.data.records import Record
 from foe_service.data.traffic import as_correction
 from foe_service.training.rows import MIN_ROWS
-from foe_service.training.text_metrics import GRADED
+from foe_service.training.text_metrics import GRADED, words_in
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +84,6 @@ def split_by_truth(
     if len(rows) < len(records):
         message = "%d rows are left out, for want of a sound answer of the reference"
         log.warning(message, len(records) - len(rows))
-    if truth.metric == "exact_match":
-        _warn_of_long_answers(rows)
     return rows, []
 
 
@@ -126,6 +124,8 @@ def _metric_for(config: Config, records: Sequence[Record], by_reference: bool) -
     if by_reference and metric not in GRADED:
         unlabelled = (record for record in records if record.target is None)
         is_judged = any(output.agrees is not None for output in _outputs_in(unlabelled))
+        if not is_judged and metric != "exact_match":
+            _refuse_long_answers(config, records)
         return "agreement" if is_judged else "exact_match"
     if metric not in (None, "agreement"):
         return str(metric)
@@ -196,15 +196,18 @@ def _after_feedback(row: Record, config: Config) -> Record | None:
 
 def _rated(output: Output | None, served: str, score: float, config: Config) -> Output | None:
     answer = config.plain_parser.answer_in_target(served)
-    is_same = output and output.label and canonical(output.label) == canonical(answer)
-    return replace(output, score=score) if output and is_same else output
+    is_served = output and output.label and is_same(output.label, answer)
+    return replace(output, score=score) if output and is_served else output
 
 
-def _warn_of_long_answers(rows: Sequence[Record]) -> None:
-    outputs = _outputs_in(rows)
-    lengths = [len(row.target.split()) for row in rows if json_in(row.target) is None]
-    if lengths and median(lengths) >= LONG_WORDS and all(o.agrees is None for o in outputs):
-        log.warning(
-            "These answers are long, and agree only where they are equal. To count those that say "
-            "the same in other words, name a `judge` in the config and run `foe collect`"
+def _refuse_long_answers(config: Config, records: Sequence[Record]) -> None:
+    """Stop where equality would count nearly every answer but the reference's as wrong."""
+    said = ((record.outputs or {}).get(config.reference or "") for record in records)
+    answers = [output.label for output in said if output and output.label]
+    lengths = [len(words_in(answer)) * (json_in(answer) is None) for answer in answers]
+    if lengths and median(lengths) >= LONG_WORDS:
+        raise InputError(
+            f"{records[0].path}: the answers of {config.reference} are long, so hardly any other "
+            "will equal them. Name a `judge` in the config and run `foe collect`, or set "
+            "`metric: chrf` to count likeness, or `metric: exact_match` if only equal ones agree"
         )

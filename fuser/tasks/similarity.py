@@ -17,7 +17,7 @@ from zlib import crc32
 import numpy as np
 
 from experts.core.inputs import text_of
-from experts.core.parsing.answers import canonical, is_call
+from experts.core.parsing.answers import canonical, currencies_in, is_call
 from experts.core.types import Input
 from fuser.arrays import Floats, correlation
 from fuser.tasks.base import Outputs
@@ -97,6 +97,8 @@ def likenesses(
             answers = list(map(canonical, answers))
         elif key_terms and len(answers) > 1:
             answers = key_terms.of(answers, text_of(item) or "")
+        if short and len(currencies_in(texts.values())) > 1:
+            answers = [(canonical(text), currencies_in([text])) for text in texts.values()]
         for expert in outputs:
             likeness[row, expert, expert] = 1
         for (j, one), (k, other) in combinations(zip(outputs, answers, strict=True), 2):

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, Protocol
 
+from experts.core.parsing import words
+from experts.core.parsing.amounts import Amount, amount_of, narrow
 from experts.core.types import Output
 
 MAX_JSON = 200_000  # characters; a longer text is compared as it stands
@@ -17,8 +19,6 @@ MAX_DIGITS = 28  # beyond these, `Decimal` rounds
 
 _CALLS = '{"tool_calls": ['
 _FENCE = re.compile(r"```\w*+(.*)```", re.DOTALL)
-_NUMBER = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE]-\d{1,3})?")
-_CURRENCY = re.compile(r"^([-+]?)\\?[$€£¥] ?")
 _QUOTES = " \t\r\n*\"'`$\u201c\u201d\u2018\u2019„«»「」『』¿¡\u00a0\u3000"
 # As other scripts write them too. A `%`, a `#` or a dash is part of an answer.
 _STOPS = ".,:;!?…。、\uff0e\uff0c\uff1a\uff1b\uff01\uff1f\u060c\u061b\u061f\u06d4\u0964"
@@ -28,12 +28,18 @@ _WORKED = re.compile(r"#### *(?=[-+$€£¥.]*\d[^\s]*$)")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}[\s$.\\\])]*$")
 _IN_WORDS = re.compile(r"\s*\\(?:text|textbf|mathrm)\{([^{}]*)\}\s*")
 _NAMED = re.compile(
-    r"(?:^|(?<=[.!?] ))[ #*]*+(?:(?:so|thus|hence|therefore|actually|the|my|final|correct),? )*+"
-    r"answer(?: is\b[*:]*|\**:\**)\s*",
+    rf"(?:^|(?<=[.!?] )|(?<=。))[ #*]*+(?:{words.BEFORE_ANSWER})*+"
+    rf"(?:{words.ANSWER})(?:(?:{words.IS})[*:\uff1a]*|\** ?[:\uff1a]\**)\s*",
     re.IGNORECASE | re.MULTILINE,
 )
+_POLITE_ENDING = re.compile(rf"(?:{words.POLITE_ENDING})[。.]?$")
 _ONE_LINE = re.compile(r".+(?=\n\s*\n[#* ]*(?:Explanation|Reason))")
-_OPTION = re.compile(r"[\s*]*(?:(?i:option) )?\(?(\w)(?:[).]\**(?=\s)|:\**(?=\s+\w\w)|[).:]?\**$)")
+_OPTION = re.compile(
+    r"[\s*]*(?:(?i:option) |选项 ?)?\(?(\w)(?:[).]\**(?=\s)|:\**(?=\s+\w\w)|[).:]?\**$)"
+)
+_OPTION_MARK = re.compile(
+    r"\(?(?<![A-Za-z])([A-Z])[、.)](?=[\u3040-\u9fff])"
+)  # no space follows it
 _FURTHER_OPTION = re.compile(r"(?<=\s)\(?([A-Za-z])\)|(?<=\s)([A-Z])\.(?= )")
 
 
@@ -47,7 +53,7 @@ def final_answer(text: str) -> tuple[int, str]:
         return worked.end(), text[worked.end() :]
     named = [found.end() for found in _NAMED.finditer(text)]
     if named and "\n" not in text[named[-1] :]:
-        return named[-1], text[named[-1] :]
+        return named[-1], _POLITE_ENDING.sub("", text[named[-1] :])
     if len(named) == 1 and (paragraph := _ONE_LINE.match(text, named[0])):
         return named[0], paragraph[0]  # an explanation follows
     return 0, text
@@ -66,14 +72,20 @@ def bare(answer: str) -> str:
     return answer
 
 
-def number_in(text: str) -> Decimal | None:
-    answer = _CURRENCY.sub(r"\1", bare(final_answer(text)[1]).replace("\u2212", "-"))
-    return Decimal(answer.replace(",", "")) if _NUMBER.fullmatch(answer) else None
+def amount_in(text: str, is_copied: bool = False) -> Amount | None:
+    answer = final_answer(text)[1]
+    if answer.count("$") == 1:  # it is no LaTeX, so `bare` must leave it
+        answer = answer.replace("$", "\uff04")
+    return amount_of(bare(answer), is_copied)
+
+
+def number_in(text: str, is_copied: bool = False) -> Decimal | None:
+    return amount.number if (amount := amount_in(text, is_copied)) else None
 
 
 def option_in(text: str) -> str | None:
     """The letter of "B) Kidney". A list of options has none, nor has "A good guess" or "A: B"."""
-    first, *others = text.strip().split("\n")
+    first, *others = _OPTION_MARK.sub(r" \1. ", narrow(text.strip())).split("\n")
     if not (opening := _OPTION.match(first)):
         return None
     letters = {found[1] for line in others if (found := _OPTION.match(line))}
@@ -138,6 +150,15 @@ def canonical(answer: str) -> str:
         return f"{number.normalize() + 0:f}"
     answer = final_answer(answer)[1] if value is None else answer
     return " ".join((bare(answer) or answer).casefold().split())
+
+
+def is_same(one: str, other: str) -> bool:
+    """Return whether two answers are equal. `$5` equals `5`, but not `€5`."""
+    return canonical(one) == canonical(other) and len(currencies_in([one, other])) < 2
+
+
+def currencies_in(answers: Iterable[str]) -> set[str]:
+    return {amount.currency for amount in map(amount_in, answers) if amount and amount.currency}
 
 
 class Parts(Protocol):

@@ -4,9 +4,11 @@ Only whole values are read. json-repair doesn't fit here: it completes a value t
 reads `1 250` as 1.
 """
 
+import ast
 import json
 import math
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,9 +16,13 @@ from typing import Any
 from experts.core.parsing.answers import MAX_JSON, json_in
 
 MAX_DEPTH = 32
-_KEY = re.compile(r"""(["']?)([^\W\d][\w \-.]{0,79}|(?<=")[^"\n]{1,80})\1\s*:\s*""")
+_KEY = re.compile(r"""(["']|(?<!"))([^\W\d][\w \-.]{0,79}|(?<=")[^"\n]{1,80})\1\s*:\s*""")
 _ENDS = re.compile(r"[ \t]*(?:,(?!\d)|\}|\r?\n)")
-_SINGLE_QUOTED = re.compile(r"'([^'\\\n]*)'")
+# It ends at the quote that the next key or the object's end follows, so it may hold apostrophes.
+_SINGLE_QUOTED = re.compile(
+    r"""'((?:[^\\\n]|\\.)*?)'(?=[ \t]*(?:[}\r\n]|\Z|,\s*(?:["'}]|\w+\s*:|\Z)))"""
+)
+_IN_LITERAL = re.compile(r""" "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+' | [][{}] """, re.VERBOSE)
 _PYTHON = {"None": None, "True": True, "False": False}
 _WORD = re.compile("|".join(_PYTHON))
 _SKIPPED = re.compile(r'"(?:[^"\\]|\\.)*+"?|\w+|.', re.DOTALL)
@@ -65,8 +71,11 @@ def _object_at(text: str, start: int) -> tuple[dict[str, Any], int]:
     while depth and place < len(text):
         if depth == 1 and (key := _KEY.match(text, place)):
             place = key.end()
-            with suppress(ValueError, RecursionError):
+            try:
                 pairs[key[2].strip()], place = _value_at(text, place)
+            except (ValueError, RecursionError):
+                if text.startswith("'", place):  # no word within it may pass for a key
+                    place = (text + "\n").index("\n", place)
         elif piece := _SKIPPED.match(text, place):
             depth += (piece[0] in ("{", "[")) - (piece[0] in ("}", "]"))
             place = piece.end()
@@ -76,15 +85,38 @@ def _object_at(text: str, start: int) -> tuple[dict[str, Any], int]:
 def _value_at(text: str, start: int) -> tuple[Any, int]:
     value: Any
     if quoted := _SINGLE_QUOTED.match(text, start):
-        value, end = quoted[1], quoted.end()
+        escaped = re.sub(r"(\\.)|'", lambda found: found[1] or r"\'", quoted[1])
+        value, end = _literal(f"'{escaped}'"), quoted.end()
     elif word := _WORD.match(text, start):
         value, end = _PYTHON[word[0]], word.end()
     else:
-        value, end = _DECODER.raw_decode(text, start)
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except ValueError:
+            value = _literal(text[start : (end := _closing(text, start))])
     is_closed = end == len(text) and text[-1] in "\"']}"
     if not (is_closed or _ENDS.match(text, end)) or _depth(value) > MAX_DEPTH:
         raise ValueError("the value goes on, as in 1,250 or 2024-05-01")
     return value, end
+
+
+def _closing(text: str, start: int) -> int:
+    """Find the end of the list or object that opens at `start`."""
+    depth = 0
+    for piece in _IN_LITERAL.finditer(text, start) if text.startswith(("[", "{"), start) else ():
+        depth += (piece[0] in ("{", "[")) - (piece[0] in ("}", "]"))
+        if not depth:
+            return piece.end()
+    raise ValueError("it does not close")
+
+
+def _literal(text: str) -> Any:
+    """Read a value as Python writes it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+            return json.loads(json.dumps(ast.literal_eval(text), allow_nan=False))
+    except (SyntaxError, TypeError, MemoryError) as error:
+        raise ValueError(text) from error
 
 
 def _depth(value: Any) -> int:

@@ -15,12 +15,13 @@ from experts.core.errors import SetupError
 from experts.core.parsing.answers import json_in, number_in, spelt
 from experts.core.parsing.broken_json import object_in
 from experts.core.parsing.schemas import Schema, options_of, types_of, validator_of
+from experts.core.parsing.words import BOOLEANS
 from experts.core.types import Output, as_json, as_name
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
-_WORDS = {"true": True, "yes": True, "false": False, "no": False}
+_KEYWORDS = {"type", "title", "description", "format", "enum", "value"}  # around an echoed value
 _UNFIT = object()
 
 
@@ -66,14 +67,17 @@ class Field:
     def is_always_given(self) -> bool:
         return self.required or self.is_nullable or self.default is not None
 
-    def fitted(self, value: Any) -> Any:
+    def fitted(self, value: Any, is_copied: bool = False) -> Any:
         """The value in a form that fits, None for none, or else `_UNFIT`."""
+        is_framed = isinstance(value, dict) and "value" in value and value.keys() <= _KEYWORDS
+        if is_framed and not self.validator.is_valid(value):
+            return self.fitted(value["value"], is_copied)
         is_blank = value is None or (isinstance(value, str) and not value.strip())
         if is_blank and self.may_be_absent:
             return None if value is None and self.is_nullable else self.default
-        return next(filter(self.validator.is_valid, self._readings(value)), _UNFIT)
+        return next(filter(self.validator.is_valid, self._readings(value, is_copied)), _UNFIT)
 
-    def _readings(self, value: Any) -> Iterator[Any]:
+    def _readings(self, value: Any, is_copied: bool) -> Iterator[Any]:
         """Each says the same as the value. Nothing is rounded, and no date is interpreted."""
         is_whole = isinstance(value, float) and value.is_integer() and "integer" in self.types
         yield int(value) if is_whole else value
@@ -83,10 +87,10 @@ class Field:
             return
         yield (text := value.strip())
         yield from (o for o in self.options if isinstance(o, str) and folded(o) == folded(text))
-        if (number := number_in(text)) is not None and abs(number) < 10**300:
+        if (number := number_in(text, is_copied)) is not None and abs(number) < 10**300:
             yield int(number) if number == int(number) else float(number)
-        if text.casefold() in _WORDS:
-            yield _WORDS[text.casefold()]
+        if text.casefold() in BOOLEANS:
+            yield BOOLEANS[text.casefold()]
         if (inner := json_in(text)) is not None:
             yield inner
 
@@ -136,7 +140,7 @@ class Fields:
         if (said := output.fields) is None and text is None:
             return None
         derived = said is None or output.derived
-        said = object_in(text or "", self.find) if said is None else said
+        said = object_in(text or "", self._is_key) if said is None else said
         usable = {} if said is None else self._usable(said, output)
         # Absences alone are an answer only where every field may be absent.
         is_empty = all(value is None for value in usable.values())
@@ -152,18 +156,35 @@ class Fields:
         return {} if output.fields is None else self._usable(output.fields, output)
 
     def _usable(self, said: Mapping[str, Any], output: Output) -> dict[str, Any]:
+        is_blank, said = not said, self._unframed(said)
         given = {field.name: said[key] for key in said if (field := self.find(key))}
         given |= {field.name: said[field.name] for field in self.each if field.name in said}
-        if said and not given:
+        if not given and not is_blank:
             return {}
         usable = {}
         for field in self.each:
             if field.name in given:
-                if (value := field.fitted(given[field.name])) is not _UNFIT:
+                if (value := field.fitted(given[field.name], is_copied=True)) is not _UNFIT:
                     usable[field.name] = value
             elif field.may_be_absent and not output.truncated:
                 usable[field.name] = field.default
         return usable
+
+    def _is_key(self, name: str) -> bool:
+        return name == "properties" or self.find(name) is not None
+
+    def _unframed(self, said: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Take off what a model has copied from the schema, such as its `title`."""
+        inner = said.get("properties")
+        is_frame = said.get("type") == "object" or not self.find("properties")
+        if not (is_frame and isinstance(inner, dict) and any(map(self.find, inner))):
+            inner = {}
+        if not inner and (said.get("type") != "object" or self.find("type")):
+            return said
+        own = {key: value for key, value in said.items() if self.schema.get(key, _UNFIT) != value}
+        if not inner or inner == self.schema["properties"]:
+            return own
+        return inner
 
     def target(self, given: Any) -> dict[str, Any]:
         said = json_in(given) if isinstance(given, str) else as_json(given)

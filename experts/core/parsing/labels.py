@@ -9,14 +9,18 @@ from typing import Any
 from unicodedata import normalize
 
 from experts.core.errors import SetupError
+from experts.core.parsing import words
 from experts.core.parsing.answers import bare, final_answer, json_in
 from experts.core.types import Output, as_name
 
 _FIX = "add it to `labels`, or to the `label_map` of the expert that gives it"
 
 NAMED_FROM = 0.5  # the probability at which an output without `labels` names a label
-_BETWEEN = re.compile(r"[,;|\n]")
-_LEAD_IN = re.compile(r"(?im)^[\s*]*(?:labels?|tags?)\**:|^ *(?:[-•]|\d+[.)]) +")
+_BETWEEN = re.compile("[,;|\n、\uff0c\uff1b\uff5c\u060c\u061b]")
+_AND = re.compile(words.AND)
+_LEAD_IN = re.compile(
+    rf"(?im)^[\s*]*(?:{words.LABELS})\** ?[:\uff1a]|^ *(?:(?:[-•]|\d+[.)]) +|・|\d+、(?!\d))"
+)
 
 
 def _spelling(label: str) -> str:
@@ -153,9 +157,14 @@ class LabelSets:
         said = said.get("labels") if isinstance(said, dict) else said
         if not isinstance(said, list):
             return None
-        names = [str(as_name(name)) for name in said]
-        found = [find(name) or find(bare(name)) or find(_last_of_list(name)) for name in names]
+        found = [label for name in said for label in self._named_by(str(as_name(name)))]
         return None if None in found else self._ordered(filter(None, found))
+
+    def _named_by(self, name: str) -> list[str | None]:
+        """Find the label of one item of a list, or those of "cat and dog"."""
+        if label := self.labels.find(name) or self.labels.find(bare(name)):
+            return [label]
+        return [self.labels.find(bare(piece)) for piece in _AND.split(name) if piece] or [None]
 
     def _matched(self, names: Iterable[str], *fix: str) -> list[str]:
         names = list(names)
@@ -164,12 +173,8 @@ class LabelSets:
         return self._ordered(self.labels.match(name, *fix) for name in names)
 
     def _is_none(self, text: str) -> bool:
-        return bare(text).casefold() == "none" and not self.labels.find(bare(text))
+        return bare(text).casefold() in words.NONE_OF_THEM and not self.labels.find(bare(text))
 
     def _ordered(self, labels: Iterable[str]) -> list[str]:
         named = set(labels)
         return [label for label in self.labels.names if label in named]
-
-
-def _last_of_list(name: str) -> str:
-    return bare(name.removeprefix("and "))

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from experts.core.errors import SetupError
+from experts.core.parsing import words
 from experts.core.parsing.answers import (
     Parts,
     bare,
@@ -28,7 +29,9 @@ from experts.core.types import READ_FROM_TEXT, Output
 
 MAX_NUMBER = 1e15
 # Around a label, brackets need not pair. The point of ".5" is no decoration.
-_BEFORE_LABEL = re.compile(r"(?i)(?:[\s,:;!*\"'`()\[\]]|\.(?!\d))*(?:label\**:[\s*\"'`]*)?")
+_BEFORE_LABEL = re.compile(
+    rf"(?i)(?:[\s,:;!*\"'`()\[\]]|\.(?!\d))*(?:(?:{words.LABELS})\** ?[:\uff1a][\s*\"'`]*)?"
+)
 _AFTER_LABEL = " \t\r\n.,:;!*\"'`()[]"
 
 
@@ -92,7 +95,8 @@ class OutputParser:
         find, answer = self.labels.find, field_in(answer)
         final = final_answer(answer)[1]
         undecorated = _BEFORE_LABEL.sub("", answer, count=1).rstrip(_AFTER_LABEL)
-        if label := find(answer) or find(bare(answer)) or find(undecorated) or find(bare(final)):
+        readings = answer, bare(answer), undecorated, bare(final), bare(undecorated)
+        if label := next(filter(None, map(find, readings)), None):
             return label
         letter = option_in(final) if self.task.option_letters else None
         return letter and find(letter)

@@ -60,38 +60,54 @@ class LabelWeigher:
         if output.confidence is None:
             return output
         plain = replace(output, confidence=math.exp(output.confidence))
-        first = self._first_of_answer(tokens)
-        if first is None or (name := self._name(first.token)) is None:
+        answer = self._of_answer(tokens)
+        if not answer or not answer[0].top_logprobs or not (names := self._begun(answer[0].token)):
             return plain
         # "A good guess is B" begins with a label too. Only a lone token may be half of one.
-        said = self._parser.align(output).label
-        if said != self._parser.labels.find(name) and len(tokens) > 1:
+        first, said = answer[0], self._parser.align(output).label
+        if said not in names and (len(tokens) > 1 or len(names) > 1):
             return plain
         weights: dict[str, float] = defaultdict(float)
         for token in {t.token: t for t in [first, *(first.top_logprobs or [])]}.values():
-            if token.bounded_logprob > MIN_LOGPROB and (name := self._name(token.token)):
-                weights[name] += math.exp(token.bounded_logprob)
-        if not first.top_logprobs or not (total := sum(weights.values())):
+            if token.bounded_logprob > MIN_LOGPROB:
+                shares = self._shares(answer, said) if token.token == first.token else None
+                begun = self._begun(token.token)
+                for label, name in begun.items():
+                    share = shares[label] if shares else 1 / len(begun)
+                    weights[name] += share * math.exp(token.bounded_logprob)
+        if not (total := sum(weights.values())):
             return plain
         probs = {name: round(weight / total, 6) for name, weight in weights.items()}
         return replace(output, probs=probs, confidence=None)
 
-    def _first_of_answer(self, tokens: Sequence[Token]) -> Token | None:
-        if (start := self._parser.answer_start("".join(t.token for t in tokens))) is None:
+    def _shares(self, answer: Sequence[Token], said: str | None) -> dict[str, float] | None:
+        """Share the first token out among the labels that it begins, by the tokens after it."""
+        if len(labels := self._begun(text := answer[0].token)) == 1:
             return None
-        end = 0
-        for token in tokens:
-            if (end := end + len(token.token)) > start and token.token.strip(_DECORATION):
-                return token
-        return None
+        sureness = 1.0
+        for token in answer[1:]:
+            sureness *= math.exp(token.bounded_logprob)
+            if len(self._begun(text := text + token.token)) <= 1:
+                break
+        others = (1 - sureness) / (len(labels) - 1)
+        return {label: sureness if label == said else others for label in labels}
 
-    def _name(self, token: str) -> str | None:
-        """The spelling that this token is, or begins, if that points to one label."""
-        labels, piece = self._parser.labels, token.strip(_DECORATION)
-        names = [
-            name for name in self._names if piece and name.casefold().startswith(piece.casefold())
-        ]
-        if len({labels.find(name) for name in names}) == 1:
-            return names[0]
+    def _of_answer(self, tokens: Sequence[Token]) -> Sequence[Token]:
+        """Return the tokens from the answer's first on."""
+        if (start := self._parser.answer_start("".join(t.token for t in tokens))) is None:
+            return []
+        end = 0
+        for place, token in enumerate(tokens):
+            if (end := end + len(token.token)) > start and token.token.strip(_DECORATION):
+                return tokens[place:]
+        return []
+
+    def _begun(self, text: str) -> dict[str, str]:
+        """Return the labels that this text begins, each with a spelling of it."""
+        labels, piece = self._parser.labels, text.strip(_DECORATION)
         # "1" may be a label and also begin "10"; the text then says which, and `weigh` checks it.
-        return piece if labels.find(piece) else None
+        names = [n for n in self._names if piece and n.casefold().startswith(piece.casefold())]
+        begun = {labels.match(name): name for name in reversed(names)}
+        if len(begun) != 1 and (label := labels.find(piece)):
+            return {label: piece}
+        return begun

@@ -8,8 +8,10 @@ misread goes to `:json`, which holds the rest of the record.
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,14 @@ from experts.core.inputs import is_image
 from experts.core.types import READ_FROM_TEXT
 from foe_service.core.errors import InputError
 from foe_service.core.files import json_line, suffix_of
+from foe_service.data.chats import parsed
 from foe_service.data.tables import binary, delimited
 from foe_service.data.tables.layout import (
     COLUMNS,
     FINGERPRINT,
     JSON,
     NO_HEADER,
+    QUESTIONS,
     Cells,
     Column,
     Layout,
@@ -31,6 +35,7 @@ from foe_service.data.tables.layout import (
     kind_of,
     listing,
     name_of,
+    within,
 )
 from foe_service.data.tables.table import Table
 
@@ -56,6 +61,7 @@ def read_table(path: Path, layout: Layout, targets: bool) -> Iterator[tuple[int,
     table = open_table(path, layout)
     if not table.names:
         return
+    table = _with_nested(table, chain(*layout.named.values()))
     columns = dict(enumerate(_columns(table, layout.knowing(table.names))))
     columns = {i: c for i, c in columns.items() if targets or c.place[:1] != ("target",)}
     numeric = [i for i, c in columns.items() if kind_of(c.place, layout) == "number"]
@@ -95,6 +101,18 @@ def with_flat_outputs(row: Any, layout: Layout) -> Any:
     return record
 
 
+def _with_nested(table: Table, wanted: Iterable[str]) -> Table:
+    """Add a column for each name such as `doc.question` that leads into another's cells."""
+    for name in wanted:
+        first, *path = name.split(".")
+        if path and first in table.names and name not in table.names:
+            k = table.names.index(first)
+            rows = [(line, [*row, within(parsed(row[k]), path)]) for line, row in table.rows]
+            if any(row[-1] is not None for _, row in rows):
+                table = replace(table, names=[*table.names, name], rows=rows)
+    return table
+
+
 def _columns(table: Table, layout: Layout) -> list[Column]:
     if len(set(table.names)) < len(table.names):
         name = max(table.names, key=table.names.count)
@@ -103,7 +121,7 @@ def _columns(table: Table, layout: Layout) -> list[Column]:
         columns = layout.columns(table.names)
     except InputError as error:
         raise table.error(str(error)) from None
-    places = [c.place for c in columns if c.ours or c.place == ("messages",)]
+    places = [c.place for c in columns if c.ours or "".join(c.place) in QUESTIONS]
     if not layout.only_labels and all(place and place[0] in COLUMNS[1:] for place in places):
         raise table.error(
             "no column holds the input or an expert's output; name the input's with "

@@ -44,7 +44,7 @@ def read(path: Path, layout: Layout) -> Table:
         separators = declared[1]
     tops = {separator: _top(path, text, separator, layout) for separator in separators}
     headers = {separator: find_header(top, layout) for separator, top in tops.items()}
-    separator = max(headers, key=lambda separator: headers[separator][:2])
+    separator = max(headers, key=lambda separator: _fit(headers[separator]))
     header = headers[separator]
 
     def parse(quoting: str) -> Table:
@@ -76,6 +76,13 @@ def read(path: Path, layout: Layout) -> Table:
             path,
         )
     return table
+
+
+def _fit(header: Header) -> tuple[int, ...]:
+    """Rank a separator by its header. With no known name, a wide row further down is mere text."""
+    if header.recognised:
+        return header.recognised, header.width
+    return 0, header.width > 1, -header.position, header.width
 
 
 def _has_a_row_a_line(text: str) -> bool:
@@ -127,6 +134,7 @@ def _lines(path: Path, text: str, separator: str, padded: bool, quoting: str) ->
         delimiter=separator,
         skipinitialspace=padded,
         quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
+        quotechar="'" if quoting == "single" else '"',
         strict=True,
     )
     line = 1

@@ -27,9 +27,10 @@ Named = Mapping[str, tuple[str, ...]]  # from our key to the user's names for it
 
 COLUMNS = ("input", "target", "id", "domain")
 KEYS = ("id", "input", "target", "domain", "outputs", "fingerprints")
+QUESTIONS = ("messages", "conversations", "instruction")  # they may stand in for `input`
 JSON = ":json"  # ends the name of a column whose cells hold JSON; alone, it is the whole record
 FINGERPRINT = ".fingerprint"
-PART = "\0input "  # before the name of each of the input's columns, where it has several
+PART = "\0input "  # before the name of each column of an input or a target that has several
 NO_HEADER = "If the file has no header row, name its columns in order, as in --header target,input"
 
 _FIELDS = (*Output.__dataclass_fields__, "failed")
@@ -63,6 +64,15 @@ def find(name: str, among: Collection[str]) -> str | None:
         return name
     matches = [other for other in among if fold(other) == fold(name)]
     return matches[0] if len(matches) == 1 else None
+
+
+def within(value: Any, path: Iterable[str]) -> Any:
+    """Follow keys, and places in lists, into a nested value. Return None if they lead nowhere."""
+    for key in path:
+        if isinstance(value, list):
+            value = {str(place): item for place, item in enumerate(value)}
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def listing(names: Iterable[str]) -> str:
@@ -122,7 +132,7 @@ class Layout:
         return replace(self, experts={*self.experts, *asked})
 
     def recognises(self, name: str) -> bool:
-        known = map(fold, chain(["messages"], *self.named.values()))
+        known = map(fold, chain(QUESTIONS, *self.named.values()))
         return fold(name) in known or self.column(name).ours
 
     def columns(self, names: Collection[str]) -> list[Column]:

@@ -117,6 +117,8 @@ def _check_widths(path: Path, width: int, body: Sequence[Line], given: bool) -> 
     for line, row in body:
         if len(row) != width:
             fix = "put quotes around a text that holds the separator or a line break"
+            if any(str(cell).startswith("'") for cell in row):
+                fix = f"pass --quoting single if such quotes enclose its texts, or {fix}"
             header = f"the header has {width} cells"
             if given:
                 header, fix = f"--header names {width} columns", f"name every column, or {fix}"

@@ -175,11 +175,12 @@ class Coverage:
 def coverages(run: EvaluationRun) -> list[Coverage]:
     """Measure the quality of the surest answers, by the share that is answered.
 
-    Empty unless answers are right or wrong. Rows that are equally sure stay together.
+    Empty unless quality is all or nothing. Rows that are equally sure stay together.
     """
     answers = run.answers
     is_too_few = len(answers.quality) < MIN_TO_ADVISE
-    if is_too_few or not is_right_or_wrong(run.bundle.task, answers.quality):
+    has_parts = isinstance(run.bundle.task, PartsTask)
+    if is_too_few or has_parts or not is_right_or_wrong(run.bundle.task, answers.quality):
         return []
     confidence = np.where(answers.answered, run.bundle.task.confidence(answers.belief), 0).round(6)
     thresholds = np.unique(np.quantile(confidence, 1 - COVERAGE_SHARES, method="lower"))

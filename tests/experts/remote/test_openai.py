@@ -156,7 +156,8 @@ def test_label_probabilities_sum_spellings_and_skip_the_very_unlikely(ask, provi
         token("itive"),
     ]
     output = ask(completion(" Positive", logprobs=tokens), SENTIMENT, logprobs=True)
-    assert output.probs == {"positive": 0.75, "negative": 0.25}
+    shares = {"positive": 0.6 / 0.9, "negative": 0.25 / 0.9, "neutral": 0.05 / 0.9}  # "ne" is split
+    assert output.probs == pytest.approx(shares, abs=1e-6)
     assert (provider.bodies[0]["logprobs"], provider.bodies[0]["top_logprobs"]) == (True, 20)
 
 

@@ -324,3 +324,17 @@ def test_halving_a_batch_keeps_the_answers_of_one_half_when_the_other_fails(ask)
 
     results = ask(TEI, reply, ["a", "refused", "crash", "b"])
     assert [isinstance(result, Output) for result in results] == [True, False, False, False]
+
+
+def test_a_multi_label_model_gets_a_sigmoid_for_each_label(ask, provider):
+    task = THREE | {"task": "multilabel"}
+    (output,) = ask(TEI, scores({"bad": 0.0, "fair": -900.0, "good": math.log(3)}), task=task)
+    assert provider.bodies[0]["raw_scores"]
+    assert output.probs == pytest.approx({"bad": 0.5, "fair": 0, "good": 0.75})
+
+
+def test_a_tei_expert_is_known_by_its_address_unless_it_has_a_version():
+    def marks(**more):
+        return {TeiSpec(**TEI, url=f"http://127.0.0.1:{n}", **more).fingerprint for n in (1, 2)}
+
+    assert (len(marks()), len(marks(version="one"))) == (2, 1)

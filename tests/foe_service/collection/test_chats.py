@@ -84,13 +84,12 @@ def test_a_logged_answer_is_not_paid_for_and_nothing_is_paid_for_twice(collect, 
     assert (ran.status, sent, outputs_in(output)) == (0, [], written)
 
 
-def test_a_logged_answer_is_judged_and_a_log_of_several_models_is_named(collect, configure):
+def test_a_logged_answer_is_judged(collect, configure):
     configure(judge=True, large=[])
     rows = [{"id": model, "messages": ANSWERED, "model": model} for model in ("m1", "m2")]
-    ran, sent = collect(rows, "--logged-as", "large")
+    _, sent = collect(rows, "--logged-as", "large", "--logged-model=m1", "--logged-model=m2")
     assert [body["model"] for body in sent] == ["judge"]
     assert [row["outputs"]["large"]["score"] for row in records()] == [7, 7]
-    assert "name the models 'm1', 'm2'" in ran.stderr
 
 
 @pytest.mark.parametrize(

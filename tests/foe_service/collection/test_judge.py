@@ -6,7 +6,7 @@ import pytest
 from experts.core.types import Output
 from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
-from foe_service.data.judging import PROMPT, judge_config
+from foe_service.data.judging import PROMPT, judge_config, judged
 from tests.support.provider import completion
 
 MODELS = """
@@ -186,3 +186,19 @@ def test_a_judge_that_makes_no_sense(judge, task, cause):
     configure(judge, task)
     with pytest.raises(InputError, match=rf"foe\.yaml:5: .*{cause}"):
         load_config(Path("foe.yaml"))
+
+
+@pytest.mark.usefixtures("collect")
+@pytest.mark.parametrize(
+    ("prompt", "highest", "agreeing"),
+    [
+        ("{input} From 1 to 5?", 1, [3, 4]),
+        ("{input}", 9, []),
+        ("{input} 1 for yes", 1, [1, 2, 3, 4]),
+    ],
+)
+def test_a_verdict_is_read_on_the_judges_own_scale(prompt, highest, agreeing):
+    configure(f"judge: {{kind: transformers, model: any, prompt: '{prompt}'}}")
+    judge = load_config(Path("foe.yaml")).judge
+    verdicts = [judged(Output(text="a"), value, judge, True, highest) for value in range(5)]
+    assert [value for value, output in enumerate(verdicts) if output.agrees] == agreeing

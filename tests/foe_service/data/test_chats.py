@@ -135,12 +135,10 @@ def test_a_conversation_can_be_what_is_classified(caplog):
     ("row", "warning"),
     [
         (chat(n=3), "`n` is not supported"),
-        (chat(system="Be kind."), "`system` is not supported"),
         (chat(temperature=21), "`temperature` would be refused"),
         (chat(tools=[{"type": "web_search"}]), "`tools` would be refused"),
-        ({"input": json.dumps(chat()["messages"])}, "its input looks like a chat"),
         ({"messages": [says("assistant", "Hi")]}, "follows no question"),
-        (chat(says("Assistant", "5")), "has the role 'Assistant'"),
+        (chat(says("agent", "5")), "has the role 'agent'"),
     ],
 )
 def test_what_is_not_sent_as_a_request_would_be_is_named_once(row, warning, caplog):
@@ -156,9 +154,9 @@ def test_beside_a_plain_input_a_setting_is_the_users_own(caplog):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": [{"from": "human", "value": "Hi"}]}, "a `role` in each message"),
+        ({"messages": [{"who": "me", "text": "Hi"}]}, "a `role` in each message"),
         ({"messages": "[{'role': 'user'}]"}, "should be a list in JSON"),
-        (chat([{"type": "text", "text": "Wait"}, {"type": "tool_use"}]), "holds 'tool_use'"),
+        (chat([{"type": "text", "text": "Wait"}, {"type": "video"}]), "holds 'video'"),
         (chat(says("assistant", None) | {"function_call": {"name": "f"}}), "'function_call'"),
         (chat(usage={"prompt_tokens": -1, "completion_tokens": 1}), "usage: "),
         (chat(calling("{}", name=None)), "with a `name`"),

@@ -11,7 +11,7 @@ from foe_service.data.sources import Source
 from foe_service.engine.trained import TrainedRoute
 from frugal.curve import aims
 from frugal.replay import replay
-from tests.support import crowd
+from tests.support import crowd, invoices, taggers
 from tests.support.gateways import ask, gateway
 from tests.support.manual import ROOT
 
@@ -87,3 +87,20 @@ def test_a_quality_that_comes_in_degrees_is_refused():
         list(
             foe_service.load(folder / "bundle").predict_records([{"outputs": {}}], min_accuracy=0.9)
         )
+
+
+@pytest.mark.parametrize(
+    ("pool", "task"),
+    [
+        (invoices, {"task": "extract", "schema": invoices.SCHEMA}),
+        (taggers, {"task": "multilabel", "labels": taggers.LABELS}),
+    ],
+)
+def test_an_answer_with_several_parts_is_right_if_all_are(pool, task, tmp_path):
+    rows, config = list(map(pool.record, range(2000))), {"experts": {n: {} for n in "abc"}}
+    foe_service.train(rows[:1500], tmp_path, task | config, fuser="vote", planner="knn")
+    said = foe_service.load(tmp_path).predict_records(rows[1500:], min_accuracy=0.85, all=True)
+    given = [(p.output, row["target"]) for p, row in zip(said, rows[1500:], strict=True)]
+    right = [output == target for output, target in given if output is not None]
+    assert 50 < len(right) < 500
+    assert np.mean(right) > 0.82

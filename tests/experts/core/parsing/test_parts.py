@@ -77,7 +77,7 @@ def test_an_unknown_label_and_another_tasks_key_are_errors():
             {"who": "7", "total": 1250.5, "unit": "USD"},
         ),
         ('{"who": "A", "total": -1, "due_on": "03/01/31", "lines": [1, "x"]}', {"who": "A"}),
-        ('{"who": "A", "total": "12,5", "paid": "yes"}', {"who": "A", "paid": True}),
+        ('{"who": "A", "total": "12.500", "paid": "yes"}', {"who": "A", "paid": True}),
         ('{"who": "A", "total": NaN}', {"who": "A"}),
         ('{"who": "A", "total": 1e999}', {"who": "A"}),
         ('{"total": 1,250, "who": "A",}', {"who": "A"}),

@@ -1,0 +1,1 @@
+"""Other tools' files, each mapped onto the one record."""
