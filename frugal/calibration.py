@@ -138,7 +138,7 @@ class _DefaultChooser:
         A lucky row or two may be all that a costlier point has over a cheaper one.
         """
         good = curve.default
-        if good.first_expert != PLANNED:
+        if good not in curve.points:  # it asks one expert alone
             return good
         standard = outcomes.quality[curve.points.index(good)]
 

@@ -146,7 +146,7 @@ def reliability(run: EvaluationRun) -> Reliability | None:
         return None
     belief, actual = answers.belief[answers.answered], answers.quality[answers.answered]
     place = claimed = task.confidence(belief)
-    if isinstance(task, ClassificationTask | MultilabelTask):  # a claim knows nothing of weights
+    if isinstance(task, ClassificationTask | MultilabelTask) and task.weights:  # claims have none
         actual = task.unweighted(belief, run.rows.examples.truth[answers.answered])
     if isinstance(task, GenerationTask):
         place = claimed = task.worst + claimed * (task.best - task.worst)

@@ -108,7 +108,8 @@ class StatusError(Exception):
     [
         (ValueError, "input", False),
         *((kind, "outage", False) for kind in (KeyError, SystemExit, StopIteration)),
-        *((kind, "outage", True) for kind in (TimeoutError, APIConnectionError, MemoryError)),
+        (TimeoutError, "timeout", True),
+        *((kind, "outage", True) for kind in (APIConnectionError, MemoryError)),
         (StatusError, "set-up", True),
     ],
 )

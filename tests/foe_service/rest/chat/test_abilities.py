@@ -52,7 +52,7 @@ def test_a_label_comes_in_the_form_that_the_reference_gives_it(foe, provider, tm
         "small": expert | {"model": "s", "prompt": "One word: {input}", "cost": {"per_call": 1}},
         "large": expert | {"model": "l", "cost": {"per_call": 20}},
     }
-    config = {"task": "classify", "labels": ["glad", "sad"], "reference": "large"}
+    config = {"task": "classify", "labels": ["glad", "sad"], "reference": "large", "student": False}
     (path := tmp_path / "foe.yaml").write_text(yaml.safe_dump(config | {"experts": experts}))
     labels = ["glad", "sad"] * 30
     rows = [
