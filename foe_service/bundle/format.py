@@ -152,7 +152,8 @@ STORED = {
     ),
     "FieldEvidence": stored(
         FieldEvidence,
-        "seen answers weights signals input_features width answers_are_outputs roster cut optional",
+        "seen answers weights signals input_features width answers_are_outputs roster cut "
+        "optional tops",
     ),
     "Roster": stored(Roster, "samples token_caps reads"),
     "Sketch": stored(InputEncoder, "form projection centre traits probes vocabulary"),
@@ -171,7 +172,7 @@ STORED = {
     ),
     "Multilabel": stored(MultilabelTask, "labels scales prior emptiness weights"),
     "ClassWeights": stored(ClassWeights, "deciding judging scale is_balanced"),
-    "Extraction": stored(ExtractionTask, "schema scales trust"),
+    "Extraction": stored(ExtractionTask, "schema scales trust leaves"),
     "Cues": stored(Cues, "names scales wording"),
     "ReplyReader": stored(ReplyReader, "vocabulary weights centre"),
     "Phrases": stored(Phrases, "pattern"),

@@ -1,5 +1,6 @@
 """Bringing a stored bundle up to the next version of the format."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -83,11 +84,21 @@ def _from_2(tree: Node, arrays: Arrays) -> None:
             node |= {"if_skipped": [], "left_out": [], "likely": False}
         if node["type"] == "Curve":
             node["chosen"] = None
+        if node["type"] == "Extraction":
+            _add_nesting(node, tree)
         if node["type"] == "Price":
             node |= dict.fromkeys([*unpriced, "above_input_tokens"])
             node |= {"cache_ttl_s": 300, "tiers": []}
         if node["type"] == "Dataset":
             _add_turns(node, arrays, tree["training"]["plain"]["on_chats"])
+
+
+def _add_nesting(task: Node, tree: Node) -> None:
+    """Leave every field whole."""
+    task["leaves"] = "[]"
+    for node in _nodes(tree):
+        if node["type"] == "FieldEvidence":
+            node["tops"] = list(range(len(json.loads(task["schema"])["properties"])))
 
 
 def _add_turns(dataset: Node, arrays: Arrays, on_chats: bool) -> None:

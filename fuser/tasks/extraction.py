@@ -4,6 +4,10 @@ Each field has a *slot* for every expert, and a last one for "absent". A value h
 first expert at hand who gave it, and a score is a slot's log-odds against all of them being wrong.
 The truth says of each slot whether its expert's value is right. A belief is the expected share of
 right fields, and then the probability of each expert's value, with UNSEEN where there is none.
+
+A nested field is decided in the parts that `nesting` gives it, and in every table each of those
+counts as a field. Its shape is chosen first, and then each leaf among the experts of that shape.
+It is right if all of them are.
 """
 
 import dataclasses
@@ -18,10 +22,11 @@ from scipy.special import logit
 
 from experts.core.inputs import text_of
 from experts.core.parsing.fields import Fields, folded
-from experts.core.types import Input, as_name
+from experts.core.types import Input, Output, as_name
 from fuser.arrays import Array, Bools, Floats, Ints, minimise
 from fuser.evidence import Evidence
 from fuser.tasks.base import Outputs, by_expert
+from fuser.tasks.nesting import Nesting, common_leaves
 from fuser.tasks.parts import PartsTask, by_part
 from fuser.tasks.signals import SIGNALS, Scales
 
@@ -41,6 +46,11 @@ class FieldEvidence(Evidence):
     """
 
     optional: Bools = dataclasses.field(kw_only=True)  # [fields]: those that may be absent
+    tops: tuple[int, ...] = dataclasses.field(kw_only=True)  # [fields]: each one's shape, or itself
+
+    @cached_property
+    def is_leaf(self) -> Bools:
+        return _is_leaf(self.tops)
 
     @cached_property
     def slots(self) -> Ints:
@@ -56,13 +66,14 @@ class FieldEvidence(Evidence):
     def open(self) -> Bools:
         """[rows, fields, slots]: those that an answer may take."""
         backed = self.support.any(1).reshape(len(self), len(self.optional), self.experts + 1)
-        backed[:, :, -1] = self.optional
+        backed[:, :, -1] = self.optional & (self.voted.any(1) | ~self.is_leaf)
         return backed
 
     @property
     def answerable(self) -> Bools:
         """[rows]: whether every field that cannot be absent has a value."""
-        return np.logical_and(super().answerable, (self.voted.any(1) | self.optional).all(1))
+        is_settled = self.voted.any(1) | self.optional | self.is_leaf
+        return np.logical_and(super().answerable, is_settled.all(1))
 
     def take(
         self, rows: Ints | slice, asked: Bools | None = None, cut: Bools | None = None
@@ -85,6 +96,7 @@ class ExtractionTask(PartsTask):
     schema: str  # as JSON, which keeps the order of its fields
     scales: Scales
     trust: Floats  # [experts, fields]: the score that each one's word gives a value
+    leaves: str  # their paths, as JSON
 
     answers_recur: ClassVar[bool] = False
 
@@ -93,16 +105,32 @@ class ExtractionTask(PartsTask):
         cls, schema: dict[str, Any], rows: Sequence[Outputs], targets: Sequence[Any], experts: int
     ) -> Self:
         scales = Scales.fit([o.confidence for o in own] for own in by_expert(rows, experts))
-        task = cls(json.dumps(schema), scales, np.zeros((experts, len(schema["properties"]))))
+        leaves = common_leaves(Fields(schema), targets)
+        trust = np.zeros((experts, len(schema["properties"]) + len(leaves)))
+        task = cls(json.dumps(schema), scales, trust, json.dumps(leaves))
         evidence = task.encode(rows, np.zeros((len(rows), 0)))
         truth = task._by_field(task.truth(targets, rows)).swapaxes(1, 2)
         right = np.take_along_axis(truth, evidence.slots, 1) & evidence.voted
-        accuracy = (right.sum(0) + 1) / (evidence.voted.sum(0) + 2)
+        is_alike = task.parts.kinds @ task.parts.kinds.T
+        accuracy = (right.sum(0) @ is_alike + 1) / (evidence.voted.sum(0) @ is_alike + 2)
         return replace(task, trust=(logit(accuracy) + OFFSET).clip(min=0.1).astype(np.float32))
 
     @cached_property
-    def fields(self) -> Fields:
-        return Fields(json.loads(self.schema))
+    def parts(self) -> Nesting:
+        return Nesting(Fields(json.loads(self.schema)), list(map(tuple, json.loads(self.leaves))))
+
+    @cached_property
+    def _tops(self) -> tuple[int, ...]:
+        return tuple(part.top for part in self.parts.each)
+
+    def _usable(self, output: Output) -> dict[int, Any]:
+        return self.parts.split(self.parts.fields.usable(output))
+
+    def _whole(self, table: Floats, is_there: Bools) -> Floats:
+        """Multiply […, parts] into […, fields], without the leaves that are not there."""
+        is_leaf = _is_leaf(self._tops)
+        table = np.where(is_leaf & ~is_there, 1, table)
+        return np.multiply.reduceat(table, np.flatnonzero(~is_leaf), axis=-1)
 
     def _by_field(self, table: Any) -> Any:
         """Reshape […, width] to […, fields, slots], for an array or a tensor."""
@@ -123,31 +151,33 @@ class ExtractionTask(PartsTask):
             first: dict[tuple[int, str], int] = {}
             for k, output in outputs.items():
                 seen[row, k] = True
-                usable = self.fields.usable(output)
+                usable = self._usable(output)
                 signals[row, k, :SIGNALS] = self.scales.signals(k, output.confidence)
-                for f, field in enumerate(self.fields.each):
-                    voted[row, k, f] = field.name in usable
-                    value = usable.get(field.name)
+                for f, value in usable.items():
+                    voted[row, k, f], field = True, self.parts.each[f].field
                     if value is None:
                         codes[row, k, f] = experts
                     else:
                         codes[row, k, f] = first.setdefault((f, field.key(value)), k)
                         signals[row, k, SIGNALS + f] = _quoted(value, text)
-        optional = np.array([field.may_be_absent for field in self.fields.each])
+        optional = np.array([part.field.may_be_absent for part in self.parts.each])
         width = fields * (experts + 1)
         said = seen, codes, voted, signals
-        return FieldEvidence(*said, input_features, width, optional=optional).renumbered()
+        return FieldEvidence(
+            *said, input_features, width, optional=optional, tops=self._tops
+        ).renumbered()
 
     def truth(self, targets: Sequence[Any], rows: Sequence[Outputs] = ()) -> Array:
         experts, fields = self.trust.shape
         truth = np.zeros((len(targets), fields, experts + 1), bool)
         for row, (target, outputs) in enumerate(zip(targets, rows, strict=True)):
-            usable = {k: self.fields.usable(output) for k, output in outputs.items()}
-            for f, field in enumerate(self.fields.each):
-                right = target.get(field.name)
+            usable = {k: self._usable(output) for k, output in outputs.items()}
+            wanted = self.parts.split(target)
+            for f, (_, field, _) in enumerate(self.parts.each):
+                right = wanted.get(f)
                 truth[row, f, experts] = right is None
                 for k, values in usable.items():
-                    value = values.get(field.name)
+                    value = values.get(f)
                     if value is not None:
                         truth[row, f, k] = field.key(value) == field.key(right)
         return truth.reshape(len(targets), -1)
@@ -190,12 +220,14 @@ class ExtractionTask(PartsTask):
         absent = np.tile(np.arange(slots) == evidence.experts, fields)
         own = [backing / 2, rivals / 2, 2 * quoted / backers, 2.0 * absent]
         own.append(2 * (support * borne_out).sum(1) / backers)
-        which = 2 * np.eye(fields).repeat(slots, axis=0)[None]
+        which = 2 * self.parts.kinds.repeat(slots, axis=0)[None]
         shared = [np.stack(np.broadcast_arrays(*own), axis=2), which]
         return by_part(evidence, [2 * support, against, support * rank], shared)
 
     def likeness(self, evidence: FieldEvidence) -> Floats:
-        return (evidence.support @ evidence.support.swapaxes(1, 2)) / len(evidence.optional)
+        slots, voted = evidence.slots, evidence.voted
+        same = (slots[:, :, None] == slots[:, None]) & voted[:, :, None] & voted[:, None]
+        return self._whole(same.astype(evidence.weights.dtype), voted[:, None]).mean(3)
 
     def training_loss(self, scores: "Tensor", evidence: FieldEvidence, truth: Array) -> "Tensor":
         import torch
@@ -229,18 +261,30 @@ class ExtractionTask(PartsTask):
     def believe(self, scores: Floats, evidence: FieldEvidence, calibration: Floats) -> Floats:
         probs = self._softmax(scores, evidence, calibration)
         slots = evidence.slots.swapaxes(1, 2)
-        has_value = evidence.voted.swapaxes(1, 2) & (slots < evidence.experts)
-        own = np.where(has_value, np.take_along_axis(probs, slots, 2), UNSEEN)
+        has_say = evidence.voted.swapaxes(1, 2)
+        own = np.take_along_axis(probs, slots, 2)
         absent = np.where(evidence.open, probs, UNSEEN)[:, :, -1:]
-        return _belief(np.concatenate([own, absent], axis=2), evidence.answerable)
+        if evidence.is_leaf.any():
+            shapes = np.where(evidence.open, probs, UNSEEN).round(9).argmax(2, keepdims=True)
+            is_of_shape = (slots == shapes)[:, self._tops]
+            has_say = has_say & (is_of_shape | ~evidence.is_leaf[:, None])
+            absent[evidence.is_leaf & ~has_say.any(2)] = UNSEEN
+        own = np.where(has_say & (slots < evidence.experts), own, UNSEEN)
+        return self._belief(np.concatenate([own, absent], axis=2), evidence.answerable)
+
+    def _belief(self, probs: Floats, answerable: Bools) -> Floats:
+        surest = probs.max(2)
+        expected = self._whole(surest.clip(min=0), surest > UNSEEN).clip(min=1e-6).mean(1)
+        return np.concatenate([(expected * answerable)[:, None], probs.reshape(len(probs), -1)], 1)
 
     def alone(self, evidence: FieldEvidence, expert: int) -> Floats:
         """Believe this expert's usable fields, even if they don't make a whole answer."""
         probs = np.full(evidence.open.shape, UNSEEN, evidence.weights.dtype)
         has_value = evidence.voted[:, expert] & (evidence.slots[:, expert] < evidence.experts)
         probs[:, :, expert][has_value] = 1
-        probs[:, :, -1][evidence.optional & ~has_value] = 1
-        return _belief(probs, evidence.seen[:, expert])
+        has_place = evidence.voted[:, expert] | ~evidence.is_leaf
+        probs[:, :, -1][evidence.optional & has_place & ~has_value] = 1
+        return self._belief(probs, evidence.seen[:, expert])
 
     def _probs(self, belief: Floats) -> Floats:
         return self._by_field(belief[..., 1:])
@@ -250,12 +294,14 @@ class ExtractionTask(PartsTask):
         return self._probs(belief).round(9).argmax(-1, keepdims=True)
 
     def _of_chosen(self, belief: Floats, table: Array) -> Floats:
-        """[rows, fields]: the table's entry at each chosen slot; 0 for a field with no value."""
+        """[rows, whole fields]: the product of the table's entries at the chosen slots, or 0."""
         values = np.take_along_axis(self._by_field(table), self._chosen(belief), 2)[:, :, 0]
-        return (values * (self._probs(belief).max(2) > UNSEEN)).clip(min=0).astype(belief.dtype)
+        is_there = self._probs(belief).max(2) > UNSEEN
+        return self._whole((values * is_there).clip(min=0).astype(belief.dtype), is_there)
 
     def _sureness(self, belief: Floats) -> Floats:
-        return self._probs(belief).max(2).clip(min=0)
+        surest = self._probs(belief).max(2)
+        return self._whole(surest.clip(min=0), surest > UNSEEN)
 
     def quality(self, belief: Floats, truth: Array) -> Floats:
         return self._of_chosen(belief, truth).mean(1) * (belief[:, 0] > 0)
@@ -281,25 +327,25 @@ class ExtractionTask(PartsTask):
     def answer(self, belief: Floats, outputs: Outputs, names: Sequence[str]) -> dict[str, Any]:
         if not belief[0]:
             return {"output": None, "confidence": None}
-        usable = {k: self.fields.usable(output) for k, output in outputs.items()}
+        usable = {k: self._usable(output) for k, output in outputs.items()}
         sureness = self._sureness(belief[None])[0].round(6).tolist()
-        values = {}
-        for f, (field, slot) in enumerate(zip(self.fields.each, self._chosen(belief), strict=True)):
-            value = usable.get(int(slot[0]), {}).get(field.name)
+        values, probs = {}, self._probs(belief)
+        for f, (part, slot) in enumerate(zip(self.parts.each, self._chosen(belief), strict=True)):
+            key, value = part.field.key, usable.get(int(slot[0]), {}).get(f)
             # Of its spellings, the commonest, and then the most trusted expert's.
-            said = (usable.get(k, {}).get(field.name) for k in (-self.trust[:, f]).argsort())
-            same = [other for other in said if field.key(other) == field.key(value)]
-            values[field.name] = max(same, key=same.count, default=None)
+            said = (usable.get(k, {}).get(f) for k in (-self.trust[:, f]).argsort())
+            same = [other for other in said if key(other) == key(value)]
+            values[f] = max(same, key=same.count, default=None) if probs[f].max() > UNSEEN else None
+        names = [field.name for field in self.parts.fields.each]
         return {
-            "output": self.fields.answer(values),
+            "output": self.parts.join(values),
             "confidence": round(float(belief[0]), 6),
-            "field_confidence": dict(zip(values, sureness, strict=True)),
+            "field_confidence": dict(zip(names, sureness, strict=True)),
         }
 
 
-def _belief(probs: Floats, answerable: Bools) -> Floats:
-    expected = probs.max(2).clip(min=1e-6).mean(1) * answerable
-    return np.concatenate([expected[:, None], probs.reshape(len(probs), -1)], axis=1)
+def _is_leaf(tops: Sequence[int]) -> Bools:
+    return np.arange(len(tops)) != tops
 
 
 def _quoted(value: Any, text: str) -> float:

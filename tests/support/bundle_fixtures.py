@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from tests.support import invoices, taggers
+from tests.support import invoices, itemised, taggers
 from tests.support.servers import FOE
 
 POLICIES = [
@@ -41,6 +41,7 @@ GENERATE = {
     "experts": EXPERTS | {"c": BY_TOKEN | {"max_output_tokens": 100}},
 }
 EXTRACT = {"task": "extract", "schema": invoices.SCHEMA, "experts": EXPERTS}
+NESTED = EXTRACT | {"schema": itemised.SCHEMA}
 MULTILABEL = {"task": "multilabel", "labels": taggers.LABELS, "experts": EXPERTS}
 CHAT_MODEL = {"kind": "openai", "url": "http://127.0.0.1:1", "model": "m"} | BY_TOKEN
 IN_JSON = CLASSIFY | {"reference": "c", "experts": EXPERTS | {"c": CHAT_MODEL}}
@@ -82,6 +83,7 @@ RECIPES = {
     "mlp-embeddings": (GENERATE, None, 40, "mlp", "knn"),
     "multilabel": (MULTILABEL, None, 60, "parts", "knn"),
     "neighbours": (CLASSIFY, None, 40, "neighbours", "knn"),
+    "nested": (NESTED, None, 60, "parts", "knn"),
     "reply-form": (IN_JSON, None, 60, "vote", "knn"),
     "single": (CHOOSE, None, 40, "single", "knn"),
     "student": (
@@ -142,6 +144,7 @@ def train(folder, config, form, count, fuser, planner):
     rng = random.Random(folder.name)
     make = judged_record if config.get("metric") == "recorded" else record
     rows = [{"id": i} | make(rng, config["task"], form) for i in range(count + 6)]
+    rows = list(map(itemised.record, range(count + 6))) if config is NESTED else rows
     for row in rows if config is IN_JSON else ():
         said = {"text": json.dumps({"label": row["outputs"]["c"]["label"]})}
         row["outputs"]["c"] = said | {"input_tokens": 20, "output_tokens": 6}

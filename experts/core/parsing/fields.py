@@ -8,13 +8,13 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 from unicodedata import normalize
 
 from experts.core.errors import SetupError
 from experts.core.parsing.answers import json_in, number_in, spelt
 from experts.core.parsing.broken_json import object_in
-from experts.core.parsing.schemas import Schema, options_of, types_of, validator_of
+from experts.core.parsing.schemas import Schema, loose_form, options_of, types_of, validator_of
 from experts.core.parsing.words import BOOLEANS
 from experts.core.types import Output, as_json, as_name
 
@@ -54,6 +54,27 @@ class Field:
     default: Any  # what absence stands for, if anything
     types: set[str | None]
     options: list[Any]
+    root: Schema  # that its references point into
+
+    @classmethod
+    def of(cls, name: str, own: Any, root: Schema, required: bool) -> Self:
+        validator = validator_of(root).evolve(schema=own)
+        default = own.get("default") if isinstance(own, dict) else None
+        default = default if not required and validator.is_valid(default) else None
+        kinds = types_of(own, root), options_of(own, root)
+        return cls(name, validator, required, default, *kinds, root)
+
+    @cached_property
+    def members(self) -> "Fields | None":
+        """Its own fields, if it is an object in which each can be decided by itself."""
+        form = loose_form(self.validator.schema, self.root, "properties")
+        return Fields(form, self.root) if form else None
+
+    @cached_property
+    def item(self) -> "Field | None":
+        """What it lists, if each item can be decided by itself."""
+        form = loose_form(self.validator.schema, self.root, "items")
+        return Field.of(self.name, form["items"], self.root, required=True) if form else None
 
     @cached_property
     def is_nullable(self) -> bool:
@@ -83,6 +104,11 @@ class Field:
         yield int(value) if is_whole else value
         if isinstance(value, int | float) and not isinstance(value, bool):
             yield as_name(value)
+        if isinstance(value, dict) and self.members:
+            yield from self.members.mended(value, is_copied)
+        if isinstance(value, list) and self.item:
+            items = [self.item.fitted(item, is_copied) for item in value]
+            yield from [] if _UNFIT in items else [items]
         if not isinstance(value, str):
             return
         yield (text := value.strip())
@@ -102,16 +128,12 @@ class Field:
 class Fields:
     """The `Parts` of `extract`. An answer has its fields in the schema's order."""
 
-    def __init__(self, schema: Schema) -> None:
-        root, required = validator_of(schema), schema.get("required", ())
-        self.schema = schema
-        self.each: list[Field] = []
-        for name, own in schema["properties"].items():
-            validator = root.evolve(schema=own)
-            default = own.get("default") if isinstance(own, dict) else None
-            default = default if name not in required and validator.is_valid(default) else None
-            kinds = types_of(own, schema), options_of(own, schema)
-            self.each.append(Field(name, validator, name in required, default, *kinds))
+    def __init__(self, schema: Schema, root: Schema | None = None) -> None:
+        self.schema, required = schema, schema.get("required", ())
+        self.each = [
+            Field.of(name, own, root or schema, name in required)
+            for name, own in schema["properties"].items()
+        ]
         self._by_name = {_spelling(field.name): field for field in self.each}
         self._by_name |= {field.name: field for field in self.each}
 
@@ -169,6 +191,18 @@ class Fields:
             elif field.may_be_absent and not output.truncated:
                 usable[field.name] = field.default
         return usable
+
+    def mended(self, said: dict[str, Any], is_copied: bool) -> Iterator[dict[str, Any]]:
+        """Yield a nested object with each field in a form that fits, if each has one."""
+        mended = {}
+        for key, value in said.items():
+            if (field := self.find(key)) is None:
+                mended[key] = value
+            elif (value := field.fitted(value, is_copied)) is _UNFIT:
+                return
+            elif value is not None or field.is_nullable:
+                mended[field.name] = value
+        yield mended
 
     def _is_key(self, name: str) -> bool:
         return name == "properties" or self.find(name) is not None

@@ -97,6 +97,14 @@ def options_of(node: Any, root: Schema) -> list[Any]:
     return [value for form in _forms(node, root) for value in form.get("enum", ())]
 
 
+def loose_form(node: Any, root: Schema, key: str) -> Schema | None:
+    """Return its one form but null, if that has `properties` or `items` which nothing ties."""
+    forms = [form for form in _forms(node, root) if form.get("type") != "null"]
+    allowed = _OF_THE_OBJECT if key == "properties" else {"type", "items", "minItems", "maxItems"}
+    is_loose = len(forms) == 1 and forms[0].keys() <= allowed
+    return forms[0] if is_loose and isinstance(forms[0].get(key), dict) else None
+
+
 def disallowed(ours: Schema, theirs: Schema) -> str | None:
     """A field in which an object might fit `ours` and not `theirs`. In doubt, it names one."""
 
