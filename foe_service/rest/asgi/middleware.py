@@ -42,6 +42,8 @@ WATCHED = (*PROBES, "/metrics")
 OPEN = {"/docs", "/openapi.json", *PROBES, *page.FILES}
 
 _ID = re.compile(rb"[\w.:-]{1,128}")
+_LOCAL = re.compile(rb"(?i)(https?://)?(([\w-]+\.)*localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
+_FORWARDED = {b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip", b"via"}
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -56,6 +58,7 @@ class Access:
     # A gateway's named keys, which change with its config.
     named: Callable[[], Mapping[bytes, str]] = field(default=dict, repr=False)
     is_public: bool = True  # anyone may call if there is no key
+    is_local: bool = False  # but then only a user of this machine
 
     @classmethod
     def of(cls, variable: str, max_body_mb: float, max_requests: int) -> Self:
@@ -70,6 +73,16 @@ class Access:
         scheme, _, given = authorization.partition(b" ")
         names = [name for key, name in known.items() if hmac.compare_digest(given.strip(), key)]
         return names[0] if names and scheme.lower() == b"bearer" else None
+
+    def shuts_out(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Return whether a request came through a proxy or from a web site, with no key to ask for.
+
+        Both can reach loopback. A site does so through a browser, under its own `Host` or `Origin`.
+        """
+        if not self.is_local or self.keys or self.named():
+            return False
+        places = (headers[name] for name in (b"host", b"origin") if name in headers)
+        return not (_FORWARDED.isdisjoint(headers) and all(map(_LOCAL.fullmatch, places)))
 
 
 @dataclass
@@ -108,6 +121,9 @@ class Middleware:
         if path not in OPEN and not name:
             detail = "send a valid key in the header `Authorization: Bearer KEY`"
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        if path not in PROBES and self.access.shuts_out(headers):
+            detail = "with no key, this server answers only its own machine, and no proxy or site"
+            raise HTTPException(403, f"{detail}; set a key, or start it with --no-auth")
         conversation = headers.get(b"x-foe-conversation")
         CONVERSATION.set(conversation.decode(errors="replace") if conversation else None)
         if conversation and len(conversation) > MAX_CONVERSATION:

@@ -43,7 +43,7 @@ def access_for(
 ) -> Access:
     """Who may call a server on this host. Other machines need a key, unless that is waived."""
     access = Access.of(variable, max_body_mb, max_requests)
-    access = replace(access, is_public=no_auth or is_loopback(host))
+    access = replace(access, is_public=no_auth or is_loopback(host), is_local=not no_auth)
     if not (access.keys or has_named_keys or access.is_public):
         raise InputError(
             f"other machines can reach --host {host}: set a key in {variable}, or pass --no-auth "

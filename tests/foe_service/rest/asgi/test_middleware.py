@@ -15,8 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.responses import Response
+from starlette.testclient import TestClient
 
-from foe_service.rest.asgi.middleware import nests_deeper
+from foe_service.rest.asgi.middleware import Middleware, nests_deeper
+from foe_service.rest.asgi.server import access_for
 from tests.support import crowd
 from tests.support.servers import PATIENCE_S, Server, eventually
 
@@ -251,3 +254,22 @@ def test_sigterm_lets_requests_finish(server, client, folder):
         (folder / "hold-end").touch()
         assert reply.result().json()["output"] in crowd.LABELS
     assert server.process.wait(PATIENCE_S) == 0
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"Host": "[::1]:8000", "Origin": "http://localhost:3000"}, 200),
+        ({"Host": "localhost.example.org"}, 403),
+        ({"Origin": "https://example.org"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"X-Forwarded-For": "192.0.2.1"}, 403),
+    ],
+)
+def test_with_no_key_only_the_machines_own_user_is_answered(headers, status):
+    def ask(no_auth):
+        app = Middleware(Response(), access_for("127.0.0.1", "FOE_NO_SUCH_KEY", no_auth))
+        return TestClient(app, "http://127.0.0.1:8000").get("/v1/experts", headers=headers)
+
+    assert (ask(no_auth=False).status_code, ask(no_auth=True).status_code) == (status, 200)
