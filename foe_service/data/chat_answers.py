@@ -95,6 +95,7 @@ def _output_of(answer: Row) -> Output:
     output = Output(
         text=text, reasoning=message.thinking or tagged, refusal=message.refusal or None
     )
+    output = replace(output, truncated=True) if answer.get("truncated") else output
     calls = answer.get("tool_calls")
     if not calls:
         return output

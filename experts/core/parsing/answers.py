@@ -76,7 +76,9 @@ def amount_in(text: str, is_copied: bool = False) -> Amount | None:
     answer = final_answer(text)[1]
     if answer.count("$") == 1:  # it is no LaTeX, so `bare` must leave it
         answer = answer.replace("$", "\uff04")
-    return amount_of(bare(answer), is_copied)
+    amount = amount_of(bare(answer), is_copied)
+    is_in_brackets = answer.strip(_QUOTES).startswith("(")  # in accounts, that is a minus
+    return None if amount and is_in_brackets and (is_copied or amount.currency) else amount
 
 
 def number_in(text: str, is_copied: bool = False) -> Decimal | None:

@@ -22,6 +22,7 @@ _ENDS = re.compile(r"[ \t]*(?:,(?!\d)|\}|\r?\n)")
 _SINGLE_QUOTED = re.compile(
     r"""'((?:[^\\\n]|\\.)*?)'(?=[ \t]*(?:[}\r\n]|\Z|,\s*(?:["'}]|\w+\s*:|\Z)))"""
 )
+_RUNS_ON = re.compile(r"(?<!\\)'(?!\w)")  # only within a word is a bare quote surely an apostrophe
 _IN_LITERAL = re.compile(r""" "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+' | [][{}] """, re.VERBOSE)
 _PYTHON = {"None": None, "True": True, "False": False}
 _WORD = re.compile("|".join(_PYTHON))
@@ -84,7 +85,7 @@ def _object_at(text: str, start: int) -> tuple[dict[str, Any], int]:
 
 def _value_at(text: str, start: int) -> tuple[Any, int]:
     value: Any
-    if quoted := _SINGLE_QUOTED.match(text, start):
+    if (quoted := _SINGLE_QUOTED.match(text, start)) and not _RUNS_ON.search(quoted[1]):
         escaped = re.sub(r"(\\.)|'", lambda found: found[1] or r"\'", quoted[1])
         value, end = _literal(f"'{escaped}'"), quoted.end()
     elif word := _WORD.match(text, start):

@@ -19,7 +19,7 @@ NAMED_FROM = 0.5  # the probability at which an output without `labels` names a 
 _BETWEEN = re.compile("[,;|\n、\uff0c\uff1b\uff5c\u060c\u061b]")
 _AND = re.compile(words.AND)
 _LEAD_IN = re.compile(
-    rf"(?im)^[\s*]*(?:{words.LABELS})\** ?[:\uff1a]|^ *(?:(?:[-•]|\d+[.)]) +|・|\d+、(?!\d))"
+    rf"(?im)^[ \t*]*+(?:{words.LABELS})\** ?[:\uff1a]|^ *(?:(?:[-•]|\d+[.)]) +|・|\d+、(?!\d))"
 )
 
 

@@ -1,5 +1,6 @@
 """Labels as Label Studio, fastText and tables with a column for each label hold them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ def from_label_studio(row: Row) -> Row:
     try:
         made = [each for each in row["annotations"] if not each.get("was_cancelled")]
         made = [each for each in made if each.get("ground_truth")] or made
-        answers = [dict(map(_result, each["result"])) for each in made]
+        answers = [_answers(each["result"]) for each in made]
     except (LookupError, TypeError, AttributeError):
         return row
     if any(answer != answers[0] for answer in answers):
@@ -55,9 +56,13 @@ def from_label_studio(row: Row) -> Row:
     return own | row
 
 
-def _result(result: Row) -> tuple[str, Any]:
-    value = result["value"][{"textarea": "text"}.get(result["type"], result["type"])]
-    return result["from_name"], sorted(value) if result["type"] == "choices" else value
+def _answers(results: list[Row]) -> dict[str, list[Any]]:
+    """Return all that was chosen or written for each question."""
+    answers = defaultdict(list)
+    for result in results:
+        value = result["value"][{"textarea": "text"}.get(result["type"], result["type"])]
+        answers[result["from_name"]] += value if isinstance(value, list) else [value]
+    return {name: sorted(set(values)) for name, values in answers.items()}
 
 
 def flagged(cells: Mapping[str, Any]) -> list[str] | None:

@@ -22,7 +22,7 @@ def as_chat_completion(row: Row) -> Row:
     """Return the body of a chat completion, with any logged reply as its last message."""
     body, reply = _request_in(row), _reply_in(row)
     try:
-        if _is_of_responses(body, is_request=body is not row or reply is not None):
+        if _is_of_responses(body, is_request=body is not row or (bool(reply) and "model" in row)):
             body = _translated(body, responses)
         elif _is_of_messages(body):
             body = _translated(body, messages)
@@ -39,8 +39,15 @@ def _request_in(row: Row) -> Row:
         body = parsed(row.get(key))
         if isinstance(body, dict) and body.keys() & {"messages", "input"}:
             named = {"id": row["custom_id"]} if "custom_id" in row else {}
-            return named | body | {name: value for name, value in row.items() if name != key}
+            return named | _beside(row, key, body)
     return row
+
+
+def _beside(row: Row, key: str, body: Row) -> Row:
+    """Put a request's keys among the row's own, which give way to them under another name."""
+    own = {name: value for name, value in row.items() if name != key}
+    moved = {f"original_{k}": own[k] for k in own.keys() & body.keys() if own[k] != body[k]}
+    return own | moved | body
 
 
 def _reply_in(row: Row) -> Row | None:
@@ -78,11 +85,12 @@ def _types_in(turns: Any) -> set[str]:
 
 
 def _translated(row: Row, api: Api) -> Row:
-    if row.get("previous_response_id"):
-        raise InputError(
-            "it has a `previous_response_id`, so its earlier turns are not in the file; "
-            "put them in its `input`, or leave the row out"
-        )
+    for key in ("previous_response_id", "conversation", "prompt") if api is responses else ():
+        if row.get(key) and (key != "prompt" or isinstance(row[key], dict)):
+            raise InputError(
+                f"it has a `{key}`, so its earlier turns are with the provider and not in the "
+                "file; put them in its `input`, or leave the row out"
+            )
     chat = api.read_request(row)
     for key in (api.MESSAGES, "tools"):
         if (kind := chat.untranslatable.get(key)) not in (None, "prefill"):
@@ -95,7 +103,8 @@ def _translated(row: Row, api: Api) -> Row:
 def _with_reply(row: Row, body: Row) -> Row:
     api: Api = completions if "choices" in body else responses if "output" in body else messages
     reply = api.read_reply(body)
-    turns = [*row["messages"], completions.write_assistant(reply.parts)]
+    cut = {"weight": 0, "truncated": True} if reply.finish == "length" else {}  # so, no target
+    turns = [*row["messages"], completions.write_assistant(reply.parts) | cut]
     model = {"model": body["model"]} if body.get("model") else {}
     others = {key: value for key, value in row.items() if key != "output"}
     return model | others | {"messages": turns, "usage": completions.write_usage(reply.usage)}

@@ -1,14 +1,15 @@
 """Questions that a row holds in pieces: Alpaca's, ShareGPT's, and any with a system prompt."""
 
+import json
 import re
 from typing import Any
 
-from experts.core.inputs import is_chat, parts_of, text_of
+from experts.core.inputs import is_chat, is_image, parts_of, text_of
 from experts.core.parsing.answers import is_same
 from foe_service.core.errors import InputError, shorten
 from foe_service.data.chats import Row, parsed
 from foe_service.data.sources import Source
-from foe_service.data.tables.layout import fold
+from foe_service.data.tables.layout import find, fold
 
 CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _ROLES = {"human": "user", "user": "user", "system": "system", "assistant": "assistant"}
@@ -44,29 +45,33 @@ def _message(turn: Row) -> Row:
             f"a turn is from {shorten(turn['from'])}, which is not human, gpt or system; "
             "write the chat as `messages`, with any tool calls in OpenAI's form"
         )
+    if (text := turn.get("value", turn.get("text", turn.get("content")))) is None:
+        raise InputError("a turn of its conversation has no `value`")
     weight = {"weight": turn["weight"]} if turn.get("weight") is not None else {}
-    return {"role": role, "content": turn.get("value")} | weight
+    return {"role": role, "content": text} | weight
 
 
 def _from_alpaca(row: Row, named: tuple[str, ...]) -> Row:
     """Put an instruction before its material. Another `--input-column` is taken at its word."""
+    own = {fold(key): value for key, value in row.items() if value is not None}
     if named == ("instruction",):
         keys = "input", "original_input", "context"
-    elif not named and _is_text(row.get("instruction")) and row.get("messages") is None:
+    elif not named and _is_text(own.get("instruction")) and "messages" not in own:
         keys = "instruction", "input", "context"
     else:
         return row
-    pieces = [row[key] for key in keys if row.get(key) is not None]
-    if not all(isinstance(piece, str | int | float) for piece in pieces):
-        return row
-    question: Any = "\n\n".join(filter(_is_text, map(str, pieces)))
-    history = parsed(row.get("history")) or []
+    if is_chat(own.get("input")) or is_image(own.get("input")):
+        raise InputError("its `instruction` needs a text; --input-column input leaves it out")
+    pieces = [own[key] for key in keys if key in own]
+    texts = [p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in pieces]
+    question: Any = "\n\n".join(filter(_is_text, texts))
+    history = pairs if isinstance(pairs := parsed(own.get("history")), list) else []
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise InputError("`history` should be a list of pairs, each a question and its answer")
     if history or _is_text(row.get("system")):
         turns = enumerate([*(text for pair in history for text in pair), question])
         question = [{"role": ("user", "assistant")[k % 2], "content": text} for k, text in turns]
-    answer = next((key for key in ("output", "response") if key in row), "")
+    answer = find("output", row) or find("response", row)
     if row.get("target") is None and answer:
         row = {key: value for key, value in row.items() if key != answer} | {"target": row[answer]}
     return row | {"input": question or None}

@@ -121,7 +121,7 @@ def _columns(table: Table, layout: Layout) -> list[Column]:
         columns = layout.columns(table.names)
     except InputError as error:
         raise table.error(str(error)) from None
-    places = [c.place for c in columns if c.ours or "".join(c.place) in QUESTIONS]
+    places = [c.place for c in columns if c.ours or fold("".join(c.place)) in QUESTIONS]
     if not layout.only_labels and all(place and place[0] in COLUMNS[1:] for place in places):
         raise table.error(
             "no column holds the input or an expert's output; name the input's with "

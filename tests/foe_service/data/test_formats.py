@@ -56,7 +56,7 @@ def records():
 
 @pytest.mark.parametrize("flags", [(), ("--input-column", "instruction")])
 def test_an_instruction_comes_before_its_material(collect, flags):
-    table = "instruction,input,output\nShorten.,A long day,Day\nGreet me.,,Hello\n"
+    table = "Instruction,Input,Output\nShorten.,A long day,Day\nGreet me.,,Hello\n"
     rows = collect(table, *flags, name="e.csv")
     assert rows == [("Shorten.\n\nA long day", "Day"), ("Greet me.", "Hello")]
 
@@ -130,6 +130,13 @@ def test_only_an_experts_own_replies_count_as_its_outputs(collect):
     assert [row["outputs"]["main"]["text"] for row in records()] == ["Ho", "So."]
 
 
+def test_a_logged_request_overrules_the_logs_own_keys_and_a_cut_reply_is_no_target(collect):
+    request = {"system": "Terse", "messages": [user("Hi")]}
+    row = {"request": request, "system": "prod", "response": completion("H", finish="length")}
+    assert collect([row]) == [([system("Terse"), user("Hi")], None)]
+    assert records()[0]["original_system"] == "prod"
+
+
 def test_a_repeated_input_keeps_its_own_reply(collect):
     collect([{"messages": [user("Hi"), assistant(text)]} for text in "aba"], "--logged-as", "main")
     assert [row["outputs"]["main"]["text"] for row in records()] == list("aba")
@@ -151,8 +158,8 @@ def test_a_nested_question_goes_without_its_answer(collect):
 
 def task_of(text, *annotations):
     def made(labels, **more):
-        result = {"type": "choices", "from_name": "food", "value": {"choices": labels}}
-        return {"result": [result]} | more
+        food = {"type": "choices", "from_name": "food"}
+        return {"result": [food | {"value": {"choices": [label]}} for label in labels]} | more
 
     return {"data": {"review": text}, "annotations": [made(a, **more) for a, more in annotations]}
 

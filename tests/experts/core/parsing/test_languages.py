@@ -41,6 +41,7 @@ def book(text):
     ("text", "number"),
     [
         *[(text, None) for text in ("€1.250", "$1.250", "1.250 €", "1,250 €", "EUR 12.500", "3,5")],
+        ("($45.00)", None),
         ("1.250,50", "1250.5"),
         ("312,50 €", "312.5"),
         ("€ 1.250.000", "1250000"),
@@ -100,6 +101,14 @@ def test_two_currencies_are_not_equal(one, other, are_equal):
         ("The answer is 4, which is right.\nScore: 10", 10),
         ("Accuracy score: 9\nStyle score: 5\nOverall score: 7", 7),
         ("Rating: [[3]]", 3),
+        ("Reasons for my score:\n1. Correct.\n2. Clear.\n\n[[9]]", 9),
+        ("It suits grade 5 readers. Upgrade 2 is wrong. 4/10", 4),
+        ("Accuracy score: 9\nClarity: 4\nOverall: 6", 6),
+        ("I give it a score of 8.", 8),
+        ("**Score:**\n\n**8**", 8),
+        ("I would not give a score of 10. It deserves a 6.", None),
+        *[(text, None) for text in ("Score: 7,5/10", "Score: 4 (on a scale of 1-5)")],
+        pytest.param("Score:" + " *" * 50_000 + "1/" + "3" * 5000, None, id="long"),
         ("评分（0-10）：8", 8),
         ("8\n\nIt is nearly right.", 8),
         *[(text, None) for text in ("Score: 7-8", "Score: 9\nScore: 5", "Score: 4/5", "Score: 85")],
@@ -112,7 +121,11 @@ def test_scores(reply, score):
 
 
 def test_the_scale_that_a_prompt_names():
-    prompts = ["Rate it from 1 (bad) to 5 (good).", "A mark out of 100", "Say 1 for yes, 0 for no"]
+    prompts = [
+        "From 1 (bad) to 5, where 1-2 is poor.",
+        "A mark out of 100",
+        "Say 1 for yes, 0 for no",
+    ]
     assert list(map(top_of_scale, prompts)) == [5, 100, None]
 
 
@@ -165,6 +178,7 @@ def test_the_schema_itself_is_no_answer():
 
 
 def test_no_word_within_single_quotes_passes_for_a_field():
+    assert book("{'title': 'Dune' 'price': '3'}") is None
     assert book("{'title': 'It's cheap, price: 3, they say', 'tags': ['a']}") == {
         "title": "It's cheap, price: 3, they say",
         "tags": ["a"],
