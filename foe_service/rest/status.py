@@ -7,9 +7,12 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from experts.chat.common import without
+from foe_service.config.settings import UNNAMED
 from foe_service.engine.route import Route
 from foe_service.evaluation.scores import Score
 from foe_service.pool.pool import ReplicaSet
+from foe_service.rest.asgi.callers import KEY_NAME
 from foe_service.rest.asgi.problems import problem_reply
 from foe_service.rest.examples import offered_inputs
 from foe_service.rest.gateway import Gateway
@@ -29,9 +32,10 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/v1/experts")
     async def experts() -> dict[str, Any]:
         """Each expert's price and health, and what has been spent since the server started."""
-        baseline = gateway.route.baseline
-        totals = gateway.metrics.totals() | {"saved_against": baseline}
-        return {"experts": describe_experts(gateway), **totals}
+        each, totals = describe_experts(gateway), gateway.metrics.totals()
+        if KEY_NAME.get() != UNNAMED:  # what the other keys spend would follow from these
+            each, totals = [without(expert, "calls", "failures", "spend") for expert in each], {}
+        return {"experts": each, **totals, "saved_against": gateway.route.baseline}
 
     @app.get("/v1/examples")
     async def examples() -> dict[str, Any]:
@@ -41,6 +45,8 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """For Prometheus."""
+        if KEY_NAME.get() != UNNAMED:
+            return problem_reply(403, "the metrics cover all callers, so they need FOE_API_KEY")
         gateway.metrics.look_at(gateway.route.pool)
         if gateway.recorder:
             gateway.metrics.look_at_store(gateway.recorder.writer, gateway.recorder.alarms)

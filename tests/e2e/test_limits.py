@@ -75,6 +75,7 @@ async def crowd_asks(url, folder):
 def test_a_limit_holds_across_processes_a_kill_and_a_restart(project, store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SEARCH_KEY", "secret")
+    monkeypatch.setenv("FOE_API_KEY", "boss")
     (tmp_path / "counted.py").write_text(COUNTED)
     config = crowd.write_config(tmp_path)
     keys = f"keys:\n  search: {{key_env: SEARCH_KEY, limit: {LIMIT}, period: total}}\n"
@@ -87,7 +88,7 @@ def test_a_limit_holds_across_processes_a_kill_and_a_restart(project, store, tmp
         eventually(lambda: server.url and started() == 2)
         statuses = asyncio.run(crowd_asks(server.url, tmp_path))
         eventually(lambda: started() == 3)
-        headers = {"Authorization": "Bearer secret"}
+        headers = {"Authorization": "Bearer boss"}
         assert re.search(r'process="\d+"', httpx.get(f"{server.url}/metrics", headers=headers).text)
     assert server.process.returncode == 0
     assert (set(statuses), statuses[429]) == ({200, 429, "broken"}, CLIENTS)

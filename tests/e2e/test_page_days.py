@@ -174,6 +174,7 @@ def test_a_named_key_sees_its_own_days_before_audits(browser, month):
         expect(page.locator("#days-totals dd")).to_contain_text(["300", "1,400", "1,600", "100.0%"])
         expect(page.locator("#days-totals")).to_contain_text("before audits")
         expect(page.locator("#timeline .audits")).to_have_count(0)
+        expect(page.locator("#totals dt")).to_have_text(["Experts healthy"])
 
 
 def test_a_store_that_is_down_troubles_only_its_own_section(browser, month):

@@ -18,13 +18,14 @@ export function showLive({ experts, predictions, spend, audit_spend, probe_spend
   const live = experts.filter(({ status }) => !["recorded", "removed"].includes(status));
   const overheads = [audit_spend > 0 && "audits", probe_spend > 0 && "probes"].filter(Boolean);
   const net = overheads.length > 0 && `net of ${overheads.join(" and ")}`;
+  const seesAll = spend !== undefined; // a named key is given no totals
   renew(
     $("totals"),
-    total("Requests", amount(predictions)),
-    total(net ? "Spent on requests" : "Spent", amount(spend)),
+    seesAll && total("Requests", amount(predictions)),
+    seesAll && total(net ? "Spent on requests" : "Spent", amount(spend)),
     audit_spend > 0 && total("Spent on audits", amount(audit_spend)),
     probe_spend > 0 && total("Spent on health probes", amount(probe_spend)),
-    total(`Saved against ${saved_against} alone`, signed(tidy(saved, spend)), net),
+    seesAll && total(`Saved against ${saved_against} alone`, signed(tidy(saved, spend)), net),
     total("Experts healthy", `${live.filter(({ status }) => status === "ok").length} of ${live.length}`),
   );
 
@@ -38,9 +39,9 @@ export function showLive({ experts, predictions, spend, audit_spend, probe_spend
       make("td.more", priceOf(expert.cost)),
       make("td.more", isTrained(bundle) ? measure.show(expert.quality) : "–"),
       make("td.more", expert.latency_ms ? `${amount(expert.latency_ms, 2)} ms` : "–"),
-      make("td", amount(expert.calls)),
-      make("td.more", amount(expert.failures)),
-      make("td", amount(expert.spend), bar(spend && expert.spend / spend)),
+      make("td", seesAll ? amount(expert.calls) : "–"),
+      make("td.more", seesAll ? amount(expert.failures) : "–"),
+      seesAll ? make("td", amount(expert.spend), bar(spend && expert.spend / spend)) : make("td", "–"),
     );
   // Among a hundred experts, one in trouble should not need looking for.
   const isWell = ({ status }) => !["failing", "degraded", "down"].includes(status);

@@ -60,13 +60,18 @@ def test_a_key_sees_and_rates_only_its_own_traffic(configured, store):
 
         assert list(map(rate, ["m", "boss", "s2"])) == [404, 404, 200]
         assert list(map(requests, ["s1", "m", "boss"])) == [1, 2, 3]
+        for key, sees_all in ("m", False), ("boss", True):
+            assert ('"spend"' in client.get("/v1/experts", headers=headers(key)).text) == sees_all
+            assert client.get("/metrics", headers=headers(key)).is_success == sees_all
 
 
-def test_an_edit_revokes_a_key_but_never_opens_the_server(configured, tmp_path, monkeypatch):
+def test_an_edit_revokes_a_key_but_never_opens_the_server(
+    configured, tmp_path, monkeypatch, caplog
+):
     monkeypatch.delenv("FOE_API_KEY")
     with gateway(config=configured(KEYS), store=str(tmp_path / "foe.db")) as client:
         configured("keys: {mail: {key_env: MAIL}}")
         eventually(lambda: client.get("/v1/bundle", headers=headers("s1")).status_code == 401)
         configured()
-        eventually(lambda: '"refused"' in client.get("/metrics", headers=headers("m")).text)
+        eventually(lambda: "is refused" in caplog.text)
         assert ask(client, "a").status_code == 401

@@ -145,12 +145,13 @@ def test_a_store_that_is_down_refuses_only_a_key_with_a_limit_and_loses_nothing(
 ):
     monkeypatch.setenv("FREE", "free")
     monkeypatch.setenv("HELD", "held")
+    monkeypatch.setenv("FOE_API_KEY", "boss")
     keys = "keys: {free: {key_env: FREE}, held: {key_env: HELD, limit: 100}}"
     with gateway(config=configured(keys), store=(store := postgres.new_database())) as client:
         postgres.stop()
         try:
             assert [ask(client, "a", key).status_code for key in ("free", "held")] == [200, 503]
-            metrics = client.get("/metrics", headers={"Authorization": "Bearer free"}).text
+            metrics = client.get("/metrics", headers={"Authorization": "Bearer boss"}).text
         finally:
             postgres.start()
         eventually(lambda: ask(client, "b", "held").status_code == 200)
