@@ -34,6 +34,15 @@ class Pending:
         """Leave out each reader that waits for someone who is not among these."""
         return experts & ~(self.drafts & ~experts[:, None]).any(2)
 
+    def affordable(self, limits: Limits) -> Bools:
+        """Return who can be paid for, together with all that they wait for."""
+        experts = self.possible(limits.affordable)
+        if limits.money_left is None:
+            return experts
+        reserve = np.where(experts, limits.reserve, 0)
+        whole = reserve + (self.drafts * reserve[:, None]).sum(2)
+        return experts & (self.ready | (whole <= limits.money_left[:, None]))
+
     def narrowed(self, limits: Limits) -> Limits:
         """Drop the readers that have lost a draft, and count the others' time from now."""
         limits = replace(limits, unasked=self.possible(limits.unasked), ready=self.ready)

@@ -126,8 +126,10 @@ def decide(state: StateEstimate, limits: Limits) -> Steps:
         limits = pending.narrowed(limits)
     if limits.prices.shape[2] > 1:
         forecast, levels, limits = _settle_caps(state, limits.with_second_tries(state.answerable))
-    affordable = pending.possible(limits.affordable) if pending else limits.affordable
+    affordable = pending.affordable(limits) if pending else limits.affordable
     candidates = limits.in_time(affordable, state.answerable)
+    if pending:
+        limits = _without_lost_readers(state, limits, candidates)
     weighted_costs = _weigh(limits.cost_weight, np.ascontiguousarray(limits.price))
     if limits.left_out is not None:
         weighted_costs += BEYOND_ANY_GAIN * limits.left_out
@@ -195,6 +197,15 @@ def _overrule(
             if reserve[row][experts].sum() <= money_left[row]:
                 for expert in experts:
                     ask[row, expert] = True
+
+
+def _without_lost_readers(state: StateEstimate, limits: Limits, candidates: Bools) -> Limits:
+    """Plan for the best answer where the policy fixes a reader that is out of reach."""
+    if (first := limits.first_expert) is None or state.seen is None:
+        return limits
+    is_fixed = (first != PLANNED) & state.roster.needs[first].any(1)
+    is_lost = is_fixed & ~pick(candidates | state.seen, first)
+    return replace(limits, cost_weight=np.where(is_lost, 0.0, limits.cost_weight))
 
 
 def _lead_to_readers(

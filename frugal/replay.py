@@ -133,6 +133,7 @@ def _replay(
     """The surcharges are [points, rows, experts]."""
     examples, cost_weights = rows.examples, aims.cost_weights
     left_out = mask_of(aims.left_out, examples.evidence.experts)
+    available = examples.evidence.roster.with_stranded(examples.asked, examples.evidence.seen)
     row = np.tile(np.arange(len(examples)), len(cost_weights))
     cost_weight = cost_weights.repeat(len(examples))
     asked, cut = np.zeros((2, len(row), examples.evidence.experts), bool)
@@ -151,7 +152,7 @@ def _replay(
             prices = np.maximum(prices + on_prices[place][:, :, None], 0)
         limits = Limits(
             cost_weight[going],
-            examples.asked[row[going]] & ~asked[going],
+            available[row[going]] & ~asked[going],
             prices,
             rows.reserves[row[going]],
             money_left=None if max_cost is None else max_cost - cost[going],

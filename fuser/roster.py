@@ -62,6 +62,13 @@ class Roster:
         """[rows, columns]: the chosen, and all that they need."""
         return chosen | chosen @ self.needs if self.reads else chosen
 
+    def with_stranded(self, asked: Bools, answered: Bools) -> Bools:
+        """Add to those who were asked the readers who were not, because a draft had failed.
+
+        A live request cannot know that until it has paid for the draft, so nor may a replay.
+        """
+        return asked | (asked & ~answered) @ self.needs.T if self.reads else asked
+
     @property
     def is_plain(self) -> bool:
         return not (self.samples or self.token_caps or self.reads)

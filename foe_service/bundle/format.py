@@ -171,7 +171,7 @@ STORED = {
         "decisive key_terms cues",
     ),
     "Multilabel": stored(MultilabelTask, "labels scales prior emptiness weights"),
-    "ClassWeights": stored(ClassWeights, "deciding judging scale is_balanced"),
+    "ClassWeights": stored(ClassWeights, "deciding judging scale is_balanced log_prior"),
     "Extraction": stored(ExtractionTask, "schema scales trust leaves"),
     "Cues": stored(Cues, "names scales wording"),
     "ReplyReader": stored(ReplyReader, "vocabulary weights centre"),

@@ -186,7 +186,12 @@ class ReplayExecutor:
     clock_ms: float = 0.0
 
     def available(self, able: Bools) -> Bools:
-        return able & np.fromiter(map(self.outputs.__contains__, self.route.calls.names), bool)
+        names, bundle = self.route.calls.names, self.route.bundle
+        asked = np.fromiter(map(self.outputs.__contains__, names), bool)
+        if bundle and bundle.roster.reads:
+            answered = [bool(output and output.usable) for output in map(self.outputs.get, names)]
+            asked = bundle.roster.with_stranded(asked, np.array(answered))
+        return able & asked
 
     def latency_ms(self) -> Floats:
         return _latencies(self.route, {})

@@ -5,7 +5,7 @@ and 0 where everything is, and a cost weight or a tolerance means as much as it 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -23,6 +23,7 @@ class ClassWeights:
     judging: Floats  # likewise, but balanced on the rows at hand
     scale: float  # one over the mean of those, on those rows
     is_balanced: bool
+    log_prior: Floats  # of each label in training
 
     @classmethod
     def fit(cls, setting: Setting, labels: Sequence[str], counts: Floats) -> Self:
@@ -31,13 +32,14 @@ class ClassWeights:
             weights = _balancing(counts)
         else:
             weights = np.array([setting.get(label, 1.0) for label in labels])
-        return cls(weights, weights, 1.0, setting == "balanced").on(counts)
+        log_prior = np.log((counts + 1) / (counts + 1).sum()).astype(np.float32)
+        return cls(weights, weights, 1.0, setting == "balanced", log_prior).on(counts)
 
     def on(self, counts: Floats) -> Self:
         """Return the weights that decide alike, and judge rows with these counts exactly."""
         judging = _balancing(counts) if self.is_balanced else self.deciding
         scale = counts.sum() / (counts @ judging) if counts.any() else 1.0
-        return type(self)(self.deciding, judging, float(scale), self.is_balanced)
+        return replace(self, judging=judging, scale=float(scale))
 
 
 def _balancing(counts: Floats) -> Floats:

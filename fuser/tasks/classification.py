@@ -137,18 +137,26 @@ class ClassificationTask:
         return torch.nn.functional.cross_entropy(scores, torch.from_numpy(truth))
 
     def calibrate(self, scores: Floats, evidence: Evidence, truth: Array) -> Floats:
-        """Fit a temperature that is a power of the number of outputs."""
+        """Fit a temperature that is a power of the number of outputs.
+
+        Under weights, fit also how far to lean toward the common labels. The simple fusers don't
+        know that a label is rare, and its weight would then make it the answer everywhere.
+        """
 
         def surprise(calibration: Floats) -> float:
             right = pick(self.believe(scores, evidence, calibration), truth)
             # The penalty keeps the fit finite where no row is wrong.
             return float(-np.log(right + 1e-9).mean() + calibration @ calibration / len(truth))
 
-        return minimise(surprise, 2)
+        return minimise(surprise, 3 if self.weights else 2)
 
     def believe(self, scores: Floats, evidence: Evidence, calibration: Floats) -> Floats:
-        log_sharpness, power = calibration.tolist() or (0.0, 0.0)
-        return _softmax(np.ascontiguousarray(scores), evidence.seen, 2.0**log_sharpness, power)
+        log_sharpness, power, *lean = calibration.tolist() or (0.0, 0.0)
+        probs = _softmax(np.ascontiguousarray(scores), evidence.seen, 2.0**log_sharpness, power)
+        if not (lean and self.weights):
+            return probs
+        leaning = probs * np.exp(lean[0] * self.weights.log_prior)
+        return leaning / leaning.sum(1, keepdims=True).clip(min=1e-30)
 
     def alone(self, evidence: Evidence, expert: int) -> Floats:
         return self.as_given(evidence.support[:, expert])

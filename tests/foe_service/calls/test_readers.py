@@ -164,3 +164,12 @@ def test_a_wrong_order_is_refused(changes, error):
 def test_a_bundle_is_not_served_with_other_drafts(project):
     with pytest.raises(InputError, match="was trained with `reads"):
         foe_service.load(project["bundle"], editors.config(reads=["left"]))
+
+
+def test_a_replay_pays_for_a_draft_that_fails_as_a_live_request_does(model):
+    (row,) = editors.records(1, start=5000)
+    row["input"] += ", no right"
+    row["outputs"] = {n: {"text": editors.say(n, row["input"])} for n in ("left", "large")}
+    row["outputs"]["right"] = None
+    (replayed,), live = model.predict_records([row]), model.predict(row["input"])
+    assert (replayed.queried, replayed.failed) == (live.queried, ["right"])

@@ -133,3 +133,15 @@ def test_wrong_weights_are_refused(settings, error):
 def test_a_bundle_is_not_served_under_other_weights(trained):
     with pytest.raises(InputError, match="`class_weights` is None, and the bundle was trained"):
         foe_service.load(trained["heavy"][1], CONFIG)
+
+
+@pytest.mark.parametrize("fuser", ["single", "vote"])
+def test_a_simple_fuser_does_not_give_a_rare_heavy_class_to_every_row(fuser, tmp_path):
+    rng, labels, rows = random.Random(0), ["fine", "fraud"], []
+    for target in rng.choices(labels, [95, 5], k=600):
+        said = labels[(target == "fraud") ^ (rng.random() < 0.15)]
+        rows.append({"target": target, "outputs": {"cheap": {"label": said}}})
+    config = CONFIG | {"experts": {"cheap": {}}, "class_weights": {"fraud": 10}}
+    model = foe_service.train(rows, tmp_path, config, fuser=fuser, planner="knn")
+    said = model.predict_records([{"outputs": {"cheap": {"label": label}}} for label in labels])
+    assert [prediction.output for prediction in said] == labels
