@@ -144,7 +144,7 @@ def read_records(
 def _in_our_form(row: Row, source: Source, config: Config, targets: bool) -> Row:
     """Map a row of another tool's file onto a record's keys."""
     if not is_record(row):
-        row = with_whole_question(as_chat_completion(row), source)
+        row = with_whole_question(as_chat_completion(row), source.columns, source.system_column)
     if targets and not row.get("fingerprints"):
         row = with_plain_target(row, config.plain_parser)
     return with_chat_as_input(row)

@@ -58,7 +58,7 @@ def from_label_studio(row: Row) -> Row:
 
 def _answers(results: list[Row]) -> dict[str, list[Any]]:
     """Return all that was chosen or written for each question."""
-    answers = defaultdict(list)
+    answers: dict[str, list[Any]] = defaultdict(list)
     for result in results:
         value = result["value"][{"textarea": "text"}.get(result["type"], result["type"])]
         answers[result["from_name"]] += value if isinstance(value, list) else [value]

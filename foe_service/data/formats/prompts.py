@@ -8,8 +8,7 @@ from experts.core.inputs import is_chat, is_image, parts_of, text_of
 from experts.core.parsing.answers import is_same
 from foe_service.core.errors import InputError, shorten
 from foe_service.data.chats import Row, parsed
-from foe_service.data.sources import Source
-from foe_service.data.tables.layout import find, fold
+from foe_service.data.tables.layout import Named, find, fold
 
 CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _ROLES = {"human": "user", "user": "user", "system": "system", "assistant": "assistant"}
@@ -17,12 +16,12 @@ _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "ai")
 _ANSWERS = ("answer", "answers", "label", "target", "solution", "gold", "output", "response")
 
 
-def with_whole_question(row: Row, source: Source) -> Row:
+def with_whole_question(row: Row, columns: Named, system_column: str | None) -> Row:
     """Return the row with all that it asks in `input` or `messages`, and none of its answer."""
-    named = source.columns.get("input", ())
+    named = columns.get("input", ())
     row = _from_alpaca(_from_sharegpt(row), tuple(map(fold, named)))
     _check_no_answer_in(row, named)
-    return _with_system(row, source.system_column)
+    return _with_system(row, system_column)
 
 
 def _from_sharegpt(row: Row) -> Row:
