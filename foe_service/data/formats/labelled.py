@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from experts.core.parsing.answers import canonical
 from experts.core.parsing.parser import OutputParser
 from experts.core.parsing.words import BOOLEANS
 from foe_service.core.errors import InputError, shorten
@@ -13,7 +14,7 @@ from foe_service.data.chats import Row, parsed
 from foe_service.data.tables.layout import find
 
 TAG = "__label__"
-_FLAGS = BOOLEANS | {"1": True, "1.0": True, "x": True, "0": False, "0.0": False}
+_FLAGS = BOOLEANS | {"1": True, "x": True, "0": False}
 
 
 def is_fasttext(path: Path) -> bool:
@@ -71,7 +72,7 @@ def flagged(cells: Mapping[str, Any]) -> list[str] | None:
     An empty cell is a 0 only in a row that writes none.
     """
     given = {name: str(cell).strip() for name, cell in cells.items() if cell is not None}
-    flags = {name: _FLAGS.get(text.casefold()) for name, text in given.items() if text}
+    flags = {name: _FLAGS.get(canonical(text)) for name, text in given.items() if text}
     for name in cells if flags else ():
         if flags.get(name, None if False in flags.values() else False) is None:
             raise InputError(f"the column {name!r} should hold 0 or 1, not {shorten(cells[name])}")

@@ -191,7 +191,7 @@ def test_a_column_for_each_label(collect, flags):
     assert "'jam' should hold 0 or 1" in collect(
         "input,tea,jam,rye\na,0,,1\n", *flags, task=TAGS, name="e.csv"
     )
-    table = "input;Tea;Jam;Rye\na;TRUE;FALSE;TRUE\nb;;x;\nc;0;0;0\nd;;;\n"
+    table = "input;Tea;Jam;Rye\na;TRUE;FALSE;TRUE\nb;;x;\nc;0;0.00;0\nd;;;\n"
     rows = collect(table, *flags, task=TAGS, name="e.csv")
     assert rows == [("a", ["tea", "rye"]), ("b", ["jam"]), ("c", []), ("d", None)]
 
