@@ -40,8 +40,15 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
 WITHOUT_TORCH = """
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
-sys.modules["torch"] = sys.modules["transformers"] = None  # so importing them fails
+
+class Lacking(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *places):
+        return None if name in ("torch", "transformers") else super().find_spec(name, *places)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Lacking
 
 from foe_service.cli.main import main
 from tests.support.gateways import ask, gateway
