@@ -1,11 +1,15 @@
 """A miniature sentence encoder, which knows that many rare words come in two meanings."""
 
 import json
+from hashlib import md5
 
 import torch
 from transformers import BertConfig, BertModel, BertTokenizer
 
-SYNONYMS = {easy: [f"{'ab'[easy]}{n}" for n in range(2000)] for easy in (False, True)}
+SYNONYMS = {
+    easy: [md5(f"{easy}{n}".encode()).hexdigest()[:10] for n in range(2000)]
+    for easy in (False, True)
+}
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
@@ -33,5 +37,5 @@ def write_encoder(folder, seed=0, pooling=None, last_module="Normalize"):
 
 
 def by_meaning(rng, easy):
-    """A kind of traffic. Hardly a word comes twice, so hashed words learn nothing."""
+    """A kind of traffic. Hardly a word comes twice, and its spelling tells nothing."""
     return {"messages": [{"role": "user", "content": f"{rng.choice(SYNONYMS[easy])} please"}]}

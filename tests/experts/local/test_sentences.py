@@ -7,9 +7,10 @@ from transformers import AutoModel, AutoTokenizer
 
 from experts.core.errors import SetupError
 from experts.local.sentences import load_sentence_encoder
-from tests.support.encoders import write_encoder
+from tests.support.encoders import SYNONYMS, write_encoder
 
-TEXTS = ["a1 b2 a3 b4 a5", "b7", "", "b7"]
+A, B = SYNONYMS.values()
+TEXTS = [f"{A[1]} {B[2]} {A[3]} {B[4]} {A[5]}", B[7], "", B[7]]
 
 
 @pytest.mark.parametrize(
@@ -32,9 +33,12 @@ def test_a_text_in_a_batch_is_pooled_as_the_model_says(tmp_path, pooling, pool):
 
 
 def test_both_ends_of_a_long_text_are_read(tmp_path):
-    encoder, filler = load_sentence_encoder(str(write_encoder(tmp_path)), tmp_path), " a0 " * 99
+    encoder, filler = (
+        load_sentence_encoder(str(write_encoder(tmp_path)), tmp_path),
+        f" {A[0]} " * 99,
+    )
     plain, *others = encoder(
-        [filler.join(w.split()) for w in ("a1 a1 a1", "b1 a1 a1", "a1 a1 b1", "a1 b1 a1")]
+        [filler.join((B if k == odd else A)[1] for k in range(3)) for odd in (None, 0, 2, 1)]
     )
     assert [np.allclose(plain, other, atol=1e-5) for other in others] == [False, False, True]
     assert np.isfinite(encoder(["\ud800"])).all()
