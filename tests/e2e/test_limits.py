@@ -88,8 +88,8 @@ def test_a_limit_holds_across_processes_a_kill_and_a_restart(project, store, tmp
         eventually(lambda: server.url and started() == 2)
         statuses = asyncio.run(crowd_asks(server.url, tmp_path))
         eventually(lambda: started() == 3)
-        headers = {"Authorization": "Bearer boss"}
-        assert re.search(r'process="\d+"', httpx.get(f"{server.url}/metrics", headers=headers).text)
+        headers, boss = ({"Authorization": f"Bearer {key}"} for key in ("secret", "boss"))
+        assert re.search(r'process="\d+"', httpx.get(f"{server.url}/metrics", headers=boss).text)
     assert server.process.returncode == 0
     assert (set(statuses), statuses[429]) == ({200, 429, "broken"}, CLIENTS)
     assert len({pid for pid, _ in calls_in(tmp_path)}) > 1
