@@ -18,6 +18,8 @@ _FLAGS = BOOLEANS | {"1": True, "x": True, "0": False}
 
 
 def is_fasttext(path: Path) -> bool:
+    if not path.is_file():  # looking into a pipe would use up its first rows
+        return False
     _, line = next(filled_lines(path), (0, ""))
     return line.lstrip()[:1] not in "[{" and any(word.startswith(TAG) for word in line.split())
 

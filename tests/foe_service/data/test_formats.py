@@ -1,12 +1,16 @@
 """Other tools' files, through `foe collect`: the experts get the question that the file holds."""
 
 import json
+import os
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from foe_service.config.loader import config_of
+from foe_service.data.records import read_records
+from foe_service.data.sources import Source
 from tests.support.provider import completion
 
 WRITING = {"task": "generate"}
@@ -206,3 +210,13 @@ def test_single_quotes(collect):
 def test_a_table_with_unknown_names_is_split_by_its_header(collect):
     said = collect('Text;Mood\nOne, two, "three" and, four;glad\n', task=MOODS, name="e.csv")
     assert "'Text', 'Mood'" in said
+
+
+def test_no_row_of_a_pipe_is_lost():
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as pipe:
+        pipe.write('{"input": "a"}\n{"input": "b"}\n')
+    config = config_of(WRITING | {"experts": {"main": {}}})
+    with os.fdopen(reading):
+        rows = read_records(Source.of(f"/dev/fd/{reading}"), config)
+        assert [row.input for row in rows] == ["a", "b"]
