@@ -199,12 +199,16 @@ def _overrule(
                     ask[row, expert] = True
 
 
+def _fixes_reader(first_expert: Ints, roster: Roster) -> Bools:
+    """[rows]: whether the policy names an expert to ask, and that one reads drafts."""
+    return (first_expert != PLANNED) & roster.needs[first_expert].any(1)
+
+
 def _without_lost_readers(state: StateEstimate, limits: Limits, candidates: Bools) -> Limits:
     """Plan for the best answer where the policy fixes a reader that is out of reach."""
     if (first := limits.first_expert) is None or state.seen is None:
         return limits
-    is_fixed = (first != PLANNED) & state.roster.needs[first].any(1)
-    is_lost = is_fixed & ~pick(candidates | state.seen, first)
+    is_lost = _fixes_reader(first, state.roster) & ~pick(candidates | state.seen, first)
     return replace(limits, cost_weight=np.where(is_lost, 0.0, limits.cost_weight))
 
 
@@ -214,8 +218,7 @@ def _lead_to_readers(
     """Ask no reader before its drafts. Where the policy fixes a reader, go through its drafts."""
     ask &= pending.ready
     if len(first_expert):
-        is_fixed = (first_expert != PLANNED) & roster.needs[first_expert].any(1)
-        rows = np.flatnonzero(is_fixed & pick(candidates, first_expert))
+        rows = np.flatnonzero(_fixes_reader(first_expert, roster) & pick(candidates, first_expert))
         ask[rows] = False
         ask[rows, pending.next_toward(first_expert, candidates)[rows]] = True
 

@@ -19,10 +19,13 @@ _OUT_OF = re.compile(
 )
 _ASIDE = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
 
+# A whole number, and no end of a range such as 7-8.
 _ALONE = rf"(?<![\d.,])({_NUMBER})(?![.,]?\d| ?(?:[-\u2013\u2014~]|to|or) ?\d|%)"
 _SCORE = rf"(?<![a-z])(?:{words.SCORE})"
+# What leads from the word to its number, as in `**: `. A numbered list may not follow.
 _MARK = rf"""(?:[ *"]{{0,5}}[:=]|{words.IS})[ *"\[(]{{0,9}}(?:\s{{1,9}}(?![\d]+[.)] ))?\*{{0,3}}"""
 _OVERALL = re.compile(rf"\b(?:final|overall|total)(?:[ _]{_SCORE})?{_MARK}{_ALONE}", re.IGNORECASE)
+# As in "Score: 9", "[[9]]" and "9/10", or a 9 that opens the reply.
 _MARKED = [
     re.compile(form, re.IGNORECASE)
     for form in (
@@ -56,8 +59,8 @@ def _unless_scale(aside: re.Match[str]) -> str:
 def _candidates(text: str) -> set[float]:
     if found := _OVERALL.findall(text) or [n for form in _MARKED for n in form.findall(text)]:
         return set(map(float, found))
-    unscaled = _OUT_OF.sub("", _RANGE.sub("", text))
     if found := _MENTIONED.findall(text):  # in prose, so any other number may be the one
+        unscaled = _OUT_OF.sub("", _RANGE.sub("", text))
         return set(map(float, [*found, *re.findall(_NUMBER, unscaled)]))
     # "The answer is 4" may be the judge's own answer to the question.
     number = None if "answer is" in text.lower() else number_in(text)

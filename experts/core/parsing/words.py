@@ -1,6 +1,6 @@
 """The words that stand around an answer, in the languages that models most often reply in.
 
-Those in capitals are alternatives for a regular expression, to be matched in any case.
+Each text is a list of alternatives for a regular expression. The collections hold plain words.
 """
 # ruff: noqa: RUF001
 
