@@ -12,7 +12,9 @@ PARTS = {
     **dict.fromkeys(["published", "pruning", "ablations", "guarantees", "steering"], "quality"),
     **dict.fromkeys(["texts", "alarms", "months"], "quality"),
     # Merging is last, since it stops without mergekit.
-    **dict.fromkeys(["speed", "chat", "store", "workers", "host", "scaling"], "performance"),
+    **dict.fromkeys(
+        ["speed", "chat", "store", "listing", "workers", "host", "scaling"], "performance"
+    ),
     **dict.fromkeys(["emr", "upcycling", "merging"], "performance"),
 }
 

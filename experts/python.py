@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from operator import attrgetter
 from pathlib import Path
+from threading import RLock
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +21,8 @@ from experts.core.threads import Threads
 from experts.core.types import Input, Options, Output
 
 _OUTPUT = TypeAdapter(Output).validator
+_IMPORTING = RLock()
+_projects: list[str] = []  # the folders that were added to the path, in its order
 
 
 def _as_it_is(result: Any) -> Any:
@@ -108,10 +111,10 @@ def load_function(call: str, folder: Path) -> Callable[..., Any]:
     module_name, _, function_name = call.rpartition(":")
     if not module_name or not function_name:
         raise SetupError(f"{call!r} should have the form module:function")
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that its files can import each other but hide none
     try:
-        module = _load_module(module_name, folder)
+        with _IMPORTING:
+            _import_from(folder)
+            module = _load_module(module_name, folder)
     except (Exception, SystemExit) as error:
         raise SetupError(f"cannot load {module_name}: {type(error).__name__}: {error}") from error
     try:
@@ -122,6 +125,22 @@ def load_function(call: str, folder: Path) -> Callable[..., Any]:
         place = getattr(module, "__file__", None) or module_name
         raise SetupError(f"{place} has no function {function_name!r}")
     return function
+
+
+def _import_from(folder: Path) -> None:
+    """Let a project's files import each other. They hide nothing but other projects' files."""
+    own = str(folder)
+    if own in _projects[:1] or (own in sys.path and own not in _projects):
+        return
+    others = [other for other in _projects if other != own]
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _projects), own, *others]
+    _projects[:] = [own, *others]
+    for name, module in list(sys.modules.items()):
+        top = name.partition(".")[0]
+        if (folder / f"{top}.py").is_file() or (folder / top).is_dir():
+            file = str(getattr(module, "__file__", None))
+            if any(file.startswith((f"{other}/{top}.", f"{other}/{top}/")) for other in others):
+                del sys.modules[name]  # that project keeps what it has imported
 
 
 def _load_module(name: str, folder: Path) -> ModuleType:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from foe_service.api.model import Model
     from foe_service.core.errors import InputError
     from foe_service.core.prediction import NoAnswerError, Prediction
-    from foe_service.data.sources import TableFile
+    from foe_service.data.sources import TableFile, Traffic
 
 __all__ = [
     "Client",
@@ -24,6 +24,7 @@ __all__ = [
     "NoAnswerError",
     "Prediction",
     "TableFile",
+    "Traffic",
     "collect",
     "load",
     "train",
@@ -36,7 +37,7 @@ _MODULES = {
     "Model": "api.model",
     "NoAnswerError": "core.prediction",
     "Prediction": "core.prediction",
-    "TableFile": "data.sources",
+    **dict.fromkeys(["TableFile", "Traffic"], "data.sources"),
     **dict.fromkeys(["collect", "load", "train"], "api.functions"),
 }
 

@@ -7,7 +7,7 @@ key that it names passes through Ray.
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from experts.host import RETRY_AFTER_S
 from experts.remote.worker import CallBody, read_reply, write_call, write_reply
 from experts.specs.base import Spec
 from experts.specs.kinds import RemoteSpec
+from foe_service.config.gateway_file import has_named_keys, is_gateway_file, load_gateway_file
 from foe_service.config.loader import Config, load_config
 from foe_service.core.errors import InputError
 from foe_service.core.logs import log_to_stderr
@@ -48,15 +49,32 @@ class Arguments(GatewayOptions):
 
 
 def build(args: Arguments) -> serve.Application:
-    experts = {
-        # Ray's default of 5 ongoing requests would keep batches from filling.
-        name: _deployment(ExpertReplica, name, spec.max_queue).bind(args.config, name)
-        for name, spec in load_config(args.config).experts.items()
-        if _is_local(spec)
-    }
+    experts = {}
+    for prefix, config in _projects(args.config):
+        for name, spec in config.experts.items():
+            if _is_local(spec):
+                # Ray's default of 5 ongoing requests would keep batches from filling.
+                deployment = _deployment(ExpertReplica, prefix + name, spec.max_queue)
+                experts[_place(config, name)] = deployment.bind(config.path, name)
     # Ray would queue requests past its limit, where we refuse those past ours at once.
     gateway = _deployment(serve.ingress()(GatewayReplica), GATEWAY, 2 * args.max_requests)
     return gateway.bind(args, experts)
+
+
+def _projects(path: Path) -> Iterator[tuple[str, Config]]:
+    """Yield each project once, with what the names of its deployments begin with."""
+    if not is_gateway_file(path):
+        yield "", load_config(path)
+        return
+    routes = reversed(list(load_gateway_file(path).routes.items()))
+    for config, route in {entry.config: route for route, entry in routes}.items():
+        with suppress(InputError):  # the gateway says what is wrong, and serves the other routes
+            yield f"{route}.", load_config(config or path)
+
+
+def _place(config: Config, name: str) -> str:
+    """Return what tells an expert from all others, and from itself under other settings."""
+    return f"{config.path} {name} {config.experts[name].fingerprint}"
 
 
 def _deployment(replica: Any, name: str, ongoing: int) -> serve.Deployment:
@@ -145,14 +163,10 @@ class GatewayReplica:
         log_to_stderr(as_json=True)
         _hide_gpus_of_others()
         args = self._args
-        config = load_config(args.config)
         access = Access.of(API_KEY, args.max_body_mb, args.max_requests)
         # A replica cannot tell where Ray's proxy listens.
-        if not (access.keys or config.keys or args.no_auth):
+        if not (access.keys or has_named_keys(args.config) or args.no_auth):
             raise InputError("set a key in FOE_API_KEY, or `no_auth: true` to let anyone call")
-        self._deployed = {
-            name: spec for name, spec in config.experts.items() if name in self._handles
-        }
         gateway = Gateway.open(args, self._start)
         await self._wait_for_experts()
         return guarded_app(gateway, replace(access, is_public=args.no_auth))
@@ -168,6 +182,6 @@ class GatewayReplica:
     def _start(self, config: Config, name: str) -> list[Expert]:
         if not _is_local(spec := config.experts[name]):
             return start_replicas(config, name)
-        if name not in self._deployed or self._deployed[name].fingerprint != spec.fingerprint:
+        if (handle := self._handles.get(_place(config, name))) is None:
             raise SetupError("it needs a deployment of its own; deploy the application again")
-        return [RayExpert(self._handles[name], name, spec.fingerprint)]
+        return [RayExpert(handle, name, spec.fingerprint)]

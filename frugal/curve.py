@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from frugal.planner import PLANNED
 from fuser.arrays import Floats, Ints
 
 DEFAULT_SLACK = 0.005  # the default policy may fall this share short of the best quality
+_MEANS = "cost", "quality", "calls", "error"
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,12 @@ class Curve:
             return end, end, 0.0
         cheaper, costlier = frontier[place - 1], frontier[place]
         return cheaper, costlier, (budget - cheaper.cost) / (costlier.cost - cheaper.cost)
+
+    def mix_at(self, budget: float) -> Point:
+        """What the requests under a budget cost and achieve together. It is not to plan by."""
+        cheaper, costlier, share = self.around(budget)
+        ends = {key: (getattr(cheaper, key), getattr(costlier, key)) for key in _MEANS}
+        return replace(cheaper, **{key: a + share * (b - a) for key, (a, b) in ends.items()})
 
     def for_budget(self, budget: float, draw: float) -> Point:
         """The point for one request, given a number drawn uniformly from [0, 1)."""

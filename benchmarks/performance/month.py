@@ -12,6 +12,8 @@ from foe_service.store.database import Store
 
 MONTH_S = 30 * 86_400
 KEYS = ("search", "support", "billing", "research")
+ROUTES = {"foe": 0.9, "coder": 0.0999, "rare": 0.0001}  # each one's share of the requests
+TURNS = 5  # of a conversation
 AUDIT_EVERY = 10
 ASKED = 2  # experts, by a request itself
 INPUT_BYTES = 200
@@ -26,21 +28,26 @@ def fill(store: str, count: int, outputs: Sequence[Outputs], prices: Mapping[str
 
     def request(number: int, amounts: Amounts) -> dict:
         moment, key = began + MONTH_S * number / count, rng.choice(KEYS)
+        (route,) = rng.choices(list(ROUTES), list(ROUTES.values()))
         day, audited = day_of(moment), number % AUDIT_EVERY == 0
         said, asked = outputs[number // AUDIT_EVERY % len(outputs)], rng.sample(list(prices), ASKED)
         kept = {name: said[name] for name in (prices if audited else asked)}
         for name in kept:
             payer = key if name in asked else AUDITS
-            amounts[Total(payer, day, Measure.SPEND, name)] += prices[name]
-        amounts[Total(key, day, Measure.REQUESTS)] += 1
-        amounts[Total(key, day, Measure.BASELINE)] += max(prices.values())
-        amounts[Total(key, day, Measure.AUDITED)] += audited
-        amounts[Total(key, day, Measure.AGREEMENT)] += audited
+            amounts[Total(route, payer, day, Measure.SPEND, name)] += prices[name]
+        amounts[Total(route, key, day, Measure.REQUESTS)] += 1
+        amounts[Total(route, key, day, Measure.BASELINE)] += max(prices.values())
+        amounts[Total(route, key, day, Measure.AUDITED)] += audited
+        amounts[Total(route, key, day, Measure.AGREEMENT)] += audited
         record = {"input": rng.randbytes(INPUT_BYTES // 2).hex(), "outputs": kept}
         return {
             "id": rng.randbytes(10).hex(),
             "time": moment,
+            "route": route,
             "key": key,
+            "conversation": schema.conversation_digest(str(number // TURNS)),
+            "confidence": rng.uniform(0.3, 1),
+            "disagreed": rng.random() < 0.05 if audited else None,
             "cost": sum(prices[name] for name in asked),
             "audited": audited,
             "record": json.dumps(record),
@@ -55,5 +62,7 @@ def fill(store: str, count: int, outputs: Sequence[Outputs], prices: Mapping[str
                 connection.execute(schema.requests.insert(), rows)
                 transaction.write_amounts()
         if opened.address.url:  # PostgreSQL would have done so by itself during a real month
-            with opened.writing() as connection:
-                connection.exec_driver_sql("ANALYZE")
+            with opened.engine.connect().execution_options(
+                isolation_level="AUTOCOMMIT"
+            ) as connection:
+                connection.exec_driver_sql("VACUUM ANALYZE")

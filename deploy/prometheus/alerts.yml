@@ -13,6 +13,12 @@ groups:
         annotations:
           summary: "Every replica of {{ $labels.expert }} is out, so answers do without it"
 
+      - alert: RouteDown
+        expr: foe_route_up == 0
+        for: 2m
+        annotations:
+          summary: "The route {{ $labels.model }} cannot be loaded; the console says why"
+
       - alert: RequestsFailing
         expr: >-
           sum(rate(foe_requests_total{route=~"/v1/.*", status=~"5.."}[5m]))
@@ -46,7 +52,7 @@ groups:
 
       - alert: AlarmRaised
         # Every process on a store reports the same alarms.
-        expr: max by (kind, subject) (foe_alarm) == 1
+        expr: max by (model, kind, subject) (foe_alarm) == 1
         annotations:
           summary: "Audits have raised an alarm: {{ $labels.kind }} {{ $labels.subject }}"
 

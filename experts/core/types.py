@@ -27,6 +27,8 @@ STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 # Ties the log lines of the gateway and its workers to the request that caused them.
 REQUEST_ID = ContextVar("request_id", default="")
+# `traceparent` and `tracestate`, for the calls that a request makes.
+TRACE_HEADERS: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("trace_headers", default=())
 
 PENALTIES = frozenset({"presence_penalty", "frequency_penalty"})
 

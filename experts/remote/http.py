@@ -16,6 +16,7 @@ import aiohttp
 
 from experts.core.chat import json_bytes
 from experts.core.errors import Failure, Fault
+from experts.core.types import TRACE_HEADERS
 from experts.remote.errors import ErrorReply
 from experts.specs.urls import is_loopback
 
@@ -75,7 +76,7 @@ class Endpoint:
                 method if body is None else "POST",
                 self._url,
                 data=None if body is None else io.BytesIO(_encoded(body)),
-                headers={**self._headers, **(headers or {})},
+                headers={**dict(TRACE_HEADERS.get()), **self._headers, **(headers or {})},
                 proxy=self._proxy,
                 allow_redirects=False,  # the input and the key go where the config says, only
             ) as response:

@@ -20,15 +20,21 @@ BATCH, BATCH_BYTES = 256, 1_000_000  # well within a server's limits
 class Client:
     """It never repeats a request, since each one spends money.
 
-    Without `api_key`, it sends the first key in FOE_API_KEY, if there is one.
+    Without `api_key`, it sends the first key in FOE_API_KEY, if there is one. `model` names the
+    route to ask, where the gateway has several.
     """
 
     def __init__(
-        self, url: str = "http://127.0.0.1:8000", api_key: str | None = None, timeout_s: float = 300
+        self,
+        url: str = "http://127.0.0.1:8000",
+        api_key: str | None = None,
+        timeout_s: float = 300,
+        model: str | None = None,
     ) -> None:
         keys = [api_key.strip()] if api_key else keys_in("FOE_API_KEY", InputError)
         headers = {"Authorization": f"Bearer {keys[0]}"} if any(keys) else {}
         self._settings: dict[str, Any] = {"base_url": url, "headers": headers, "timeout": timeout_s}
+        self._model = {"model": model} if model else {}
         self._http = httpx.Client(**self._settings)
 
     @cached_property
@@ -38,20 +44,20 @@ class Client:
     def predict(
         self, input: Any, *, id: str | None = None, **policy: Unpack[PolicyArguments]
     ) -> Prediction:
-        body = plain({"input": checked_inputs([input])[0], "id": id, **policy})
+        body = plain({"input": checked_inputs([input])[0], "id": id, **policy, **self._model})
         return Prediction(**_read(self._http.post("/v1/predict", json=body)))
 
     async def apredict(
         self, input: Any, *, id: str | None = None, **policy: Unpack[PolicyArguments]
     ) -> Prediction:
-        body = plain({"input": checked_inputs([input])[0], "id": id, **policy})
+        body = plain({"input": checked_inputs([input])[0], "id": id, **policy, **self._model})
         return Prediction(**_read(await self._async_http.post("/v1/predict", json=body)))
 
     def predict_many(
         self, inputs: Iterable[Any], **policy: Unpack[PolicyArguments]
     ) -> list[Prediction]:
         """In order. An input that nobody answers has `output` None."""
-        batches = _batches(inputs, policy)
+        batches = _batches(inputs, plain(policy) | self._model)
         with _keeping() as predictions:
             for body in batches:
                 predictions += _read_batch(self._http.post("/v1/predict/batch", json=body))
@@ -60,7 +66,7 @@ class Client:
     async def apredict_many(
         self, inputs: Iterable[Any], **policy: Unpack[PolicyArguments]
     ) -> list[Prediction]:
-        batches = _batches(inputs, policy)
+        batches = _batches(inputs, plain(policy) | self._model)
         with _keeping() as predictions:
             for body in batches:
                 predictions += _read_batch(
@@ -100,7 +106,7 @@ class Client:
         await self.aclose()
 
 
-def _batches(inputs: Iterable[Any], policy: PolicyArguments) -> list[dict[str, Any]]:
+def _batches(inputs: Iterable[Any], fields: dict[str, Any]) -> list[dict[str, Any]]:
     batches: list[list[Any]] = []
     size = 0
     for item in checked_inputs(inputs):
@@ -109,7 +115,7 @@ def _batches(inputs: Iterable[Any], policy: PolicyArguments) -> list[dict[str, A
             batches.append([])
             size = own
         batches[-1].append(item)
-    return [{"inputs": batch, **plain(policy)} for batch in batches]
+    return [{"inputs": batch, **fields} for batch in batches]
 
 
 @contextmanager
@@ -134,7 +140,7 @@ def _read(reply: httpx.Response) -> Any:
     problem = reply.json()
     if "queried" in problem:
         raise NoAnswerError(Prediction(**problem))
-    if reply.status_code in (400, 413, 422):
+    if reply.status_code in (400, 413, 422) or problem.get("code") == "model_not_found":
         raise InputError(problem["detail"])
     message = f"HTTP {reply.status_code}: {problem['detail']}"
     raise httpx.HTTPStatusError(message, request=reply.request, response=reply)

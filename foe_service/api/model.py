@@ -83,7 +83,7 @@ class Model:
         **policy: Unpack[PolicyArguments],
     ) -> Evaluation:
         """Quality and cost on records that it was not trained on. No expert is asked."""
-        chosen = Policy.of(**policy)
+        chosen = self._recorded.policy_for(Policy.of(**policy))
         if report is not None:
             check_report_path(Path(report))
         rows = read_collected(Source.of(records, columns), self._recorded.config)
@@ -99,13 +99,13 @@ class Model:
     def _predictions(
         self, source: Source, policy: PolicyArguments, steer: bool = False
     ) -> Iterator[Prediction]:
-        chosen = Policy.of(**policy)
+        chosen = self._recorded.policy_for(Policy.of(**policy))
         engine, records = self._prepare(source, chosen, is_async=False)
         run = FileRun(engine, records, chosen, steer)
         return (r.prediction() for group in run.groups() for r in run_shared(run.answer, group))
 
     async def _apredict(self, source: Source, policy: PolicyArguments) -> list[Prediction]:
-        chosen = Policy.of(**policy)
+        chosen = self._recorded.policy_for(Policy.of(**policy))
         # Starting the experts would hold up the caller's loop.
         engine, records = await asyncio.to_thread(self._prepare, source, chosen, is_async=True)
         results = await FileRun(engine, records, chosen, steer=False).answer_all()

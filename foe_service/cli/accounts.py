@@ -7,23 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from foe_service.core.constants import DEFAULT_ROUTE
 from foe_service.core.errors import InputError
 from foe_service.core.files import private, suffix_of, write_json_lines
 from foe_service.core.text_table import aligned
 from foe_service.data.store_rows import stored_rows
-from foe_service.store.accounts import Spend, read_currency, read_totals
+from foe_service.store.accounts import Spend, check_route, read_currency, read_totals
 from foe_service.store.address import Address
 from foe_service.store.database import Store
 
 log = logging.getLogger(__name__)
 
 
-def read_spend(address: Address, month: str | None) -> Spend:
+def read_spend(address: Address, month: str | None, route: str | None = None) -> Spend:
     if month is not None and not re.fullmatch(r"\d{4}-(0[1-9]|1[0-2])", month):
         raise InputError(f"--month should have the form 2026-12, not {month!r}")
-    days = (f"{month}-01", f"{month}-31") if month else ()
+    first, last = (f"{month}-01", f"{month}-31") if month else ("", "9")
     with Store.open(address) as store, store.reading() as connection:
-        return replace(Spend.of(read_totals(connection, *days)), currency=read_currency(connection))
+        check_route(connection, address.name, route, alone=False)
+        spend = Spend.of(read_totals(connection, first, last, route))
+        return replace(spend, currency=read_currency(connection))
 
 
 def release(address: Address) -> None:
@@ -44,6 +47,7 @@ def release(address: Address) -> None:
 def spend_table(spend: Spend) -> str:
     own = {"audits": spend.audits} | ({"health probes": spend.probes} if spend.probes else {})
     sections = {
+        "By route": spend.routes if spend.routes.keys() - {DEFAULT_ROUTE} else {},
         "By key": spend.keys | own,
         "By expert": spend.experts,
         "Reserved, for calls in flight or in a killed process (see --release)": spend.reserved,
@@ -61,7 +65,7 @@ def spend_table(spend: Spend) -> str:
     )
 
 
-def export(address: Address, output: Path, audited_only: bool) -> None:
+def export(address: Address, route: str | None, output: Path, audited_only: bool) -> None:
     """A row at a time, so that a store of any size will do."""
     if suffix_of(output) not in (".jsonl", ".ndjson"):
         raise InputError(
@@ -71,7 +75,7 @@ def export(address: Address, output: Path, audited_only: bool) -> None:
 
     def records() -> Iterator[dict[str, Any]]:
         nonlocal rows, audited
-        for _, record in stored_rows(address, audited_only, most=None):
+        for _, record in stored_rows(address, route, audited_only, most=None):
             rows, audited = rows + 1, audited + record["audited"]
             yield record
 

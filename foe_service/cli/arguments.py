@@ -10,6 +10,18 @@ from foe_service.cli import flags
 from foe_service.core.constants import GATEWAY_BODY_MB, WORKER_BODY_MB
 
 ROWS = ("examples", "records", "file", "store")  # each may be a store's URL, which is no path
+READ_A_STORE = (
+    "collect",
+    "label",
+    "train",
+    "eval",
+    "predict",
+    "refresh",
+    "review",
+    "spend",
+    "export",
+    "compare",
+)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -23,6 +35,8 @@ def make_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
         for path in paths:
             sub.add_argument(path, type=str if path in ROWS else Path, metavar=path.upper())
+        if name in READ_A_STORE:
+            sub.add_argument("--route", metavar="NAME", help="where the store has several")
         if config:
             sub.add_argument("-c", "--config", type=Path, help="default: ./foe.yaml")
         return sub
@@ -68,6 +82,9 @@ def make_parser() -> argparse.ArgumentParser:
     label = command("label", "Pick the rows most worth labelling, for a spreadsheet.", "records")
     label.add_argument("-n", type=flags.count, default=100, metavar="ROWS", help="default: 100")
     label.add_argument("-o", "--output", type=Path, required=True, metavar="CSV")
+    label.add_argument(
+        "--review", action="store_true", help="of a store: only disagreements with the reference"
+    )
     label.add_argument("--seed", type=flags.seed, default=0)
     flags.add_labels(label)
     flags.add_columns(label)
@@ -109,7 +126,7 @@ def make_parser() -> argparse.ArgumentParser:
     flags.add_columns(predict)
 
     serve = command(
-        "serve", "Serve a bundle over REST, or with none pass traffic to the reference."
+        "serve", "Serve a bundle, or a gateway file's routes. With neither, ask the reference."
     )
     serve.add_argument("bundle", nargs="?", type=Path, metavar="BUNDLE")
     serve.add_argument("--processes", type=flags.count, default=1, metavar="N", help="default: 1")
@@ -122,7 +139,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--no-steer", action="store_true", help="don't steer the realised spend toward a budget"
     )
     serve.add_argument(
-        "--examples", type=Path, metavar="FILE", help="the page offers this file's first inputs"
+        "--examples", type=Path, metavar="FILE", help="the console offers this file's first inputs"
     )
     flags.add_recording(serve)
     flags.add_columns(serve)
@@ -138,9 +155,17 @@ def make_parser() -> argparse.ArgumentParser:
     flags.add_policy(refresh)
     flags.add_columns(refresh)
 
+    review = command("review", "Say whether a bundle is as accurate as the reference.", "bundle")
+    flags.add_store(review)
+    flags.add_labels(review)
+    flags.add_reference(review)
+    review.add_argument("--json", action="store_true")
+
     command("rollback", "Put the previous bundle back.", "bundle", config=False)
 
-    spend = command("spend", "Show what was spent and saved, by key and by expert.", config=False)
+    spend = command(
+        "spend", "Show what was spent and saved, by route, key and expert.", config=False
+    )
     flags.add_store(spend)
     spend.add_argument("--month", metavar="YYYY-MM", help="default: all time")
     spend.add_argument(

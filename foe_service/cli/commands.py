@@ -14,6 +14,7 @@ from typing import Any
 
 import foe_service as api
 from foe_service.core.errors import InputError
+from foe_service.store.address import Address, is_store
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +103,13 @@ def run_label(args: Namespace) -> None:
     check_sheet(args.output)
     config = load_config(_config(args))
     source = Source.of(_rows(args.records, args), _columns(args))
+    if args.review:
+        from foe_service.cli.review import write_queue
+
+        count = write_queue(source, config, args.n, args.output)
+        message = "Wrote %d rows to %s. Fill in `target`, and pass it to `foe review` with --labels"
+        log.info(message, count, args.output)
+        return
     records = with_labels(read_collected(source, config), map(Source.of, args.labels), config)
     picked = pick(config, records, args.n, args.seed)
     with private(args.output, source.store is not None):
@@ -162,15 +170,25 @@ def run_refresh(args: Namespace) -> None:
     from foe_service.core.policy import Policy
     from foe_service.data.sources import Source
     from foe_service.monitoring.refresh import Refresh
-    from foe_service.store.address import Address
 
     config = load_config(_config(args)).with_reference(args.reference)
     records = args.records and Source.of(_rows(args.records, args), _columns(args))
-    store, policy = Source.of_store(Address.of(args.store)), Policy.of(**_policy(args))
+    store, policy = Source.of_store(Address.of(args.store), args.route), Policy.of(**_policy(args))
     labels, named = list(map(Source.of, args.labels)), None if policy == Policy.of() else policy
     examples = args.examples and Source.of(_rows(args.examples, args), _columns(args))
     outcome = Refresh(args.bundle, config, store, records, labels, named, args.seed, examples).run()
     print(json.dumps(outcome.to_json()) if args.json else outcome.text())
+
+
+def run_review(args: Namespace) -> None:
+    from foe_service.cli.review import in_words, review
+    from foe_service.config.loader import load_config
+    from foe_service.data.sources import Source
+
+    config = load_config(_config(args)).with_reference(args.reference)
+    store = Source.of_store(Address.of(args.store), args.route)
+    verdict = review(args.bundle, config, store, list(map(Source.of, args.labels)))
+    print(json.dumps(verdict) if args.json else in_words(verdict))
 
 
 def run_rollback(args: Namespace) -> None:
@@ -182,19 +200,17 @@ def run_rollback(args: Namespace) -> None:
 
 def run_spend(args: Namespace) -> None:
     from foe_service.cli.accounts import read_spend, release, spend_table
-    from foe_service.store.address import Address
 
     if args.release:
         release(Address.of(args.store))
-    spend = read_spend(Address.of(args.store), args.month)
+    spend = read_spend(Address.of(args.store), args.month, args.route)
     print(json.dumps(spend.to_json()) if args.json else spend_table(spend))
 
 
 def run_export(args: Namespace) -> None:
     from foe_service.cli.accounts import export
-    from foe_service.store.address import Address
 
-    export(Address.of(args.store), args.output, args.audited)
+    export(Address.of(args.store), args.route, args.output, args.audited)
 
 
 def run_worker(args: Namespace) -> None:
@@ -243,7 +259,13 @@ def run_demo(args: Namespace) -> None:
 
 
 def _config(args: Namespace) -> Path:
-    return args.config or DEFAULT_CONFIG
+    """With --route, a gateway file stands for that route's own config."""
+    path = args.config or DEFAULT_CONFIG
+    if route := getattr(args, "route", None):
+        from foe_service.config.gateway_file import config_of_route
+
+        return config_of_route(path, route)
+    return path
 
 
 def _optional_config(args: Namespace) -> Path | None:
@@ -251,7 +273,9 @@ def _optional_config(args: Namespace) -> Path | None:
     return _config(args) if args.config or DEFAULT_CONFIG.exists() else None
 
 
-def _rows(path: Path | str, args: Namespace) -> "api.TableFile":
+def _rows(path: Path | str, args: Namespace) -> "api.TableFile | api.Traffic":
+    if getattr(args, "route", None) and is_store(path):
+        return api.Traffic(path, args.route)
     header = [name.strip() for name in args.header.split(",")] if args.header else ()
     return api.TableFile(path, header, args.quoting)
 

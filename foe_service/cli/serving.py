@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
-from foe_service.config.loader import load_config
+from foe_service.config.gateway_file import has_named_keys, is_gateway_file
 from foe_service.core.errors import InputError, StoreError, describe
 from foe_service.core.logs import log_to_stderr
 from foe_service.data.sources import Source
@@ -37,7 +37,9 @@ def serve(args: Namespace, examples: Source | None) -> int:
         options = GatewayOptions(**{k: getattr(args, k) for k in GatewayOptions.model_fields})
     except ValidationError as failure:
         raise InputError(describe(failure.errors()[0])) from None
-    has_keys = bool(options.config and load_config(options.config).keys)
+    if examples and options.config and is_gateway_file(options.config):
+        raise InputError(f"--examples: give each route its own `examples` in {options.config}")
+    has_keys = has_named_keys(options.config)
     limits = options.max_body_mb, options.max_requests
     access = access_for(args.host, API_KEY, options.no_auth, *limits, has_keys)
     with listen(args.host, args.port) as listener:
@@ -58,19 +60,32 @@ def _open(
 ) -> Middleware:
     """Open the gateway, and say what it will do."""
     gateway = Gateway.open(options)
-    route = gateway.route
     gateway.shares_port = shares_port
-    gateway.examples = read_examples(examples, route.config) if examples else []
-    if not route.users_pool:
-        log.warning("No expert has a `kind` in a config, so only /v1/plan can answer")
-    if route.bundle is None:
-        log.info("There is no bundle, so every request goes to %s", route.config.reference)
+    for name, served in gateway.routes.items():
+        if not (route := served.route):
+            continue
+        if examples:
+            served.examples = read_examples(examples, route.config)
+        say = partial(_say, name if gateway.file else None)
+        if not route.users_pool:
+            say(logging.WARNING, "No expert has a `kind` in a config, so only /v1/plan can answer")
+        if route.bundle is None:
+            say(logging.INFO, f"There is no bundle, so every request goes to {route.baseline}")
+        if gateway.recorder and not served.audit_share:
+            say(
+                logging.INFO,
+                "Without --audit, no alarm is raised or cleared, and no row can be trained on",
+            )
     if gateway.recorder:
         kept = "their accounts" if options.no_store_inputs else "their inputs and outputs"
-        log.info("Requests are stored in %s, with %s", gateway.recorder.store_name, kept)
-        if not options.audit:
-            log.info("Without --audit, no alarm is raised or cleared, and no row can be trained on")
+        log.info(
+            "Requests are stored in %s, with %s", gateway.recorder.writer.store.address.name, kept
+        )
     return guarded_app(gateway, access)
+
+
+def _say(route: str | None, level: int, message: str) -> None:
+    log.log(level, "%s%s", f"{route}: " if route else "", message)
 
 
 def _open_child(

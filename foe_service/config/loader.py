@@ -15,10 +15,11 @@ from experts.specs.kinds import KINDS, StudentSpec
 from foe_service.config.extraction import read_schema, with_schema
 from foe_service.config.prices import with_prices
 from foe_service.config.readers import check_reads, stages_of
-from foe_service.config.settings import Key, Settings, read_keys
+from foe_service.config.settings import Key, OverallLimit, Settings, read_keys, read_limit
 from foe_service.config.yaml_reader import MAPPING, Place, YamlReader, error_at
 from foe_service.core.errors import InputError, suggestion
 from foe_service.core.inputs import plain
+from foe_service.core.policy import Policy
 
 JUDGE, STUDENT = "judge", "student"
 
@@ -28,6 +29,8 @@ _INNER_KEYS = (
     "aliases",
     "reference",
     "keys",
+    "limit",
+    "policy",
     "schema",
     JUDGE,
 )
@@ -45,6 +48,8 @@ class Config:
     aliases: tuple[str, ...] = ()  # other model names that the chat routes answer to
     reference: str | None = None  # the expert that the user relies on today
     keys: Mapping[str, Key] = field(default_factory=dict)
+    limit: OverallLimit | None = None
+    policy: Policy | None = None  # of the requests that give none
 
     def with_reference(self, name: str | None) -> Self:
         """With the one that --reference names, if any."""
@@ -149,11 +154,15 @@ def _as_typed(entry: Any) -> Any:
 def _config(document: YamlReader, data: Any) -> Config:
     if not isinstance(data, dict):
         raise document.error((), "expected the keys `task`, `labels` and `experts`")
+    if "routes" in data:
+        message = "this is a gateway file; name one route's own config, or pick it with --route"
+        raise document.error(("routes",), message)
     listed, judge = data.pop("experts", None), data.pop(JUDGE, None)
     aliases = data.pop("aliases", None) or []
     if not isinstance(aliases, list) or not all(isinstance(name, str) for name in aliases):
         raise document.error(("aliases",), "`aliases` should list model names, such as [gpt-4o]")
     reference, keys = data.pop("reference", None), read_keys(document, data.pop("keys", None))
+    limit, policy = read_limit(document, data.pop("limit", None)), _policy(document, data)
     data["schema"] = read_schema(document, data.get("schema"))
     settings = document.validate(Settings, data, ())
     if not isinstance(listed, dict) or not listed:
@@ -169,14 +178,20 @@ def _config(document: YamlReader, data: Any) -> Config:
     if reference not in (None, *experts):
         hint = suggestion(str(reference), experts)
         raise document.error(("reference",), f"reference: no expert is called {reference!r}{hint}")
-    config = Config(
-        settings, experts, document.path, document.lines, judge, tuple(aliases), reference, keys
-    )
+    config = Config(settings, experts, document.path, document.lines, judge, tuple(aliases))
+    config = replace(config, reference=reference, keys=keys, limit=limit, policy=policy)
     _check_labels(config)
     _check_samples(config)
     check_reads(experts, reference, config.error)
     _check_judge(config)
     return config
+
+
+def _policy(document: YamlReader, data: dict[str, Any]) -> Policy | None:
+    given = data.pop("policy", None)
+    if not isinstance(given, dict | None):
+        raise document.error(("policy",), "`policy` should have the form {budget: 2}")
+    return document.validate(Policy, given, ("policy",)) if given else None
 
 
 def _spec(document: YamlReader, place: Place, entry: Any) -> Spec:

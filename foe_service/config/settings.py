@@ -1,4 +1,4 @@
-"""The parts of `foe.yaml` that are about no one expert: the task's settings, and `keys`."""
+"""The parts of `foe.yaml` that are about no one expert: the task's settings, `keys` and `limit`."""
 
 import re
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from experts.core.parsing.labels import Labels
 from experts.core.parsing.parser import OutputParser
 from experts.core.parsing.schemas import Schema, check_schema
 from experts.core.tasks import TASKS, TaskKind
-from experts.core.types import Amount, as_name
+from experts.core.types import STRICT, Amount, as_name
 from foe_service.config.yaml_reader import YamlReader
 from foe_service.core.errors import suggestion
 
@@ -31,6 +31,7 @@ _WEIGHT = TypeAdapter[float](Annotated[float, Field(gt=0, le=1e6)])
 UNNAMED = "default"  # the name of callers with a key from FOE_API_KEY, or with none
 
 Period = Literal["day", "month", "total"]
+NAME = r"\w[\w.@-]{0,63}"  # of a key or a route
 
 
 class Settings(BaseModel):
@@ -159,13 +160,30 @@ class Key(BaseModel):
         return self
 
 
+class OverallLimit(BaseModel):
+    """The most that a gateway spends: on every route and key, and on audits and probes."""
+
+    model_config = STRICT
+
+    amount: Amount
+    period: Period = "month"
+
+
+def read_limit(document: YamlReader, given: Any) -> OverallLimit | None:
+    if not isinstance(given, dict | None):
+        raise document.error(
+            ("limit",), "`limit` should have the form {amount: 500, period: month}"
+        )
+    return None if given is None else document.validate(OverallLimit, given, ("limit",))
+
+
 def read_keys(document: YamlReader, listed: Any) -> dict[str, Key]:
     listed = listed or {}
     if not isinstance(listed, dict) or not all(isinstance(v, dict) for v in listed.values()):
         message = "`keys` should map names to settings, such as search: {key_env: SEARCH_KEY}"
         raise document.error(("keys",), message)
     for name, entry in listed.items():
-        if name == UNNAMED or not re.fullmatch(r"\w[\w.@-]{0,63}", name):
+        if name == UNNAMED or not re.fullmatch(NAME, name):
             message = f"a key's name is up to 64 letters, digits, . @ - or _, and not {UNNAMED!r}"
             raise document.error(("keys", name), message)
         if "key" in entry:

@@ -59,7 +59,7 @@ class YamlReader:
         try:
             # A setting left empty takes its default, but a misspelt one is still an error.
             given = {k: v for k, v in data.items() if v is not None or k not in model.model_fields}
-            return model.model_validate(given)
+            return model.model_validate(given, strict=False)
         except ValidationError as failure:
             # A misspelt key also makes the right one missing; the misspelling is the cause.
             error = min(failure.errors(), key=lambda error: error["type"] == "missing")

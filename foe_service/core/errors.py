@@ -24,12 +24,16 @@ class InputError(ValueError):
         self.param = param  # the field of the request that is at fault
 
 
+class UnknownModelError(InputError):
+    """A request names a route, an alias or an expert that the gateway lacks: HTTP 404."""
+
+
 class StoreError(RuntimeError):
     """The store is down, full or damaged: exit status 2, or HTTP 503."""
 
 
 class LimitError(RuntimeError):
-    """A key has spent what it may: HTTP 429."""
+    """A key, or the whole gateway, has spent what it may: HTTP 429."""
 
 
 class ExpertDiedError(RuntimeError):

@@ -23,6 +23,8 @@ class JsonFormatter(logging.Formatter):
         }
         if request_id := REQUEST_ID.get():
             event["request_id"] = request_id
+        if model := getattr(record, "model", None):  # the route that it concerns
+            event["model"] = model
         if record.exc_info and record.exc_info[0]:
             # Not the exception's words, which may quote an input.
             event["error"] = record.exc_info[0].__name__

@@ -64,6 +64,12 @@ class Policy(PolicyFields):
         except ValidationError as failure:
             raise InputError(describe(failure.errors()[0], cls.model_fields)) from None
 
+    def or_else(self, default: "Policy | None") -> "Policy":
+        """Return it as it is if it has an aim, and else the default under its own limits."""
+        if default is None or self.all or self.budget is not None or self.tolerance is not None:
+            return self
+        return default.model_copy(update=self.model_dump(exclude_defaults=True))
+
 
 _VALUES = attrgetter(*Policy.model_fields)
 

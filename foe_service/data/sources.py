@@ -48,7 +48,15 @@ class TableFile:
             raise InputError(f"`header` should be a list of names, and `quoting` one of {QUOTINGS}")
 
 
-Rows = str | os.PathLike[str] | TableFile | Iterable[Mapping[str, Any]]
+@dataclass(frozen=True)
+class Traffic:
+    """One route's requests, in a store that holds several routes."""
+
+    store: str | os.PathLike[str]
+    route: str
+
+
+Rows = str | os.PathLike[str] | TableFile | Traffic | Iterable[Mapping[str, Any]]
 Columns = Mapping[str, str | Sequence[str]]  # from our key to the user's name, or the input's names
 
 
@@ -66,6 +74,7 @@ class Source:
     logged_models: Sequence[str] = ()  # if given, it wrote only those of rows with such a `model`
     reads_answers: bool = True  # if not, a chat is all question
     store: Address | None = None  # in place of a file; `path` then only names it
+    route: str | None = None  # of that store, where it has several
     audited_only: bool = False  # of a store's requests
     only_labels: bool = False  # a sheet from `foe label`
 
@@ -81,6 +90,10 @@ class Source:
                 raise InputError(f"--{key}-column should name one column, not {len(names)}")
             if key == "input" and len(names) > 1 and "image" in names:
                 raise InputError("an input in several columns holds only texts, and no `image`")
+        if isinstance(rows, Traffic):
+            if not is_store(rows.store):
+                raise InputError(f"{rows.store}: is no store, and only a store has routes")
+            return replace(cls.of_store(Address.of(rows.store), rows.route), columns=named)
         location = rows.path if isinstance(rows, TableFile) else rows
         if isinstance(location, str | os.PathLike) and is_store(location):
             return replace(cls.of_store(Address.of(location)), columns=named)
@@ -91,8 +104,8 @@ class Source:
         return cls(Path("rows"), named, listed(rows))
 
     @classmethod
-    def of_store(cls, address: Address) -> Self:
-        return cls(Path(address.name), store=address, reads_answers=False)
+    def of_store(cls, address: Address, route: str | None = None) -> Self:
+        return cls(Path(address.name), store=address, route=route, reads_answers=False)
 
     def layout(self, config: Config) -> Layout:
         fields = parts if isinstance(parts := config.plain_parser.parts, Fields) else None
@@ -105,7 +118,7 @@ class Source:
             rows = self._renamed(self._mapped(enumerate(map(_without_gaps, self.given), 1)))
             return self._nested(((line, _storable(row)) for line, row in rows), config)
         if self.store:
-            return self._renamed(stored_rows(self.store, self.audited_only))
+            return self._renamed(stored_rows(self.store, self.route, self.audited_only))
         check_format(self.path)
         if suffix_of(self.path) not in (*TABLES, *JSON_FORMATS) and is_fasttext(self.path):
             return read_fasttext(self.path)

@@ -33,6 +33,9 @@ def fair_traffic(records: list[Record], config: Config) -> list[Record]:
     """Leave out the served rows that are not fair, and make unfair targets corrections."""
     if not any(map(served_at, records)):
         return records
+    if len({str(record.extra.get("route")) for record in records if served_at(record)}) > 1:
+        message = "holds the requests of several routes; export one of them with --route"
+        raise InputError(f"{records[0].path}: {message}")
     return _with_corrections_apart(_without_repeats(_without_partial(records, config)))
 
 

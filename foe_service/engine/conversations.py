@@ -125,12 +125,13 @@ class Conversations:
     """Finds each chat's history, and files what its turn adds."""
 
     shared: Shared | None = None
+    scope: str = ""  # keeps apart the routes of one store, whose experts may have the same names
     _histories: OrderedDict[str, str] = field(default_factory=OrderedDict)
 
     async def turn_of(
         self, item: Input, options: Options | None, key: str, id: str | None, now: float | None
     ) -> Turn:
-        whole, earlier, last_reply = prefixes_of(item, key)
+        whole, earlier, last_reply = prefixes_of(item, self.scope + key)
         earlier, size = earlier[:LOOK_BACK], Size.of(item, options)
         known = {each: self._histories[each] for each in earlier if each in self._histories}
         if self.shared and earlier and earlier[0] not in known:

@@ -11,6 +11,7 @@ from experts.core.calls import Call
 from experts.core.inputs import is_chat
 from experts.core.types import Input, Options, Output
 from foe_service.config.loader import STUDENT
+from foe_service.core.constants import DEFAULT_ROUTE
 from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
@@ -35,6 +36,7 @@ class Engine:
 
     conversations: Conversations = field(default_factory=Conversations)
     running: set[asyncio.Task[Any] | None] = field(default_factory=set)  # live requests' tasks
+    name: str = DEFAULT_ROUTE  # of its route, at a gateway
 
     def __post_init__(self) -> None:
         self.config = self.route.config

@@ -37,6 +37,7 @@ class Caller:
     """Who has sent a request to a gateway, and when."""
 
     request_id: str
+    route: str
     key: str  # its name
     time: float
     limit: Limit | None = None
@@ -125,6 +126,12 @@ class Attempt:
     @property
     def failed(self) -> bool:
         return self.output is None or not self.output.usable
+
+    @property
+    def outcome(self) -> str:
+        if not self.ran:
+            return "not_run"
+        return "cut_off" if self.cut else "failed" if self.failed else "ok"
 
 
 @dataclass(slots=True)

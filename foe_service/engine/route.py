@@ -2,7 +2,7 @@
 
 It is built whole, and then does not change. When its bundle, its config or its degraded experts do,
 a gateway builds another. A `TrainedRoute` (trained.py) plans by a bundle, and a `PassThroughRoute`
-sends everything to the reference.
+sends everything to one expert.
 """
 
 from abc import ABC, abstractmethod
@@ -41,6 +41,7 @@ class Route(ABC):
     checksum: str | None = None  # of that bundle
     degraded: tuple[str, ...] = ()  # experts that it plans around
     reads_confidence: Collection[str] = ()  # the experts whose confidence its bundle has learnt
+    is_named: bool = False  # it serves the requests that name one expert
     training: TrainingSummary
     baseline: str  # the expert that savings are stated against
 
@@ -109,6 +110,10 @@ class Route(ABC):
         """The live experts but for the student, which cannot serve every request alone."""
         return without(self.pool, STUDENT) if self.config.has_student else self.pool
 
+    def policy_for(self, given: Policy) -> Policy:
+        """Return what a request is served under, given what it asks for."""
+        return given if self.is_named else given.or_else(self.config.policy)
+
     def without(self, degraded: Collection[str]) -> Self:
         """Return the route that plans around these experts."""
         return self
@@ -138,7 +143,7 @@ class Route(ABC):
 
 
 class PassThroughRoute(Route):
-    """The route of day zero, before there is a bundle. The reference answers every request."""
+    """One expert answers every request: the reference on day zero, or one that is named."""
 
     def __init__(
         self,
@@ -146,8 +151,9 @@ class PassThroughRoute(Route):
         start: Start = start_replicas,
         audits: bool = False,
         before: Route | None = None,
+        expert: str | None = None,
     ) -> None:
-        name = config.reference
+        name, self.is_named = expert or config.reference, expert is not None
         if name is None:
             raise config.error(
                 ("reference",),
@@ -180,7 +186,9 @@ class PassThroughRoute(Route):
         check_affords("max_cost", policy.max_cost, estimate.reserve.item())
         max_cost, notes = under_ceiling(policy.max_cost, ceiling, estimate.reserve.item())
         if policy.budget is not None:
-            notes += ("there is no bundle yet, so the reference answers whatever the `budget`",)
+            why = "there is no bundle yet, so the reference answers"
+            why = f"{self.baseline} was named, and answers" if self.is_named else why
+            notes += (f"{why} whatever the `budget`",)
         notes += left_out
         baseline, able = Baseline(estimate, 0), np.ones(1, bool)
         return Terms(self.calls, able, options, estimate, max_cost, baseline, self._point, notes)

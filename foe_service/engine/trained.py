@@ -26,6 +26,7 @@ from foe_service.engine.reading import Reader
 from foe_service.engine.request import Decision, Request, State, Terms
 from foe_service.engine.route import Route
 from foe_service.pool.pool import Start, start_replicas
+from frugal.curve import Curve
 from frugal.planner import PLANNED
 from fuser.arrays import Floats
 
@@ -114,7 +115,15 @@ class TrainedRoute(Route):
         self.served.check_input(policy, "")
 
     def curve(self, ceiling: float | None = None) -> Promise:
-        return (self.planning if self.users_pool else self.resolver).promise(ceiling)
+        resolver = self.planning if self.users_pool else self.resolver
+        promise, policy = resolver.promise(ceiling), self.policy_for(Policy.of())
+        if policy.budget is not None:
+            return promise._replace(default=Curve(tuple(promise.frontier)).mix_at(policy.budget))
+        if policy.tolerance is not None:
+            return promise._replace(
+                default=resolver.point(policy, 0, None, None, resolver.doubt)[0]
+            )
+        return promise._replace(default=promise.everyone) if policy.all else promise
 
     def check_records(self, records: Iterable[Record], policy: Policy) -> None:
         """Find what is wrong with any row before money is spent on the first."""

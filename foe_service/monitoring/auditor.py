@@ -25,17 +25,17 @@ from foe_service.core.errors import InputError, StoreError
 from foe_service.core.inputs import digest
 from foe_service.data.judging import cases_in, judged, judges_agreement
 from foe_service.data.records import Record
-from foe_service.engine.request import Caller, Result
+from foe_service.engine.request import Caller, Result, State
 from foe_service.engine.route import Route
 from foe_service.monitoring.entries import outputs_of, record_of
 from foe_service.monitoring.readings import Audit, Expectations
+from foe_service.monitoring.recorder import Recorder
 from foe_service.pool.payment import Account, PricedInput, paid_attempts
 from foe_service.pool.pool import ReplicaSet
 from foe_service.store.accounts import AUDITS, DAY_S, Amounts, Measure, Total, day_of
-from foe_service.store.events import Alarm, add_readings
-from foe_service.store.limits import Reservation
+from foe_service.store.events import Alarm, Raised, add_readings, raised_alarms
+from foe_service.store.limits import Cap, Reservation
 from foe_service.store.requests import set_audited
-from foe_service.store.writer import Writer
 from frugal.alarms import Reading
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ MAX_REMEMBERED = 50_000  # inputs
 FINISH_WITHIN_S, REMIND_S = 10, 600
 SKIPPED = {
     "capped": "Audits are skipped, since they have reached --audit-max-spend for today",
+    "limited": "Audits are skipped, since the gateway has reached its overall limit",
     "unchecked": "Audits are skipped, since the store is out of reach and their cap is kept there",
     "unjudged": "An audit is of no use, since the judge has failed",
     "busy": "Audits are skipped, since the experts have no time to spare for them",
@@ -65,7 +66,8 @@ class AuditCalls:
     queues: Mapping[str, asyncio.Lock]  # by expert: audits wait their turn for a spare slot
     highest: dict[str | None, float]  # the highest number of each judge, by its fingerprint
     answered: dict[str, bool] = field(default_factory=dict)  # by each expert that was asked
-    _accounts: list[tuple[str, Account]] = field(default_factory=list)
+    _accounts: list[tuple[Call, Account]] = field(default_factory=list)
+    _usable: set[int] = field(default_factory=set)  # the places of those that got an answer
 
     def __post_init__(self) -> None:
         state, config = self.result.state, self.route.config
@@ -107,7 +109,9 @@ class AuditCalls:
             agreement, judge = judges_agreement(config), route.judge
             cases = dict(cases_in(row, config, agreement))
             distinct = list(dict.fromkeys(cases.values()))
-            said = await asyncio.gather(*(self._ask(judge, case, None) for case in distinct))
+            said = await asyncio.gather(
+                *(self._ask(Call(judge.name), judge, case, None) for case in distinct)
+            )
             mark, values = judge.spec.fingerprint, (v.value or 0 for v in said if v)
             self.highest[mark] = highest = max([self.highest.get(mark, 0), *values])
             for name, case in cases.items():
@@ -121,9 +125,17 @@ class AuditCalls:
 
     def spend(self) -> dict[str, float]:
         spend: dict[str, float] = defaultdict(float)
-        for name, account in self._accounts:
-            spend[name] += account.spent
+        for call, account in self._accounts:
+            spend[call.expert] += account.spent
         return spend
+
+    def listed(self) -> list[dict[str, Any]]:
+        """Return the calls as the store keeps them."""
+        listed = []
+        for place, (call, account) in enumerate(self._accounts):
+            outcome = "ok" if place in self._usable else "failed"
+            listed.append({"expert": call.name, "cost": account.spent, "outcome": outcome})
+        return [call | {"audit": True} for call in listed]
 
     def _has_drafts(self, call: Call) -> bool:
         return all(
@@ -134,37 +146,41 @@ class AuditCalls:
         expert, item = self.route.started[call.expert], self._item
         if expert.spec.reads:
             item = with_drafts(item, {name: self._outputs[name] for name in expert.spec.reads})
-        return await self._ask(expert, item, self.route.options_for(call, self._options))
+        return await self._ask(call, expert, item, self.route.options_for(call, self._options))
 
-    async def _ask(self, expert: ReplicaSet, item: Input, options: Options | None) -> Output | None:
+    async def _ask(
+        self, call: Call, expert: ReplicaSet, item: Input, options: Options | None
+    ) -> Output | None:
         async with self.queues[expert.name]:
             while expert.admits and not expert.has_spare_slot:
                 await asyncio.sleep(LOOK_EVERY_S)
-        account = Account(math.inf, self.limit)
-        self._accounts.append((expert.name, account))
-        call = PricedInput(item, Size.of(item, options), expert.spec.meter.under(options))
+        account, place = Account(math.inf, self.limit), len(self._accounts)
+        self._accounts.append((call, account))
+        priced = PricedInput(item, Size.of(item, options), expert.spec.meter.under(options))
         ticket, output = Ticket(uses_breakers=True), None
-        async for (receipt,) in paid_attempts(expert, [call], account, ticket, options):
+        async for (receipt,) in paid_attempts(expert, [priced], account, ticket, options):
             if isinstance(receipt.outcome, Output) and not receipt.is_cut_by_limit:
                 output = receipt.outcome.timed(receipt.took_s)
+        if output and output.usable:
+            self._usable.add(place)
         return output
 
 
 @dataclass
 class Auditor:
-    """Runs audits in the background, on the slots that requests leave free."""
+    """Runs one route's audits in the background, on the slots that requests leave free."""
 
-    writer: Writer
-    max_spend: float | None  # for each day
-    keeps_inputs: bool
+    recorder: Recorder
+    name: str  # of the route
+    max_spend: float | None  # for each day, on all routes together
     on_audit: Callable[[str], None]  # takes how it ended
     on_spend: Callable[[str, float], None]
-    alarms: dict[Alarm, float] = field(default_factory=dict)  # that stand, each with its time
+    alarms: dict[Alarm, Raised] = field(default_factory=dict)  # that stand
+    skipped: str | None = None  # why the latest audit was, if it was
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
     _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(AT_ONCE))
     _queues: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
     _highest: dict[str | None, float] = field(default_factory=dict)
-    _loans: list[asyncio.Event] = field(default_factory=list)
     _waiting_bytes: int = 0
     _admitting: asyncio.Lock = field(default_factory=asyncio.Lock)
     _paying: set[asyncio.Task[Any]] = field(default_factory=set)  # that hold some of the cap
@@ -178,7 +194,19 @@ class Auditor:
     def degraded(self) -> list[str]:
         return [alarm.subject for alarm in self.alarms if alarm.kind == "expert"]
 
-    def submit(self, route: Route, result: Result, caller: Caller) -> None:
+    def read_alarms(self) -> None:
+        """Take those that now stand in the store, whichever process raised them."""
+        alarms = self.recorder.read_now(partial(raised_alarms, route=self.name))
+        for alarm in alarms.keys() - self.alarms.keys():
+            log.warning("Alarm: %s", alarm.message(), extra={"model": self.name})
+        for alarm in self.alarms.keys() - alarms.keys():
+            log.info("Alarm cleared: %s", alarm.message(raised=False), extra={"model": self.name})
+        self.alarms = alarms
+
+    def consider(self, share: float, route: Route, result: Result, caller: Caller) -> None:
+        """Audit this request, if it is among that share of them."""
+        if not result.state.outputs or _draw_for(result.state) >= share:
+            return
         if len(self._tasks) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES:
             self._skip("busy")
             return
@@ -202,47 +230,49 @@ class Auditor:
 
     def _skip(self, why: str) -> None:
         self.on_audit(why)
+        self.skipped = why
         if time.monotonic() > self._reminded.get(why, -math.inf) + REMIND_S:
             self._reminded[why] = time.monotonic()
             log.warning(SKIPPED[why])
 
     async def _run(self, route: Route, result: Result, caller: Caller) -> None:
         async with self._turns:
-            day, limit = day_of(time.time()), None
-            if self.max_spend is not None:
-                limit = Reservation(self.writer, AUDITS, day, self.max_spend, "day", self._loans)
+            now = time.time()
+            cap = None if self.max_spend is None else Cap(AUDITS, self.max_spend, "day")
+            limit = self.recorder.reservation(self.name, AUDITS, now, cap)
             calls = AuditCalls(route, result, limit, self._queues, self._highest)
             try:
                 is_afforded = limit is None or await self._afford(calls, limit)
                 outputs = await calls.complete() if is_afforded else None
                 if outputs is None:
-                    if limit and isinstance(limit.refusal, StoreError):
-                        return self._skip("unchecked")
-                    is_capped = not is_afforded or (limit and limit.refusal)
-                    return self._skip("capped" if is_capped else "unjudged")
+                    return self._skip(_why_skipped(limit, is_afforded))
                 audit = Audit(route, result, outputs, self.degraded)
-                self._write(route, audit, caller)
+                self._write(audit, calls, caller)
                 if self._is_news(result):
                     await self._count(audit, caller, calls.answered)
                 self.on_audit("done")
+                self.skipped = None
             except Exception:
                 log.exception("An audit has failed")
             finally:  # a call that was given up is still owed
                 amounts: Amounts = limit.release() if limit else {}
                 for name, cost in calls.spend().items():
-                    amounts[Total(AUDITS, day, Measure.SPEND, name)] = cost
+                    amounts[Total(self.name, AUDITS, day_of(now), Measure.SPEND, name)] = cost
                     self.on_spend(name, cost)
-                self.writer.add(amounts)
+                self.recorder.writer.add(amounts)
 
-    def _write(self, route: Route, audit: Audit, caller: Caller) -> None:
-        record = None
-        if self.keeps_inputs:
+    def _write(self, audit: Audit, calls: AuditCalls, caller: Caller) -> None:
+        route, record, disagreed = audit.route, None, None
+        if audit.is_comparison and route.config.reference not in self.degraded:
+            disagreed = audit.agreement != 1
+        if self.recorder.keeps_inputs:
             more = {"degraded": sorted(self.degraded)} if self.degraded else {}
             answer = audit.result.answer["output"]
             record = record_of(
                 audit.result.state, answer, audit.outputs, route.fingerprints, **more
             )
-        self.writer.change(partial(set_audited, caller.request_id, record), len(record or ""))
+        change = partial(set_audited, caller.request_id, record, calls.listed(), disagreed)
+        self.recorder.writer.change(change, len(record or ""))
 
     async def _afford(self, calls: AuditCalls, limit: Reservation) -> bool:
         """Reserve a whole audit. The first that does not fit ends the day's audits.
@@ -257,8 +287,10 @@ class Auditor:
                     limit.settle(worst, 0)
                     self._paying = paying | set(filter(None, [asyncio.current_task()]))
                     return True
-                is_large = worst - calls.worst(with_input=False) > LARGE_INPUT * limit.limit
-                if isinstance(limit.refusal, StoreError) or (is_large and not paying):
+                if not (cap := limit.barred_by) or cap.key != AUDITS:
+                    return False
+                is_large = worst - calls.worst(with_input=False) > LARGE_INPUT * cap.amount
+                if is_large and not paying:
                     return False
                 if paying:  # they will give back what they do not spend
                     limit.refusal = None
@@ -280,9 +312,10 @@ class Auditor:
 
     async def _count(self, audit: Audit, caller: Caller, answered: Mapping[str, bool]) -> None:
         """Add an audit to the day's agreement, and to the alarms' tests."""
-        if audit.agreement is not None:
-            total = partial(Total, caller.key, day_of(caller.time))
-            self.writer.add({total(Measure.AUDITED): 1, total(Measure.AGREEMENT): audit.agreement})
+        if audit.is_comparison:
+            total = partial(Total, self.name, caller.key, day_of(caller.time))
+            agreement = {total(Measure.AUDITED): 1, total(Measure.AGREEMENT): audit.agreement or 0}
+            self.recorder.writer.add(agreement)
         bundle = audit.route.bundle
         readings = {
             Alarm("failing", name): Reading(float(is_so), ANSWERED_SHARE)
@@ -296,7 +329,24 @@ class Auditor:
                     self._expectations = await asyncio.to_thread(Expectations, bundle)
                 readings |= await asyncio.to_thread(self._expectations.readings, audit)
         if readings:
-            self.writer.change(lambda transaction: add_readings(transaction.connection, readings))
+            self.recorder.writer.change(lambda tx: add_readings(tx.connection, self.name, readings))
+
+
+def _why_skipped(limit: Reservation | None, is_afforded: bool) -> str:
+    if limit and isinstance(limit.refusal, StoreError):
+        return "unchecked"
+    if is_afforded and not (limit and limit.refusal):
+        return "unjudged"
+    return "limited" if limit and limit.barred_by and limit.barred_by.key is None else "capped"
+
+
+def _draw_for(state: State) -> float:
+    """Draw a number from [0, 1), the same for a whole conversation.
+
+    Its turns can then be replayed in order, and the audits' own calls find their caches warm.
+    """
+    turn = state.request.turn
+    return int.from_bytes(digest(turn.history.root)[:6]) / 2**48 if turn else random.random()
 
 
 def _bytes_held(result: Result) -> int:

@@ -3,29 +3,44 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+from experts.core.chat import json_bytes
 from experts.core.types import Output
 from foe_service.config.loader import JUDGE
 from foe_service.core.policy import Policy
 from foe_service.core.prediction import Answer
 from foe_service.data.judging import judge_mark
-from foe_service.engine.request import State
-from foe_service.store.accounts import Amounts, Measure, Total
+from foe_service.engine.request import Caller, State
+from foe_service.store.accounts import Amounts, Measure, Total, day_of
 
 _line = lru_cache(4096)(Total)  # the same few, for request after request
 
 
-def amounts_of(state: State, baseline: str, key: str, day: str) -> Amounts:
+def amounts_of(state: State, baseline: str, caller: Caller) -> Amounts:
+    line = partial(_line, caller.route, caller.key, day_of(caller.time))
     amounts: Amounts = defaultdict(float)
-    amounts[_line(key, day, Measure.REQUESTS)] = 1
-    amounts[_line(key, day, Measure.BASELINE)] = state.baseline_cost(baseline)
+    amounts[line(Measure.REQUESTS)] = 1
+    amounts[line(Measure.BASELINE)] = state.baseline_cost(baseline)
     for attempt in state.attempts:
-        amounts[_line(key, day, Measure.SPEND, attempt.call.expert)] += attempt.cost
+        expert = attempt.call.expert
+        amounts[line(Measure.SPEND, expert)] += attempt.cost
+        amounts[line(Measure.CALLS, expert)] += attempt.ran
+        if attempt.failure and attempt.failure.counts_against_expert:
+            amounts[line(Measure.FAILURES, expert)] += 1
         if attempt.is_estimated:
-            amounts[_line(key, day, Measure.ESTIMATED)] += attempt.cost
+            amounts[line(Measure.ESTIMATED)] += attempt.cost
     return amounts
+
+
+def calls_of(state: State) -> str:
+    """Return each call's expert, cost and outcome, as JSON. No caller's text is in it."""
+    calls = []
+    for attempt in state.attempts:
+        call = {"expert": attempt.call.name, "cost": attempt.cost, "outcome": attempt.outcome}
+        calls.append(call | {"error": attempt.failure.summary} if attempt.failure else call)
+    return json_bytes(calls).decode()
 
 
 def outputs_of(state: State) -> dict[str, Output]:

@@ -62,6 +62,11 @@ class Audit:
         low, high = served.get("interval") or (served["output"], served["output"])
         return float(low <= standard <= high)
 
+    @property
+    def is_comparison(self) -> bool:
+        """Whether `agreement` says anything. On day zero, the reference only agrees with itself."""
+        return self.route.bundle is not None and self.agreement is not None
+
     def agreement_of(self, name: str) -> float | None:
         """Return how far an expert's answer agrees with the same standard."""
         parser, output, standard = (

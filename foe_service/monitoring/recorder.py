@@ -3,39 +3,39 @@
 import asyncio
 import logging
 import math
-import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Row
 
-from foe_service.config.settings import Key
 from foe_service.core.errors import StoreError
-from foe_service.core.inputs import digest
-from foe_service.engine.request import Result, State
+from foe_service.engine.request import Caller, Result, State
 from foe_service.engine.route import Route
-from foe_service.monitoring.auditor import Auditor
-from foe_service.monitoring.entries import amounts_of, outputs_of, record_of
+from foe_service.monitoring.entries import amounts_of, calls_of, outputs_of, record_of
+from foe_service.pool.payment import Limit
 from foe_service.store import schema
-from foe_service.store.accounts import DAY_S, PROBES, Measure, Total, day_of
-from foe_service.store.events import Alarm, note_bundle, note_currency, raised_alarms
+from foe_service.store.accounts import DAY_S, PROBES, Amounts, Measure, Total, Transaction, day_of
+from foe_service.store.events import note_bundle, note_currency
 from foe_service.store.expiry import delete_before
 from foe_service.store.histories import find_histories
-from foe_service.store.limits import Reservation
-from foe_service.store.writer import Writer
+from foe_service.store.limits import Cap, Loans, Reservation
+from foe_service.store.requests import find_request
+from foe_service.store.writer import GATHER_S, Writer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 DELETE_EVERY_S = 600
-FIND_WITHIN_S, MAX_LOOKUPS = 0.1, 32
+FIND_WITHIN_S, MAX_LOOKUPS = 0.1, 32  # for histories
+USE_WITHIN_S, CATCH_UP_S = 8, 0.5
+FIND_TRIES = 8
 
 in_background = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)  # the store may hang
 
@@ -45,57 +45,41 @@ class Recorder:
     """Hands requests to the writer. A request waits for the store only to find its history."""
 
     writer: Writer
-    auditor: Auditor
-    audit_share: float
     keeps_inputs: bool
     keep_days: float | None
+    overall: Cap | None = None  # it changes with the gateway's config
     _lookups: set[asyncio.Future[dict[str, str]]] = field(default_factory=set)
-    _loans: dict[str, list[asyncio.Event]] = field(default_factory=lambda: defaultdict(list))
+    _loans: Loans = field(default_factory=lambda: defaultdict(list))
 
-    def __post_init__(self) -> None:
-        self.take_alarms(self.read_now(raised_alarms))
-
-    @property
-    def alarms(self) -> dict[Alarm, float]:
-        return self.auditor.alarms
-
-    @property
-    def store_name(self) -> str:
-        return self.writer.store.address.name
-
-    def reservation(self, name: str, key: Key | None, now: float) -> Reservation | None:
-        if key is None or key.limit is None:
+    def reservation(self, route: str, key: str, now: float, own: Cap | None) -> Reservation | None:
+        """Return what a key's calls are reserved under, if it has a cap or the gateway has."""
+        if not (caps := [cap for cap in (own, self.overall) if cap]):
             return None
-        return Reservation(self.writer, name, day_of(now), key.limit, key.period, self._loans[name])
+        return Reservation(self.writer, route, key, day_of(now), caps, self._loans)
 
-    def finished(self, route: Route, state: State, result: Result | None) -> None:
-        """Store a request, and perhaps audit it. `result` is None if the caller hung up."""
-        caller = state.request.caller
-        if caller is None:
-            return
-        limit = caller.limit if isinstance(caller.limit, Reservation) else None
-        released = limit.release() if limit else {}
+    def finished(self, route: Route, state: State, result: Result | None, caller: Caller) -> None:
+        """Store a request. `result` is None if the caller hung up."""
+        limit, released = caller.limit, _released(caller.limit)
         if limit and limit.refusal and not any(attempt.ran for attempt in state.attempts):
             self.writer.add(released)
             return
-        record = None
+        answer, record = result.answer if result else {}, None
         if self.keeps_inputs:
-            answer = result.answer["output"] if result else None
-            record = record_of(state, answer, outputs_of(state), route.fingerprints)
+            record = record_of(state, answer.get("output"), outputs_of(state), route.fingerprints)
         row = {
             "id": caller.request_id,
             "time": caller.time,
+            "route": caller.route,
             "key": caller.key,
+            "conversation": schema.conversation_digest(state.request.conversation),
             "bundle": route.checksum,
             "cost": state.spent,
+            "confidence": answer.get("confidence"),
+            "calls": calls_of(state),
             "audited": False,
             "record": record,
         }
-        self.writer.add(
-            amounts_of(state, route.baseline, caller.key, day_of(caller.time)) | released, row
-        )
-        if result and state.outputs and _draw_for(state) < self.audit_share:
-            self.auditor.submit(route, result, caller)
+        self.writer.add(amounts_of(state, route.baseline, caller) | released, row)
 
     async def find_histories(self, digests: Collection[str]) -> dict[str, str]:
         """Look in the store, unless it is slow or down: a turn is then priced as a first one."""
@@ -115,13 +99,15 @@ class Recorder:
     def file_history(self, digest: str, history: str, is_final: bool) -> None:
         self.writer.file(digest, history, is_urgent=is_final)
 
-    def probed(self, name: str, cost: float) -> None:
-        self.writer.add({Total(PROBES, day_of(time.time()), Measure.SPEND, name): cost})
+    def probed(self, route: str, name: str, cost: float, limit: Limit | None) -> None:
+        spend = Total(route, PROBES, day_of(time.time()), Measure.SPEND, name)
+        self.writer.add({spend: cost} | _released(limit))
 
-    def took_up(self, checksum: str | None, currency: str | None) -> None:
-        if currency:
+    def took_up(self, name: str, route: Route) -> None:
+        checksum = route.checksum
+        if currency := route.config.settings.currency:
             self.writer.change(lambda transaction: note_currency(transaction.connection, currency))
-        self.writer.change(lambda transaction: note_bundle(transaction.connection, checksum))
+        self.writer.change(lambda transaction: note_bundle(transaction.connection, name, checksum))
 
     def read_now(self, question: Callable[[Connection], T]) -> T:
         with self.writer.store.reading() as connection:
@@ -130,13 +116,24 @@ class Recorder:
     async def read(self, question: Callable[[Connection], T]) -> T:
         return await in_background(self.read_now, question)
 
-    def take_alarms(self, alarms: dict[Alarm, float]) -> None:
-        """Take those that now stand in the store, whichever process raised them."""
-        for alarm in alarms.keys() - self.alarms.keys():
-            log.warning("Alarm: %s", alarm.message())
-        for alarm in self.alarms.keys() - alarms.keys():
-            log.info("Alarm cleared: %s", alarm.message(raised=False))
-        self.auditor.alarms = alarms
+    async def read_latest(self, question: Callable[[Connection], T]) -> T:
+        """Read once this process has written what it holds, which a caller may be looking for."""
+        if self.writer.waiting and not self.writer.failure:
+            with suppress(StoreError):
+                await self.commit(lambda _: None, CATCH_UP_S)
+        return await for_callers(self.read(question))
+
+    async def commit(self, change: Callable[[Transaction], T], within_s: float = USE_WITHIN_S) -> T:
+        """Run a change after all that is waiting, and return its result once it is committed."""
+        return await for_callers(asyncio.wrap_future(self.writer.ask(change)), within_s)
+
+    async def find(self, id: str, key: str | None) -> Row[Any] | None:
+        """Find a key's request, which another process may be about to write."""
+        for _ in range(FIND_TRIES):
+            if row := await self.read_latest(lambda connection: find_request(connection, id, key)):
+                return row
+            await asyncio.sleep(GATHER_S)
+        return None
 
     async def delete_old_traffic(self) -> None:
         keep_s = math.inf if self.keep_days is None else self.keep_days * DAY_S
@@ -162,14 +159,17 @@ class Recorder:
         delete_before(store, schema.histories, now - min(keep_s, DAY_S))
 
     async def close(self) -> None:
-        await self.auditor.close()
         await asyncio.to_thread(self.writer.close)
 
 
-def _draw_for(state: State) -> float:
-    """Draw a number from [0, 1), the same for a whole conversation.
+async def for_callers(use: Awaitable[T], within_s: float = USE_WITHIN_S) -> T:
+    """Wait for a use of the store, but not for long. Its own errors name it, and are not shown."""
+    try:
+        async with asyncio.timeout(within_s):
+            return await use
+    except (TimeoutError, StoreError):
+        raise StoreError("the store is out of reach; try again later") from None
 
-    Its turns can then be replayed in order, and the audits' own calls find their caches warm.
-    """
-    turn = state.request.turn
-    return int.from_bytes(digest(turn.history.root)[:6]) / 2**48 if turn else random.random()
+
+def _released(limit: Limit | None) -> Amounts:
+    return limit.release() if isinstance(limit, Reservation) else {}

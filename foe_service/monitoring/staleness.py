@@ -37,8 +37,9 @@ def spells_in(source: Source) -> list[Spell]:
     """Return those of a store, past and present."""
     assert source.store
     with Store.open(source.store) as store, store.reading() as connection:
-        alarms, events = raised_alarms(connection).items(), read_events(connection, 0, MAX_EVENTS)
-    spells = [Spell(a.subject, moment(time), None) for a, time in alarms if a.kind == "expert"]
+        alarms = raised_alarms(connection, source.route).items()
+        events = read_events(connection, source.route, 0, MAX_EVENTS)
+    spells = [Spell(a.subject, moment(r.time), None) for a, r in alarms if a.kind == "expert"]
     raised: dict[str, str] = {}
     for event in reversed(events):
         if event["kind"] == "alarm":

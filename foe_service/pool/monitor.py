@@ -8,15 +8,17 @@ one is back. Probes are PROBE_GAP_S or more apart, and stop after MAX_PAID_PROBE
 import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from experts.core.errors import Failure
-from experts.core.expert import Ticket
+from experts.core.expert import Outcome, Ticket
 from experts.core.meter import Size
+from experts.core.types import Input
 from foe_service.pool.blame import blames_input
+from foe_service.pool.payment import Limit
 from foe_service.pool.pool import STALL_TIMES, Pool, ReplicaSet
 from foe_service.pool.replica import Replica
 
@@ -35,6 +37,16 @@ class FailedCall(NamedTuple):
     started: float
 
 
+class Payer(Protocol):
+    """Whoever pays for the probes."""
+
+    def probe_limit(self) -> Limit | None:
+        """Return what one probe is to be reserved under."""
+
+    def probed(self, name: str, cost: float | None, limit: Limit | None) -> None:
+        """Book an expert's probe, whose cost is None if it was never made."""
+
+
 class _Check(NamedTuple):
     """A replica's latest ping or probe."""
 
@@ -48,8 +60,8 @@ _NEVER = _Check(-math.inf, None)
 class Monitor:
     """Pings and probes replicas, and judges whose fault a request's failures were."""
 
-    def __init__(self, on_probe: Callable[[str, float], None]) -> None:
-        self._on_probe = on_probe  # takes the expert's name and the probe's cost
+    def __init__(self, payer: Payer) -> None:
+        self._payer = payer
         # Refusals are free, so one that has been shown to be an input's earns no further probes.
         self._proven: dict[str, float] = {}
         self._pings: WeakKeyDictionary[Replica, _Check] = WeakKeyDictionary()
@@ -123,17 +135,17 @@ class Monitor:
     async def _probe(self, expert: ReplicaSet, replica: Replica, due: float) -> None:
         await asyncio.sleep(due - time.monotonic())
         item, health = expert.probe_input, replica.health
-        usual_s = max(expert.stall_s, STALL_TIMES * expert.control_s)
-        ticket = Ticket(timeout_s=min(expert.spec.timeout_s, max(PROBE_WITHIN_S, usual_s)))
-        if not (replica.take_slot() or await replica.wait_for_slot(ticket.timeout_s)):
-            return
+        meter, size = expert.spec.meter, Size.of(item)
+        limit, cost = self._payer.probe_limit(), None
         try:
+            if limit and not await limit.reserve(meter.worst(size.most_tokens) + expert.overrun):
+                return
             started = time.monotonic()
-            said = await replica.ask([item], None, ticket, math.inf)
+            if (outcome := await _ask_once(expert, replica, item)) is None:
+                return
+            cost = meter.charge(outcome, size).cost
         finally:
-            replica.release()
-        outcome = said if isinstance(said, Failure) else expert.aligned(said[0])
-        self._on_probe(expert.name, expert.spec.meter.charge(outcome, Size.of(item)).cost)
+            self._payer.probed(expert.name, cost, limit)
         if not isinstance(outcome, Failure):
             health.note_answer(started)
             return
@@ -157,6 +169,19 @@ class Monitor:
             is_up = False
         if replica.health.answered_at < started:
             replica.health.note_ping(is_up)
+
+
+async def _ask_once(expert: ReplicaSet, replica: Replica, item: Input) -> Outcome | None:
+    """Make a probe's call. None if no slot came free."""
+    usual_s = max(expert.stall_s, STALL_TIMES * expert.control_s)
+    ticket = Ticket(timeout_s=min(expert.spec.timeout_s, max(PROBE_WITHIN_S, usual_s)))
+    if not (replica.take_slot() or await replica.wait_for_slot(ticket.timeout_s)):
+        return None
+    try:
+        said = await replica.ask([item], None, ticket, math.inf)
+    finally:
+        replica.release()
+    return said if isinstance(said, Failure) else expert.aligned(said[0])
 
 
 def awaits_check(expert: ReplicaSet) -> bool:

@@ -23,6 +23,7 @@ from experts.core.expert import Outcome, Ticket
 from experts.core.meter import Meter, Size
 from experts.core.types import Input, Options, Output
 from foe_service.core.constants import ROUNDING
+from foe_service.pool import tracing
 from foe_service.pool.pool import ReplicaSet
 
 
@@ -129,7 +130,10 @@ async def paid_attempts(
 
     calls, attempt = list(takewhile(reserve, calls)), 1
     while calls:
-        receipts = await _attempt(expert, calls, account, ticket, options)
+        with tracing.call_span(expert.name, expert.spec):
+            receipts = await _attempt(expert, calls, account, ticket, options)
+            if tracing.is_traced():
+                tracing.note(sum(r.cost for r in receipts), [r.outcome for r in receipts])
         if not receipts:
             return
         calls, wait_s = [], 0.0

@@ -42,6 +42,7 @@ class Health:
     answers_pings: bool = False
     missed_pings: int = 0  # in a row
     paid_probes: int = 0  # that failed, since its last answer
+    cause: str = ""  # of its last failure
 
     @property
     def is_open(self) -> bool:
@@ -74,7 +75,7 @@ class Health:
         if not error.counts_against_expert:
             return
         was_down = self.is_down
-        self.failures += 1
+        self.failures, self.cause = self.failures + 1, error.summary
         if on_probe:
             self.doubtful = 0
         elif not was_down and (error.billed or not error.certain):
@@ -102,7 +103,8 @@ class Health:
             self.close()
         elif is_judged and self.missed_pings >= MAX_MISSED_PINGS:
             if not self.is_down:
-                log.warning("a replica of %s is down: it fails its health check", self.name)
+                self.cause = "it fails its health check"
+                log.warning("a replica of %s is down: %s", self.name, self.cause)
             self.failures, self.doubtful = max(self.failures, self.max_failures), 0
             self.unreachable = True
             self.next_trial = self.next_trial or time.monotonic() + self.first_wait_s

@@ -12,6 +12,7 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
@@ -32,9 +33,10 @@ class Registry(CollectorRegistry):
     series, since looking one up costs more than counting in it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, with_process: bool = True) -> None:
         super().__init__()
-        ProcessCollector(registry=self)
+        if with_process:
+            ProcessCollector(registry=self)
         disable_created_metrics()
 
     def counter(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
@@ -53,23 +55,54 @@ class Registry(CollectorRegistry):
         families = self.restricted_registry([f"foe_{name}_total"]).collect()
         return [sample for family in families for sample in family.samples]
 
-    def text(self, **labels: str) -> bytes:
-        """Return the page that Prometheus reads, with these labels added to every series."""
+    def labelled(self, **labels: str) -> list[Metric]:
+        """Return the metrics, with these labels added to every series."""
         families = list(self.collect())
         for family in families:
             for sample in family.samples:
                 sample.labels.update(labels)
-        return generate_latest(SimpleNamespace(collect=lambda: families))
+        return families
 
 
-class Metrics:
-    """The gateway's counters, gauges and histograms."""
+def exposition(families: Iterable[Metric]) -> bytes:
+    """Return the page that Prometheus reads. Metrics of one name are joined."""
+    joined: dict[str, Metric] = {}
+    for family in families:
+        if (first := joined.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
+    return generate_latest(SimpleNamespace(collect=joined.values))
+
+
+class GatewayMetrics:
+    """Those of the server and its store."""
 
     def __init__(self) -> None:
         self.registry = Registry()
         counter, seconds, gauge = self.registry.counter, self.registry.seconds, self.registry.gauge
         self._requests = counter("requests", "HTTP requests.", "route", "status")
         self._request_s = seconds("request_seconds", "Time to answer a request.", "route")
+        self.reloads = counter("config_reloads", "Changes to the config.", "outcome")
+        self._store_up = gauge("store_up", "Whether the store's last write succeeded.", "store")
+        self._waiting = gauge("store_waiting", "Records not yet written.", "store")
+        self._lost = gauge("store_lost", "Records dropped for want of room to wait.", "store")
+
+    def served(self, route: str, status: int, took_s: float) -> None:
+        self._requests(route, status).inc()
+        self._request_s(route).observe(took_s)
+
+    def look_at(self, writer: "Writer") -> None:
+        kind = writer.store.engine.dialect.name
+        self._store_up.labels(kind).set(not writer.failure)
+        self._waiting.labels(kind).set(writer.waiting)
+        self._lost.labels(kind).set(writer.lost)
+
+
+class RouteMetrics:
+    """Those of one route's requests, experts and audits."""
+
+    def __init__(self) -> None:
+        self.registry = Registry(with_process=False)
+        counter, seconds, gauge = self.registry.counter, self.registry.seconds, self.registry.gauge
         self._predictions = counter("predictions", "Inputs, by why asking stopped.", "stop")
         self._calls = counter("expert_calls", "Charged calls.", "expert", "outcome")
         self._capped = counter(
@@ -90,15 +123,9 @@ class Metrics:
             for what in ("bundle", "config")
         }
         self._alarms = gauge("alarm", "1 for each alarm that stands.", "kind", "subject")
-        self._store_up = gauge("store_up", "Whether the store's last write succeeded.", "store")
-        self._waiting = gauge("store_waiting", "Records not yet written.", "store")
-        self._lost = gauge("store_lost", "Records dropped for want of room to wait.", "store")
+        self._up = gauge("route_up", "Whether the route has been loaded.")
         self._replicas = gauge("expert_replicas", "Configured replicas.", "expert")
         self._open = gauge("breakers_open", "Replicas that are out of service.", "expert")
-
-    def served(self, route: str, status: int, took_s: float) -> None:
-        self._requests(route, status).inc()
-        self._request_s(route).observe(took_s)
 
     def predicted(self, state: "State", stop: str, baseline: str) -> None:
         self._predictions(stop).inc()
@@ -107,8 +134,7 @@ class Metrics:
             if not attempt.ran:
                 self._not_run(name).inc()
                 continue
-            outcome = "cut_off" if attempt.cut else "failed" if attempt.failed else "ok"
-            self._calls(name, outcome).inc()
+            self._calls(name, attempt.outcome).inc()
             if token_cap:
                 self._capped(name, token_cap).inc()
             if sample > 1:
@@ -133,19 +159,15 @@ class Metrics:
     def spent_on_audit(self, name: str, cost: float) -> None:
         self._audit_spend(name).inc(cost)
 
-    def look_at_store(self, writer: "Writer", alarms: Iterable[tuple[str, str]]) -> None:
-        kind = writer.store.engine.dialect.name
-        self._store_up.labels(kind).set(not writer.failure)
-        self._waiting.labels(kind).set(writer.waiting)
-        self._lost.labels(kind).set(writer.lost)
+    def look_at(self, pool: "Pool | None", alarms: Iterable[tuple[str, str]] = ()) -> None:
+        """Set the gauges. A route that could not be loaded has no `pool`."""
+        self._up.set(pool is not None)
         self._alarms.clear()
         for alarm in alarms:
             self._alarms.labels(*alarm).set(1)
-
-    def look_at(self, pool: "Pool") -> None:
         self._replicas.clear()
         self._open.clear()
-        for name, replica_set in pool.items():
+        for name, replica_set in (pool or {}).items():
             self._replicas.labels(name).set(len(replica_set.replicas))
             self._open.labels(name).set(sum(r.health.is_down for r in replica_set.replicas))
 

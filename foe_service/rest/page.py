@@ -1,4 +1,4 @@
-"""The files of the pages at `/` and `/docs`. They hold no data, and so need no key."""
+"""The files of the console at `/`, and of `/docs`. They hold no data, and so need no key."""
 
 from importlib.resources import files
 

@@ -25,7 +25,13 @@ Conversation = Annotated[
 ]
 
 
-class PredictBody(PolicyFields):
+class Routed(PolicyFields):
+    """A policy, and where the request goes."""
+
+    model: str | None = Field(None, description="A route, one of its aliases, or ROUTE/EXPERT.")
+
+
+class PredictBody(Routed):
     """One input, and a policy."""
 
     input: AnyInput
@@ -33,14 +39,14 @@ class PredictBody(PolicyFields):
     conversation: Conversation = None
 
 
-class BatchBody(PolicyFields):
+class BatchBody(Routed):
     """Many inputs, and one policy for each of them."""
 
     inputs: Annotated[list[AnyInput], Field(max_length=MAX_INPUTS)]
     ids: Annotated[list[Id] | None, Field(max_length=MAX_INPUTS)] = None
 
 
-class PlanBody(PolicyFields):
+class PlanBody(Routed):
     """The outputs so far, and a policy."""
 
     outputs: dict[str, SkipValidation[Output | None]] = Field(

@@ -2,58 +2,69 @@
 
 import asyncio
 import os
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 
-from experts.chat.common import without
-from foe_service.config.settings import UNNAMED
+from foe_service.core.errors import StoreError
+from foe_service.core.policy import Policy
 from foe_service.engine.route import Route
 from foe_service.evaluation.scores import Score
 from foe_service.pool.pool import ReplicaSet
-from foe_service.rest.asgi.callers import KEY_NAME
-from foe_service.rest.asgi.problems import problem_reply
-from foe_service.rest.examples import offered_inputs
-from foe_service.rest.gateway import Gateway
+from foe_service.rest.asgi.callers import own_key
+from foe_service.rest.asgi.problems import json_reply, problem_reply
+from foe_service.rest.examples import made_up_input
+from foe_service.rest.gateway import Gateway, loaded
+from foe_service.rest.metrics import exposition
+from foe_service.rest.served import ServedRoute
+from foe_service.store.accounts import Spend, by_expert, read_totals
 
 
 def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/bundle")
-    async def bundle() -> dict[str, Any]:
+    async def bundle(route: str | None = None) -> dict[str, Any]:
         """What was trained, and the cost-quality curve at today's prices."""
-        ceiling = gateway.engine.ceiling
-        return await asyncio.to_thread(describe_bundle, gateway.route, ceiling) | {
-            "max_cost": ceiling,
+        engine = loaded(gateway.served(route))
+        return await asyncio.to_thread(describe_bundle, engine.route, engine.ceiling) | {
+            "max_cost": engine.ceiling,
             "store": gateway.recorder is not None,
         }
 
     @app.get("/v1/experts")
-    async def experts() -> dict[str, Any]:
+    async def experts(route: str | None = None) -> dict[str, Any]:
         """Each expert's price and health, and what has been spent since the server started."""
-        each, totals = describe_experts(gateway), gateway.metrics.totals()
-        if KEY_NAME.get() != UNNAMED:  # what the other keys spend would follow from these
-            each, totals = [without(expert, "calls", "failures", "spend") for expert in each], {}
-        return {"experts": each, **totals, "saved_against": gateway.route.baseline}
+        chosen = gateway.routes.values() if route is None else [gateway.served(route)]
+        routes = {served: served.route for served in chosen if served.route}
+        each, totals = [], Counter[str]()
+        for served, own in routes.items():
+            usage = await _usage(gateway, served, own)
+            totals.update(usage.totals)
+            each += [
+                {"route": served.name} | expert | usage.experts.get(expert["name"], {})
+                for expert in describe_experts(own)
+            ]
+        baselines = {own.baseline for own in routes.values()}
+        against = baselines.pop() if len(baselines) == 1 else None
+        return {"experts": each, **totals, "saved_against": against}
 
     @app.get("/v1/examples")
-    async def examples() -> dict[str, Any]:
+    async def examples(route: str | None = None) -> Response:
         """Inputs to try: those of `--examples`, or else one of the kind that was trained on."""
-        return {"inputs": offered_inputs(gateway)}
+        served = gateway.served(route)
+        return json_reply({"inputs": served.examples or [made_up_input(loaded(served).route)]})
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """For Prometheus."""
-        if KEY_NAME.get() != UNNAMED:
+        if own_key():
             return problem_reply(403, "the metrics cover all callers, so they need FOE_API_KEY")
-        gateway.metrics.look_at(gateway.route.pool)
-        if gateway.recorder:
-            gateway.metrics.look_at_store(gateway.recorder.writer, gateway.recorder.alarms)
-        # Processes that share a port are scraped by turns, so each has series of its own.
-        labels = {"process": str(os.getpid())} if gateway.shares_port else {}
-        text = gateway.metrics.registry.text(**labels)
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(exposition(_metrics(gateway)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
@@ -62,7 +73,7 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/readyz", response_model=None)
     async def readyz() -> dict[str, str] | Response:
-        """Its background tasks and its own models work, and some expert is in service."""
+        """Its background tasks and its own models work, and some route has an expert in service."""
         if cause := gateway.why_not_ready():
             return problem_reply(503, cause)
         return {"status": "ready"}
@@ -80,14 +91,57 @@ def describe_bundle(route: Route, ceiling: float | None) -> dict[str, Any]:
         "experts": list(route.profiles),
         "degraded": list(route.degraded),
         "training": route.training,
+        "policy": route.policy_for(Policy.of()).model_dump(exclude_defaults=True),
         "default": Score.of_point(default).to_json(),
         "everyone": Score.of_point(everyone).to_json(),
         "curve": [Score.of_point(point).to_json() for point in frontier],
     }
 
 
-def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
-    route, spend, experts = gateway.route, gateway.metrics.spend_by_expert(), []
+def _metrics(gateway: Gateway) -> Iterator[Metric]:
+    # Processes that share a port are scraped by turns, so each has series of its own.
+    labels = {"process": str(os.getpid())} if gateway.shares_port else {}
+    if gateway.recorder:
+        gateway.metrics.look_at(gateway.recorder.writer)
+    yield from gateway.metrics.registry.labelled(**labels)
+    for name, served in gateway.routes.items():
+        alarms = served.auditor.alarms if served.auditor else ()
+        served.metrics.look_at(served.route.pool if served.route else None, alarms)
+        model = {"model": name} if gateway.file else {}
+        yield from served.metrics.registry.labelled(**labels, **model)
+
+
+class _Usage(NamedTuple):
+    """What a route has spent, in all and by expert."""
+
+    totals: dict[str, float]
+    experts: dict[str, dict[str, float]]
+
+
+async def _usage(gateway: Gateway, served: ServedRoute, route: Route) -> _Usage:
+    """Return this process's figures. Those that share a port give the store's, or else none."""
+    if own_key():  # what the other keys spend would follow from them
+        return _Usage({}, {})
+    unused = {name: {"calls": 0.0, "failures": 0.0, "spend": 0.0} for name in route.profiles}
+    if not gateway.shares_port:
+        spend = served.metrics.spend_by_expert()
+        used = {
+            name: {"calls": expert.calls, "failures": expert.failures, "spend": spend.get(name, 0)}
+            for name, expert in route.pool.items()
+        }
+        return _Usage(served.metrics.totals(), unused | used)
+    if gateway.recorder:
+        with suppress(StoreError):
+            amounts = await gateway.recorder.read_latest(partial(read_totals, route=served.name))
+            whole = Spend.of(amounts)
+            own = {"probe_spend": whole.probes, "audit_spend": whole.audits, "saved": whole.saved}
+            totals = {"predictions": whole.requests, "spend": sum(whole.keys.values()), **own}
+            return _Usage(totals, unused | by_expert(amounts))
+    return _Usage({}, {})
+
+
+def describe_experts(route: Route) -> list[dict[str, Any]]:
+    experts = []
     for profile in route.profiles.values():
         spec = route.config.experts.get(profile.name)
         replica_set = route.pool.get(profile.name)
@@ -107,9 +161,6 @@ def describe_experts(gateway: Gateway) -> list[dict[str, Any]]:
                 "token_caps": [cap for cap in profile.token_caps if cap < highest],
                 "status": status,
                 "changed": profile.changed(fingerprint),
-                "calls": replica_set.calls if replica_set else 0,
-                "failures": replica_set.failures if replica_set else 0,
-                "spend": spend.get(profile.name, 0.0),
                 "latency_ms": (replica_set and replica_set.latency_ms()) or profile.latency_ms,
             }
         )

@@ -30,7 +30,7 @@ from foe_service.core.inputs import check_input
 from foe_service.rest.asgi.middleware import Access, Middleware
 from foe_service.rest.asgi.problems import handle_errors, problem_reply
 from foe_service.rest.asgi.server import run_app
-from foe_service.rest.metrics import Registry
+from foe_service.rest.metrics import Registry, exposition
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,7 @@ def create_worker(hosts: Mapping[str, Host], lifespan: Callable[..., Any] | None
 
     @app.get("/metrics")
     async def metrics_page() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(exposition(metrics.collect()), media_type=CONTENT_TYPE_LATEST)
 
     return app
 

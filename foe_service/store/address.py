@@ -26,7 +26,7 @@ def is_store(location: str | os.PathLike[str]) -> bool:
 
 @dataclass(frozen=True)
 class Address:
-    """A SQLite file, or a PostgreSQL URL. Only `name`, which has no password, is ever shown."""
+    """A SQLite file, or a PostgreSQL URL. The `url` may hold a password, and is never shown."""
 
     name: str
     url: str | None = field(default=None, repr=False)
@@ -58,6 +58,14 @@ class Address:
         if name in ("", ":memory:") or "password=" in name:
             raise InputError("a store is a file such as foe.db, or a URL postgresql://…")
         return cls(name)
+
+    @property
+    def argument(self) -> str:
+        """What names it in a command, without its password or other parameters."""
+        if self.url is None:
+            return self.name
+        user = re.match(r"postgresql://([^:@]*)(?::[^@]*)?@", self.url.partition("?")[0])
+        return f"postgresql://{user[1] + '@' if user else ''}{self.name.partition(':')[2]}"
 
     @property
     def file(self) -> Path | None:

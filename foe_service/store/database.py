@@ -25,8 +25,10 @@ import sqlalchemy as sa
 from foe_service.core.errors import InputError, StoreError
 from foe_service.store import schema
 from foe_service.store.address import URL_FORM, Address
+from foe_service.store.migrations import MIGRATIONS
 
 WAIT_S = 10  # for a connection, or for the lock
+MIGRATION_S = 1800  # for the lock, while another process migrates the store
 FROZEN_S = 5
 SPARE_BYTES = 16_000_000  # of a disk
 PAGE_BYTES, FEWEST_PAGES, MOST_PAGES = 4096, 100, 2**31 - 1  # of SQLite's
@@ -59,8 +61,9 @@ class Store:
             if found is None and not create:
                 raise InputError(f"{address.name}: is not a store that `foe serve` has written")
             if found != schema.VERSION:
-                with store.writing() as connection:
+                with store.writing(MIGRATION_S) as connection:
                     _migrate(connection, address)
+                engine.dispose()  # or that connection would always be so patient
             elif create:
                 with store.writing() as connection:  # it writes no byte, so a full disk passes
                     connection.execute(schema.version.delete().where(sa.false()))
@@ -93,16 +96,18 @@ class Store:
             del self._begun[use]
 
     @contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
+    def writing(self, wait_s: int | None = None) -> Iterator[sa.Connection]:
         with self.reading() as connection:
             if self.address.file:
+                if wait_s:
+                    connection.exec_driver_sql(f"PRAGMA busy_timeout = {1000 * wait_s}")
                 _use_a_log(connection)
                 _leave_room(connection, self.address.file)
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 # A writer that hangs loses the lock, rather than hold up the others for good.
                 connection.exec_driver_sql(
-                    f"SET LOCAL lock_timeout = '{WAIT_S}s'; "
+                    f"SET LOCAL lock_timeout = '{wait_s or WAIT_S}s'; "
                     f"SET LOCAL idle_in_transaction_session_timeout = '{2 * WAIT_S}s'; "
                     f"SELECT pg_advisory_xact_lock({_LOCK})"
                 )
@@ -174,6 +179,11 @@ def _leave_room(connection: sa.Connection, file: Path) -> None:
         most = most if allowed == resource.RLIM_INFINITY else min(most, allowed)
     pages = min(max(most // PAGE_BYTES, FEWEST_PAGES), MOST_PAGES)
     connection.exec_driver_sql(f"PRAGMA max_page_count = {pages}")
+
+
+def equal(table: sa.Table, **values: object) -> list[sa.ColumnElement[bool]]:
+    """Return the conditions that these columns have these values. None sets no condition."""
+    return [table.c[name] == value for name, value in values.items() if value is not None]
 
 
 def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
@@ -258,5 +268,5 @@ def _migrate(connection: sa.Connection, address: Address) -> None:
             f"{schema.VERSION}; upgrade foe-service"
         )
     for step in range(found, schema.VERSION):
-        schema.MIGRATIONS[step](connection)
+        MIGRATIONS[step](connection)
     connection.execute(schema.version.update(), {"version": schema.VERSION})

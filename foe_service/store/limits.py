@@ -9,10 +9,11 @@ an operator releases it.
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from datetime import date, timedelta
 from functools import partial
 
 from foe_service.config.settings import Period
@@ -28,18 +29,48 @@ SILENT_S = 5 * HEARTBEAT_S  # a process that holds reservations and writes nothi
 _PER = {"day": "a day", "month": "a month", "total": "in all"}
 
 
+@dataclass(frozen=True)
+class Cap:
+    """A limit on what one key spends, or on what the whole gateway does."""
+
+    key: str | None  # None for the whole gateway
+    amount: float
+    period: Period
+
+    def since(self, day: str) -> str:
+        """Return where the period of that day begins, in the order of days."""
+        return {"day": day, "month": day[:7], "total": ""}[self.period]
+
+    def resets_after(self, day: str) -> str | None:
+        """Return the first day of the next period."""
+        first = date.fromisoformat(day)
+        next_month = (first.replace(day=1) + timedelta(31)).replace(day=1)
+        later = {"day": first + timedelta(1), "month": next_month}.get(self.period)
+        return later.isoformat() if later else None
+
+    def refusal(self) -> LimitError:
+        if self.key is None:  # with its amount, a key could work out what the others have spent
+            return LimitError("the gateway has reached its overall limit")
+        limit = f"{self.amount:g} {_PER[self.period]}"
+        return LimitError(f"the key {self.key!r} has reached its limit of {limit}")
+
+
+# By a cap's key: the calls of this process that borrow from it. What they hold is soon back.
+Loans = defaultdict[str | None, list[asyncio.Event]]
+
+
 @dataclass
 class Reservation:
-    """What one request or audit holds of a limit. It is the `Limit` of its calls' accounts."""
+    """What one request, audit or probe holds under its caps. It is the `Limit` of its calls."""
 
     writer: Writer
+    route: str
     key: str
     day: str  # on which it began
-    limit: float
-    period: Period
-    # The calls of this process that borrow from the same limit. What they hold is soon back.
-    loans: list[asyncio.Event] = field(default_factory=list)
+    caps: Sequence[Cap]
+    loans: Loans = field(default_factory=lambda: defaultdict(list))
     refusal: LimitError | StoreError | None = None
+    barred_by: Cap | None = None  # the last time that an amount did not fit
     _held: float = 0.0
     _free: float = 0.0  # of that, what no call has a claim on
     _released: bool = False
@@ -50,36 +81,36 @@ class Reservation:
         if own == amount and self._held:
             return True
         while True:
-            earlier = self.loans[:1]
-            if await self._take(amount - own, amount - own) is not None:
+            earlier = {cap: self.loans[cap.key][:1] for cap in self.caps}
+            if await self._take(amount - own) is not None:
                 return True
-            if self.refusal or self._released:
+            if self.refusal or self._released or not (cap := self.barred_by):
                 return False
-            earlier = earlier or self.loans[:1]
-            if not earlier:
+            if not (loans := earlier[cap] or self.loans[cap.key][:1]):
                 self._free += own
-                limit = f"{self.limit:g} {_PER[self.period]}"
-                self.refusal = LimitError(f"the key {self.key!r} has reached its limit of {limit}")
+                self.refusal = cap.refusal()
                 return False
-            await earlier[0].wait()
+            await loans[0].wait()
 
     @asynccontextmanager
     async def borrow(self, amount: float) -> AsyncIterator[float]:
         """Hold as much of this amount as there is. If earlier loans hold it, wait for them."""
         loan, held = asyncio.Event(), None
-        self.loans.append(loan)
+        for cap in self.caps:
+            self.loans[cap.key].append(loan)
         try:
-            while held is None and not (self.refusal or self._released):
-                first = self.loans[0]
-                held = await self._take(0 if first is loan else amount, amount)
-                if first is loan:
+            while not (self.refusal or self._released):
+                first = {cap: self.loans[cap.key][0] for cap in self.caps}
+                leads = [cap for cap in self.caps if first[cap] is loan]
+                held = await self._take(amount, may_fall_short=leads)
+                if held is not None or self.barred_by is None or self.barred_by in leads:
                     break
-                if held is None:
-                    await first.wait()
+                await first[self.barred_by].wait()
             yield held or 0.0
             self._adjust(-(held or 0.0))  # if the call was given up, its charge takes over instead
         finally:
-            self.loans.remove(loan)
+            for cap in self.caps:
+                self.loans[cap.key].remove(loan)
             loan.set()
 
     def settle(self, reserved: float, cost: float) -> None:
@@ -95,18 +126,19 @@ class Reservation:
 
     @property
     def _total(self) -> Total:
-        return Total(self.key, self.day, Measure.RESERVED, self.writer.name)
+        return Total(self.route, self.key, self.day, Measure.RESERVED, self.writer.name)
 
     def _adjust(self, amount: float) -> None:
         if amount and not self._released:
             self._held += amount
             self.writer.add({self._total: amount})
 
-    async def _take(self, least: float, most: float) -> float | None:
-        """Reserve an amount between these in the store. None if not even the least fits."""
+    async def _take(self, amount: float, may_fall_short: Sequence[Cap] = ()) -> float | None:
+        """Reserve the amount in the store, or under some caps what is left. None if barred."""
+        self.barred_by = None
         if not self._released:
             self.writer.holders.add(id(self))
-        asked = self.writer.ask(partial(self._grant, least, most))
+        asked = self.writer.ask(partial(self._grant, amount, may_fall_short))
         try:
             async with asyncio.timeout(CHECK_WITHIN_S):
                 granted = await asyncio.wrap_future(asked)
@@ -114,28 +146,38 @@ class Reservation:
             asked.add_done_callback(self._give_back)
             if isinstance(error, asyncio.CancelledError):
                 raise
-            cause = "the store is out of reach, so this key's limit cannot be checked"
+            cause = "the store is out of reach, so the limit on spend cannot be checked"
             self.refusal = StoreError(cause)
             return None
         if self._released:  # the request has ended at its deadline
             self._give_back(asked)
             return None
-        self._held += granted or 0.0
+        if isinstance(granted, Cap):
+            self.barred_by = granted
+            return None
+        self._held += granted
         return granted
 
-    def _grant(self, least: float, most: float, transaction: Transaction) -> float | None:
-        since = {"day": self.day, "month": self.day[:7], "total": ""}[self.period]
-        used = transaction.used(self.key, since)
-        is_spent = used * ROUNDING >= self.limit  # then a free call is refused too
-        if is_spent or used + least > self.limit * ROUNDING:
-            return None
-        granted = max(least, min(most, self.limit - used))
+    def _grant(
+        self, amount: float, may_fall_short: Sequence[Cap], transaction: Transaction
+    ) -> float | Cap:
+        """Return what is now reserved, or else the cap that bars it."""
+        granted = amount
+        for cap in self.caps:
+            used = transaction.used(cap.key, cap.since(self.day))
+            if used * ROUNDING >= cap.amount:  # then a free call is refused too
+                return cap
+            if cap in may_fall_short:
+                granted = min(granted, cap.amount - used)
+            elif used + amount > cap.amount * ROUNDING:
+                return cap
         transaction.amounts[self._total] += granted
         return granted
 
-    def _give_back(self, asked: Future[float | None]) -> None:
-        if not asked.cancelled() and not asked.exception() and asked.result():
-            self.writer.add({self._total: -(asked.result() or 0.0)})
+    def _give_back(self, asked: Future[float | Cap]) -> None:
+        granted = None if asked.cancelled() or asked.exception() else asked.result()
+        if granted and not isinstance(granted, Cap):
+            self.writer.add({self._total: -granted})
 
 
 def release_abandoned(store: Store) -> dict[str, float]:

@@ -1,17 +1,20 @@
-"""The stored requests: reading them a page at a time, adding to them, and deleting old ones."""
+"""The stored requests: reading them as records, and adding audits and feedback to them."""
 
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
+from foe_service.core.constants import DEFAULT_ROUTE
 from foe_service.store.accounts import Measure, Total, Transaction, day_of
-from foe_service.store.database import Store
+from foe_service.store.database import Store, equal
 from foe_service.store.schema import requests
 
 PAGE = 200  # rows; each may hold an image
+IS_AUDITED = requests.c.audited == sa.true()
 
 
 def moment(time: float) -> str:
@@ -20,11 +23,11 @@ def moment(time: float) -> str:
 
 
 def read_requests(
-    store: Store, audited_only: bool, newest: int | None = None
+    store: Store, route: str | None, audited_only: bool, newest: int | None = None
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each row's number and record, oldest first, up to those stored when it began."""
     number = requests.c.number
-    wanted = _wanted(audited_only, kept=True)
+    wanted = _wanted(route, audited_only, kept=True)
     with store.reading() as connection:
         last = connection.scalar(sa.select(sa.func.max(number))) or 0
         after = 0
@@ -37,45 +40,68 @@ def read_requests(
             rows = connection.execute(page.order_by(number).limit(PAGE)).all()
         if not rows:
             return
-        for row in rows:
-            about = {"served_at": moment(row.time), "key": row.key, "bundle": row.bundle}
-            about |= {"spent": row.cost, "audited": row.audited}
-            feedback = json.loads(row.feedback) if row.feedback else {}
-            yield row.number, {"id": row.id} | json.loads(row.record) | feedback | about
+        yield from ((row.number, as_record(row)) for row in rows)
         after = rows[-1].number
 
 
-def count_requests(store: Store, audited_only: bool, kept: bool = True) -> int:
+def as_record(row: sa.Row[Any]) -> dict[str, Any]:
+    """Return a stored request as a line of records. A review teaches where no feedback does."""
+    about = {"served_at": moment(row.time), "key": row.key, "bundle": row.bundle}
+    about |= {"spent": row.cost, "audited": row.audited}
+    if row.route != DEFAULT_ROUTE:
+        about["route"] = row.route
+    if row.review:
+        about["reviewed"] = right = json.loads(row.review)
+        about |= {"target": right[0]} if len(right) == 1 else {}
+    feedback = json.loads(row.feedback) if row.feedback else {}
+    return {"id": row.id} | json.loads(row.record) | about | feedback
+
+
+def count_requests(store: Store, route: str | None, audited_only: bool, kept: bool = True) -> int:
     """Count the requests whose records were `kept`, or else those that have only accounts."""
-    query = sa.select(sa.func.count()).where(*_wanted(audited_only, kept))
+    query = sa.select(sa.func.count()).where(*_wanted(route, audited_only, kept))
     with store.reading() as connection:
         return connection.scalar(query) or 0
 
 
-def _wanted(audited_only: bool, kept: bool) -> list[sa.ColumnElement[bool]]:
+def _wanted(route: str | None, audited_only: bool, kept: bool) -> list[sa.ColumnElement[bool]]:
     has_record = requests.c.record.is_not(None) if kept else requests.c.record.is_(None)
-    return [has_record, requests.c.audited == sa.true()] if audited_only else [has_record]
+    return [has_record, *equal(requests, route=route), *([IS_AUDITED] if audited_only else [])]
 
 
-def find_request(connection: sa.Connection, id: str, key: str) -> sa.Row[Any] | None:
-    """Find a request by its id, if it belongs to this key."""
-    own = requests.select().where(requests.c.id == id, requests.c.key == key)
-    return connection.execute(own).first()
+def count_audits(connection: sa.Connection, route: str, since: float = 0) -> int:
+    audits = IS_AUDITED, requests.c.route == route, requests.c.time > since
+    return connection.scalar(sa.select(sa.func.count()).where(*audits)) or 0
 
 
-def set_audited(id: str, record: str | None, transaction: Transaction) -> None:
-    own = requests.update().where(requests.c.id == id)
-    transaction.connection.execute(own, {"audited": True, "record": record})
+def find_request(connection: sa.Connection, id: str, key: str | None) -> sa.Row[Any] | None:
+    """Find a request by its id, if it belongs to this key. None stands for any key."""
+    return connection.execute(requests.select().where(*equal(requests, id=id, key=key))).first()
+
+
+def set_audited(
+    id: str,
+    record: str | None,
+    calls: list[dict[str, Any]],
+    disagreed: bool | None,
+    transaction: Transaction,
+) -> None:
+    """Store an audit: the record with every output, and its calls after the request's own."""
+    connection, own = transaction.connection, requests.c.id == id
+    calls = json.loads(connection.scalar(sa.select(requests.c.calls).where(own)) or "[]") + calls
+    audit = {"audited": True, "record": record, "calls": json.dumps(calls), "disagreed": disagreed}
+    connection.execute(requests.update().where(own), audit)
 
 
 def set_feedback(
-    id: str, key: str, feedback: dict[str, Any], rating: float | None, transaction: Transaction
+    id: str, feedback: dict[str, Any], rating: float | None, transaction: Transaction
 ) -> None:
     """Store feedback in place of any earlier one, in the accounts too."""
-    if row := find_request(transaction.connection, id, key):
+    if row := find_request(transaction.connection, id, None):
+        total = partial(Total, row.route, row.key, day_of(row.time))
         for sign, value in (-1, row.rating), (1, rating):
             if value is not None:
-                transaction.amounts[Total(key, day_of(row.time), Measure.RATED)] += sign
-                transaction.amounts[Total(key, day_of(row.time), Measure.RATING)] += sign * value
+                transaction.amounts[total(Measure.RATED)] += sign
+                transaction.amounts[total(Measure.RATING)] += sign * value
         own = requests.update().where(requests.c.id == id)
         transaction.connection.execute(own, {"feedback": json.dumps(feedback), "rating": rating})

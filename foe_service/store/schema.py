@@ -1,26 +1,29 @@
 """The store's tables, and their versions.
 
-To change what is stored, or what it means, raise VERSION, add a migration, and add a fixture
+To change what is stored, or what it means, raise VERSION, add to migrations.py, and add a fixture
 (tests/fixtures). A new store is made at the latest version, and an older one is migrated when it is
 opened.
 """
 
-from collections.abc import Callable
+import hashlib
 
 from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
-    Connection,
+    ColumnElement,
     Double,
     Index,
     Integer,
     MetaData,
     Table,
     Text,
+    true,
 )
 
-VERSION = 2
+from foe_service.core.constants import DEFAULT_ROUTE
+
+VERSION = 3
 
 _SERIAL = BigInteger().with_variant(Integer, "sqlite")
 
@@ -33,7 +36,7 @@ requests = Table(
     metadata,
     Column("number", _SERIAL, primary_key=True),
     Column("id", Text, nullable=False, unique=True),
-    Column("time", Double, nullable=False, index=True),  # seconds since 1970
+    Column("time", Double, nullable=False),  # seconds since 1970
     Column("key", Text, nullable=False),
     Column("bundle", Text),
     Column("cost", Double, nullable=False),
@@ -41,8 +44,26 @@ requests = Table(
     Column("record", Text),  # JSON: the input, the settings, the outputs and the answer
     Column("feedback", Text),  # JSON: the record's keys that it adds
     Column("rating", Double),  # what the feedback makes of the answer, from 0 to 1
+    Column("route", Text, nullable=False, server_default=DEFAULT_ROUTE),
+    Column("conversation", Text),  # a digest of its name, which is the caller's text
+    Column("confidence", Double),
+    Column("calls", Text),  # JSON: each call's expert, cost and outcome
+    Column("disagreed", Boolean),  # with the reference; null unless an audit could tell
+    Column("review", Text),  # JSON: the answers that a reviewer found right
     Index("ix_foe_requests_audited", "audited", "number"),
+    # This holds all that the list is filtered by, so that no filter reads a request.
+    Index("ix_foe_requests_listed", "time", "number", "route", "key", "disagreed", "confidence"),
 )
+
+
+def _partial_index(name: str, where: ColumnElement[bool], *columns: str) -> None:
+    indexed = (requests.c[column] for column in columns)
+    Index(f"ix_foe_requests_{name}", *indexed, sqlite_where=where, postgresql_where=where)
+
+
+_partial_index("conversation", requests.c.conversation.is_not(None), "conversation", "time")
+_partial_index("audits", requests.c.audited == true(), "route", "bundle", "disagreed", "id", "time")
+_partial_index("reviewed", requests.c.review.is_not(None), "route", "bundle")
 
 # The accounts. They are written with the requests and outlive them, and no sum reads a request.
 totals = Table(
@@ -53,6 +74,8 @@ totals = Table(
     Column("measure", Text, primary_key=True),
     Column("expert", Text, primary_key=True),  # of spend, or who holds a reservation
     Column("amount", Double, nullable=False),
+    Column("route", Text, primary_key=True),
+    Index("ix_foe_totals_day", "day"),
 )
 
 alarms = Table(
@@ -62,6 +85,7 @@ alarms = Table(
     Column("subject", Text, primary_key=True),
     Column("raised_at", Double),
     Column("state", Text, nullable=False),  # JSON: the test so far
+    Column("route", Text, primary_key=True),
 )
 
 events = Table(
@@ -72,6 +96,7 @@ events = Table(
     Column("kind", Text, nullable=False),
     Column("subject", Text, nullable=False),
     Column("message", Text, nullable=False),
+    Column("route", Text),  # null if it concerns the whole gateway
 )
 
 # Each writer's last batch. A commit may succeed though its reply is lost, and must not count twice.
@@ -93,5 +118,6 @@ histories = Table(
     Column("history", Text, nullable=False),  # JSON
 )
 
-# Entry n rewrites a store of version n as one of version n + 1, inside a transaction.
-MIGRATIONS: dict[int, Callable[[Connection], None]] = {1: histories.create}
+
+def conversation_digest(name: str | None) -> str | None:
+    return name and hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]

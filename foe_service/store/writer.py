@@ -229,7 +229,8 @@ class Writer:
                 causes = {"while the store was out of reach": batch.lost}
                 for cause, lost in (causes | {"since the store refused them": refused}).items():
                     if lost:
-                        add_event(connection, "lost", "store", f"{lost} records were lost {cause}")
+                        message = f"{lost} records were lost {cause}"
+                        add_event(connection, None, "lost", "store", message)
             answers = [run(question, transaction) for question in questions]
             transaction.write_amounts()
         return answers, refused

@@ -17,6 +17,7 @@ import pytest
 import yaml
 from psycopg import sql
 
+from foe_service.cli.arguments import make_parser
 from foe_service.monitoring.auditor import FINISH_WITHIN_S
 from foe_service.rest.asgi.server import DRAIN_S
 from foe_service.store.writer import CLOSE_WITHIN_S
@@ -200,6 +201,18 @@ def test_the_files_are_valid_and_publish_no_worker_or_store_and_only_on_loopback
 
 
 @needs_compose
+def test_a_gateway_file_is_served_with_its_store_and_without_the_demo(tmp_path):
+    ran = validated(SECRETS | {"FOE_PROJECTS": str(tmp_path)}, "routes")
+    services = json.loads(ran.stdout)["services"]
+    assert services.keys() == {"gateway", "postgres"}
+    args = make_parser().parse_args(services["gateway"]["command"][1:])
+    assert (args.bundle, args.config) == (None, Path("gateway.yaml"))
+    assert {v["target"]: v["source"] for v in services["gateway"]["volumes"]}["/project"] == str(
+        tmp_path
+    )
+
+
+@needs_compose
 @pytest.mark.parametrize("variable", SECRETS)
 @pytest.mark.parametrize("is_empty", [False, True], ids=["unset", "empty"])
 def test_a_missing_secret_is_named_before_anything_starts(variable, is_empty):
@@ -222,6 +235,7 @@ def test_prometheus_accepts_its_files():
     ("alert", "series", "values"),
     [
         ("AlarmRaised", 'foe_alarm{kind="expert", subject="top"}', "_x5 1x5"),
+        ("RouteDown", 'foe_route_up{model="tickets"}', "1x5 0x5"),
         ("StoreDown", "foe_store_up", "1x5 0x5"),
         ("RecordsLost", "foe_store_lost", "0x5 7x5"),
         ("ConfigRefused", 'foe_config_reloads_total{outcome="refused"}', "_x5 1x5"),

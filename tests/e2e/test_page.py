@@ -1,4 +1,4 @@
-"""The page, in headless Chromium, on a real server that wants a key."""
+"""The console's Try it, in headless Chromium, on a real server that wants a key."""
 
 import base64
 import io
@@ -117,7 +117,7 @@ def tab(browser, url, **options):
         yield page
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         # Chromium logs each refusal of the server's by itself.
-        assert [e for e in errors if not re.search("status of (401|422|429|503)", str(e))] == []
+        assert [e for e in errors if not re.search("status of (401|404|422|429|503)", str(e))] == []
         assert [u for u in urls if KEY in u or not u.startswith((url, "data:"))] == []
 
 
@@ -132,6 +132,7 @@ def page(browser, url):
         page.goto(url)
         unlock(page)
         expect(page.get_by_label("Text to ask about")).to_have_value(MARKUP)
+        page.get_by_label("Text to ask about").focus()
         yield page
 
 
@@ -179,6 +180,26 @@ def test_an_answer_in_flight_is_not_shown_beside_a_newer_input(page):
         held[0].continue_()
     expect(page.locator("#ask")).not_to_have_attribute("aria-disabled", "true")
     expect(page.locator(".output")).to_have_count(0)
+
+
+def test_a_slow_request_can_be_cancelled(page):
+    page.route("**/v1/predict", lambda route: None)
+    page.locator("#ask").click()
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.get_by_role("status")).to_contain_text("Cancelled")
+    expect(page.locator("#ask")).to_be_focused()
+    page.unroute_all()
+    assert ask(page)["output"] in LABELS
+
+
+def test_replies_that_lack_a_field_are_no_outage(page):
+    step = {"outputs": {NAMES[0]: {"fields": {}}}, "costs": {NAMES[0]: 1}, "why": "none is left"}
+    body = {"detail": "no expert gave `total`", "queried": NAMES[:1], "failed": [], "cost": 1}
+    page.route(
+        "**/predict", lambda route: route.fulfill(status=503, json=body | {"explain": [step]})
+    )
+    ask(page)
+    expect(page.get_by_role("status")).to_have_text(re.compile("^The experts replied.*total"))
 
 
 def test_a_double_click_pays_once_however_quick_the_answer(page):
@@ -265,8 +286,9 @@ def test_by_keyboard_alone_from_a_wrong_key_to_an_answer(browser, url):
         unlock(page, "wrong")
         expect(page.get_by_role("alert")).to_have_text("That key was not accepted.")
         unlock(page)
-        expect(page.get_by_role("radio", name="Text")).to_be_focused()
-        page.keyboard.press("Enter")  # spends nothing
+        expect(page.get_by_role("link", name="Try it")).to_be_focused()
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")  # on the kind of input, which spends nothing
         tab_to(page, "text")
         page.keyboard.press("Control+A")
         page.keyboard.type("[1, 2]")
@@ -281,15 +303,19 @@ def test_by_keyboard_alone_from_a_wrong_key_to_an_answer(browser, url):
         for _ in range(5):  # held down
             page.keyboard.down("Enter")
         expect(page.get_by_role("status")).to_contain_text(LABELS[0])
-        assert page.sent == [{"input": "[1, 2]", "all": True, "explain": True}]
+        assert page.sent == [{"model": "foe", "input": "[1, 2]", "all": True, "explain": True}]
         expect(page.locator(".calls strong")).to_have_text([*NAMES, "Stopped"])
         expect(page.locator(".calls .quiet")).to_contain_text(["0.123", "2.12", "4.12"])
         expect(page.locator(".end")).to_contain_text("everyone has been asked")
+        page.get_by_role("link", name="Overview").press("Enter")
         expect(page.locator("#experts th")).to_have_text(NAMES)
         expect(page.locator("#totals dd").first).not_to_have_text("0")
         expect(page.locator("#days")).to_be_hidden()  # it keeps no store
+        expect(page.get_by_role("link")).to_have_text(
+            ["API reference", "Overview", "Keys", "Try it"]
+        )
         page.reload()
-        expect(page.get_by_role("slider")).to_be_visible()
+        expect(page.locator("#experts th")).to_have_text(NAMES)
         assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
 
 
@@ -301,7 +327,7 @@ def test_the_sliders_stops_are_few_and_round_and_the_server_takes_each(page):
     budgets = [body["budget"] for body in page.sent if "budget" in body]
     assert 4 < len(budgets) < 17
     assert budgets == sorted({float(f"{budget:.2g}") for budget in budgets})
-    assert {"input": MARKUP, "explain": True} in page.sent
+    assert {"model": "foe", "input": MARKUP, "explain": True} in page.sent
 
 
 def test_examples_of_every_form_are_sent_as_they_are(page):
@@ -369,9 +395,9 @@ def test_a_hidden_tab_does_not_poll(page):
     }"""
     page.evaluate(hide, True)
     polls = []
-    page.on("request", lambda request: request.url.endswith("/experts") and polls.append(request))
+    page.on("request", lambda request: request.url.endswith("/routes") and polls.append(request))
     page.clock.run_for(60_000)
-    with page.expect_response("**/v1/experts"):
+    with page.expect_response("**/v1/routes"):
         page.evaluate(hide, False)
     assert len(polls) == 1
 
@@ -408,7 +434,7 @@ def test_it_follows_new_bundles_through_the_other_tasks(browser, tmp_path):
         expect(page.locator(".output")).to_have_text(f"{MARKUP}</p><script>alert(2)</script>")
 
         train(tmp_path, "choose", [f"expert {n}" for n in range(100)], count=40)
-        expect(page.locator("#experts tr")).to_have_count(100)
+        expect(page.locator("#about")).to_contain_text("100 experts")
         ask_everyone(page, "A or B?")
         expect(page.locator(".output")).to_have_text("B")
         expect(page.get_by_role("heading", name="Asked 100 of 100")).to_be_visible()
@@ -447,9 +473,10 @@ def test_samples_and_lowered_caps_are_shown_as_such(browser, provider, tmp_path)
     foe_service.train(verbose_model.records(300), tmp_path / "bundle", config, fuser="agreement")
     provider.says(completion("Half a tho", (35, 15), "length"), completion("Yes.", (35, 7)))
     with serving("serve", "bundle", cwd=tmp_path) as url, tab(browser, url) as page:
-        page.goto(url)
+        page.goto(f"{url}/#overview")
         expect(page.locator("#experts th")).to_contain_text("Up to 3 samples")
         expect(page.locator("#experts th")).to_contain_text("15 tokens")
+        page.get_by_role("link", name="Try it").click()
         page.get_by_role("slider").press("Home")
         queried = ask(page)["queried"]
         cut, second = page.locator(".calls li").all()[:2]

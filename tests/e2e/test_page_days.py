@@ -1,4 +1,4 @@
-"""The page on servers that keep a store: the days, day zero, limits, and a store that is down."""
+"""The console's overview: the days, day zero, limits, and a store that is down."""
 
 import json
 import os
@@ -68,8 +68,8 @@ def writing(folder):
 
 def add_day(transaction, time, key, audits=0, **amounts):
     for measure, amount in amounts.items():
-        transaction.amounts[Total(key, day_of(time), Measure(measure))] += amount
-    transaction.amounts[Total(AUDITS, day_of(time), Measure.SPEND, DEAR)] += audits
+        transaction.amounts[Total("foe", key, day_of(time), Measure(measure))] += amount
+    transaction.amounts[Total("foe", AUDITS, day_of(time), Measure.SPEND, DEAR)] += audits
 
 
 def add_past_event(transaction, time, kind, message):
@@ -97,8 +97,8 @@ def month(tmp_path_factory):
         add_day(store, third, "other", audited=10, agreement=5)
         add_past_event(store, first, "lost", f"3 records were lost {MARKUP}")
         add_past_event(store, second, "cleared", "the expert old has recovered")
-        while not raised_alarms(store.connection):
-            add_readings(store.connection, {Alarm("expert", CHEAP): Reading(0, 0.9)})
+        while not raised_alarms(store.connection, "foe"):
+            add_readings(store.connection, "foe", {Alarm("expert", CHEAP): Reading(0, 0.9)})
     flags = ["-c", "foe.yaml", "--store", "foe.db"]
     with serving("serve", "bundle", *flags, cwd=folder, env=os.environ | SECRETS) as url:
         yield SimpleNamespace(url=url, folder=folder, times=(first, second, third))
@@ -121,12 +121,12 @@ def test_the_days_add_up_and_say_what_they_rest_on(browser, month):
     first, second, third = map(date, month.times)
     with opened(browser, month.url) as page:
         expect(page.locator("#days-totals dd")).to_have_text(
-            ["350", "1,500", "1,900", "95.0%", "0.75"]
+            ["350", "1,600", "1,900", "95.0%", "0.75"]
         )
         expect(page.locator("#days-totals dt")).to_contain_text(
             [
                 "Requests",
-                "and 100 on audits",
+                "of that, 100 on audits",
                 f"Saved against {DEAR} alonenet of audits",
                 f"Agreement with {DEAR}in 100 audits",
                 "on 4 answers",
@@ -154,9 +154,10 @@ def test_the_days_add_up_and_say_what_they_rest_on(browser, month):
 
 def test_alarms_and_events_are_marked_and_listed_as_text(browser, month):
     with opened(browser, month.url) as page:
-        page.get_by_role("alert").get_by_role("link", name="1 alarm stands").click()
-        standing = page.get_by_role("list", name="Alarms that stand")
-        expect(standing).to_contain_text(f"The expert {CHEAP} is degraded")
+        standing = page.get_by_role("region", name="Trouble")
+        expect(standing).to_have_text(
+            re.compile(f"{CHEAP} is degraded.*90% before.*foe refresh", re.S)
+        )
         expect(standing).to_be_in_viewport()
         expect(page.get_by_role("list", name="What happened").locator("li")).to_contain_text(
             ["took up the bundle", "is degraded", "has recovered", f"were lost {MARKUP}"]
@@ -165,7 +166,6 @@ def test_alarms_and_events_are_marked_and_listed_as_text(browser, month):
         expect(marks.first.locator(".is-lost")).to_be_visible()
         expect(marks.nth(19).locator(".is-cleared")).to_be_visible()
         expect(page.locator("#experts .health")).to_have_text(["Degraded", "Healthy"])
-        expect(page.locator("#totals")).to_contain_text(f"Saved against {DEAR} alone")
 
 
 def test_a_named_key_sees_its_own_days_before_audits(browser, month):
@@ -174,7 +174,7 @@ def test_a_named_key_sees_its_own_days_before_audits(browser, month):
         expect(page.locator("#days-totals dd")).to_contain_text(["300", "1,400", "1,600", "100.0%"])
         expect(page.locator("#days-totals")).to_contain_text("before audits")
         expect(page.locator("#timeline .audits")).to_have_count(0)
-        expect(page.locator("#totals dt")).to_have_text(["Experts healthy"])
+        expect(page.locator("#totals, .step, #trouble .command")).to_have_text([""])
 
 
 def test_a_store_that_is_down_troubles_only_its_own_section(browser, month):
@@ -189,7 +189,7 @@ def test_a_store_that_is_down_troubles_only_its_own_section(browser, month):
             look_again(page)
             expect(page.locator("#days-problem")).to_have_text(re.compile("out of reach.*as of"))
             page.reload()
-            expect(page.get_by_role("alert")).to_contain_text("The store is out of reach")
+            expect(page.locator("#trouble")).to_contain_text("The store is out of reach")
             expect(page.locator("#days-totals")).to_be_hidden()
             expect(page.locator("#experts tr")).to_have_count(2)
         finally:
@@ -207,15 +207,19 @@ def test_from_day_zero_to_a_bundle_to_a_spent_limit(browser, month, tmp_path):
         with opened(browser, url) as page:
             expect(page.locator("#about")).to_contain_text(f"Every request goes to {DEAR}")
             expect(page.locator("#events")).to_contain_text("started with no bundle")
-            expect(page.get_by_role("slider")).to_be_hidden()
             expect(page.locator("#timeline")).to_be_hidden()
+            expect(page.locator(".step")).to_contain_text("0 of the 300 audits")
+            page.get_by_role("link", name="Try it").click()
             page.get_by_role("button", name="Ask the reference").click()
+            expect(page.get_by_role("slider")).to_be_hidden()
             expect(page.get_by_role("status")).to_contain_text(f"yesFrom {DEAR}, the reference")
             expect(page.locator("#reply")).not_to_contain_text(re.compile("[Ee]veryone|%"))
+            page.get_by_role("link", name="Overview").click()
             expect(page.locator("#days-totals")).to_contain_text("a loss, net of audits\u22121")
-            expect(page.locator("#totals")).to_contain_text("net of audits\u22121")
+            expect(page.locator(".step")).to_contain_text("1 of the 300 audits")
             expect(page.locator(".ticks > div")).to_have_count(7)
 
+            page.get_by_role("link", name="Try it").click()
             shutil.copytree(month.folder / "bundle", tmp_path / "new")
             (tmp_path / "new").rename(tmp_path / "bundle")
             expect(page.get_by_role("slider")).to_be_visible()
@@ -224,7 +228,10 @@ def test_from_day_zero_to_a_bundle_to_a_spent_limit(browser, month, tmp_path):
             expect(page.get_by_role("status")).to_contain_text(f"confident that {DEAR} would agree")
 
         with opened(browser, url, SECRETS["THIN_KEY"]) as page:
+            page.get_by_role("link", name="Try it").click()
             assert ask_everyone(page, "hello")["stop"] == "limit"
+            expect(page.locator(".calls .cut")).to_contain_text("Not asked, since the limit")
+            expect(page.locator(".calls")).not_to_contain_text("Failed")
             expect(page.locator(".end")).to_have_text(re.compile("Stopped early.*limit"))
             assert ask(page)["code"] == "insufficient_quota"
             expect(page.get_by_role("status")).to_have_text(re.compile("limit is spent.*of 1.5"))

@@ -19,11 +19,11 @@ from foe_service.data.sources import Source
 from foe_service.engine.engine import Engine
 from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
-from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
 from frugal.curve import aims
 from frugal.replay import replay
 from tests.support import crowd
+from tests.support.gateways import gateway_of
 from tests.support.servers import unstamped
 
 NAMES = list(crowd.PRICES)
@@ -100,7 +100,7 @@ def test_a_rows_own_target_and_domain_change_nothing(engine, outputs, target, do
 async def over_rest(engine, rows, policy):
     """Each row's prediction from /v1/predict, /v1/predict/batch and a walk along /v1/plan."""
     transport = httpx.ASGITransport(
-        create_app(Gateway(engine.route, GatewayOptions(bundle=Path(), no_steer=True)))
+        create_app(gateway_of(engine.route, GatewayOptions(bundle=Path(), no_steer=True)))
     )
     async with httpx.AsyncClient(transport=transport, base_url="http://foe") as client:
 

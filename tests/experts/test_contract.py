@@ -18,10 +18,10 @@ from foe_service.core.files import read_json_lines
 from foe_service.engine.trained import TrainedRoute
 from foe_service.pool import monitor
 from foe_service.rest.app import create_app
-from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
 from tests.experts.local.classifiers.test_classifier import TEXT, save, tokenizer
 from tests.support.crowd import write_lines
+from tests.support.gateways import gateway_of
 from tests.support.provider import Said, completion, providing
 from tests.support.servers import Server, eventually
 
@@ -144,7 +144,7 @@ def lone_bundle(tmp_path_factory):
 def serving(bundle, path):
     return TestClient(
         create_app(
-            Gateway(
+            gateway_of(
                 TrainedRoute(load_bundle(bundle), load_config(path)), GatewayOptions(bundle=bundle)
             )
         )

@@ -22,13 +22,13 @@ def small_demo(folder):
     return image
 
 
-def raise_alarm(store, expert):
+def raise_alarm(store, expert, route="foe"):
     """As the audits of another gateway on the store would."""
     alarm = Alarm("expert", expert)
     with Store.open(Address.of(store)) as opened, opened.writing() as connection:
         for _ in range(20):
-            add_readings(connection, {alarm: Reading(value=0, expected=0.9)})
-        assert alarm in raised_alarms(connection)
+            add_readings(connection, route, {alarm: Reading(value=0, expected=0.9)})
+        assert alarm in raised_alarms(connection, route)
 
 
 def samples_in(reply):

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from fastapi.testclient import TestClient
 
 from foe_service.cli.accounts import read_spend
+from foe_service.config.gateway_file import RouteEntry
 from foe_service.data.store_rows import stored_rows
+from foe_service.pool.pool import start_replicas
 from foe_service.rest.app import guarded_app
 from foe_service.rest.asgi.callers import API_KEY
 from foe_service.rest.asgi.middleware import Access
@@ -24,6 +26,15 @@ def gateway(**options):
         yield client
 
 
+def gateway_of(route, options, start=start_replicas):
+    """One whose only route has been built already."""
+    gateway = Gateway(options, start)
+    served = gateway.add("foe", RouteEntry(config=options.config, bundle=options.bundle))
+    served.serve(route)
+    served.loaded = served.entry
+    return gateway
+
+
 def ask(client, item, key=None, **policy):
     body = json.dumps({"input": item, **policy})
     return client.post("/v1/predict", content=body, headers=headers(key))
@@ -35,8 +46,8 @@ def headers(key):
     )
 
 
-def rows_in(store):
-    return [row for _, row in stored_rows(Address.of(store), audited_only=False)]
+def rows_in(store, route=None):
+    return [row for _, row in stored_rows(Address.of(store), route, False, most=None)]
 
 
 def spend_in(store):

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 from foe_service.api.functions import collect, train
 from foe_service.cli.demo.specialists import digits
+from foe_service.config.loader import load_config
 from foe_service.core.errors import InputError
 from foe_service.core.files import write_json_lines
 from foe_service.data.sources import Source
@@ -41,8 +42,8 @@ def run(folder: Path | None, address: tuple[str, int] | None, access: Access) ->
             header = "-H 'Content-Type: application/json'"
             print(f"curl {url_of(listener)}/v1/predict {header} -d '{body}'\n", flush=True)
             gateway = Gateway.open(GatewayOptions(bundle=bundle, config=config))
-            unseen_rows = Source.of(folder / "unseen.jsonl")
-            gateway.examples = read_examples(unseen_rows, gateway.engine.config)
+            examples = read_examples(Source.of(folder / "unseen.jsonl"), load_config(config))
+            gateway.served(None).examples = examples
             serve(gateway, listener, access)
 
 

@@ -1,12 +1,9 @@
-"""Who is calling, as the middleware tells the routes, and the secrets of a config's named keys."""
+"""Who is calling, as the middleware tells the routes."""
 
 import secrets
 from contextvars import ContextVar
 
-from experts.specs.urls import keys_in
-from foe_service.config.loader import Config
 from foe_service.config.settings import UNNAMED
-from foe_service.core.errors import InputError
 
 API_KEY = "FOE_API_KEY"
 
@@ -30,21 +27,6 @@ def next_request_id() -> str:
     return unused.pop() if (unused := UNUSED_IDS.get(None)) else new_id()
 
 
-def named_keys(config: Config, has_store: bool) -> dict[bytes, str]:
-    """The name of each secret."""
-    owners = dict.fromkeys(keys_in(API_KEY, InputError), API_KEY)
-    for name, key in config.keys.items():
-        if key.limit is not None and not has_store:
-            message = f"the limit of the key {name!r} is kept in a store; serve with --store foe.db"
-            raise config.error(("keys", name, "limit"), message)
-        if not (own := keys_in(key.key_env, InputError)):
-            message = (
-                f"the key {name!r} has no secret: the variable in its `key_env` is not set; "
-                "write its bare name, with no ${…}, and export it"
-            )
-            raise config.error(("keys", name, "key_env"), message)
-        for secret in own:
-            if (owner := owners.setdefault(secret, name)) != name:
-                message = f"the key {name!r} has the same secret as {owner}; give each its own"
-                raise config.error(("keys", name, "key_env"), message)
-    return {secret.encode(): name for secret, name in owners.items() if name in config.keys}
+def own_key() -> str | None:
+    """Return the name of the key that may see only its own traffic. None for the operator."""
+    return None if (name := KEY_NAME.get()) == UNNAMED else name

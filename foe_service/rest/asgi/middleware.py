@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from experts.core.types import REQUEST_ID
+from experts.core.types import REQUEST_ID, TRACE_HEADERS
 from experts.specs.urls import keys_in
 from foe_service.config.settings import UNNAMED
 from foe_service.core.errors import InputError
@@ -42,6 +42,10 @@ WATCHED = (*PROBES, "/metrics")
 OPEN = {"/docs", "/openapi.json", *PROBES, *page.FILES}
 
 _ID = re.compile(rb"[\w.:-]{1,128}")
+_TRACE = {
+    "traceparent": rb"[\da-f]{2}-[\da-f]{32}-[\da-f]{16}-[\da-f]{2}",
+    "tracestate": rb"[ -~]{1,512}",
+}
 _LOCAL = re.compile(rb"(?i)(https?://)?(([\w-]+\.)*localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 _FORWARDED = {b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip", b"via"}
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -101,6 +105,7 @@ class Middleware:
         given = headers.get(b"x-request-id", b"")
         UNUSED_IDS.set(ours := [] if given and _ID.fullmatch(given) else [new_id()])
         REQUEST_ID.set(ours[0] if ours else given.decode())
+        TRACE_HEADERS.set(_trace_in(headers) if b"traceparent" in headers else ())
         reply = _Reply(send)
         try:
             self._check_headers(scope["path"], headers)
@@ -217,6 +222,14 @@ class _Reply:
         else:
             self.over = not message.get("more_body")
         await self.send(message)
+
+
+def _trace_in(headers: Mapping[bytes, bytes]) -> tuple[tuple[str, str], ...]:
+    """Return the headers of W3C's trace context that are well formed."""
+    found = (
+        (name, re.fullmatch(form, headers.get(name.encode(), b""))) for name, form in _TRACE.items()
+    )
+    return tuple((name, match[0].decode()) for name, match in found if match)
 
 
 def nests_deeper(body: bytes, limit: int) -> bool:

@@ -11,19 +11,26 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from experts.chat.apis import APIS, Api
+from experts.core.chat import json_bytes
 from foe_service.core.errors import (
     InputError,
     LimitError,
     StoreError,
+    UnknownModelError,
     Unquoted,
     describe,
 )
 from foe_service.core.policy import Policy
 
 MEDIA_TYPE = "application/problem+json"
-NO_QUOTA = "insufficient_quota"
+NO_QUOTA, NO_MODEL = "insufficient_quota", "model_not_found"
 CHAT_ROUTES = dict.fromkeys(["/v1/chat/", "/v1/models", "/v1/completions"], "chat")
 CHAT_ROUTES |= {"/v1/responses": "responses", "/v1/messages": "messages"}
+
+
+def json_reply(body: Any) -> Response:
+    """Reply with JSON, in which a caller's text may hold half of a character."""
+    return Response(json_bytes(body), media_type="application/json")
 
 
 def problem(status: int, detail: str, **more: Any) -> dict[str, Any]:
@@ -78,6 +85,12 @@ def handle_errors(app: FastAPI) -> None:
         is_theirs = _api_of(request.scope) and param not in Policy.model_fields
         return error_reply(request.scope, 400 if is_theirs else 422, str(error), param=param)
 
+    @app.exception_handler(UnknownModelError)
+    async def unknown_model(request: Request, error: UnknownModelError) -> Response:
+        if api := _api_of(request.scope):
+            return chat_error_reply(api, 404, str(error), param="model", code=NO_MODEL)
+        return problem_reply(404, str(error), code=NO_MODEL)
+
     @app.exception_handler(LimitError)
     async def over_limit(request: Request, error: LimitError) -> Response:
         if api := _api_of(request.scope):
@@ -95,7 +108,7 @@ def handle_errors(app: FastAPI) -> None:
             return error_reply(
                 request.scope, 400, f"the body is not valid JSON: {error['ctx']['error']}"
             )
-        if error["loc"][0] == "query":
+        if error["loc"][0] in ("query", "path"):
             return error_reply(request.scope, 422, describe(error | {"loc": error["loc"][1:]}))
         if isinstance(failure.body, bytes | None):
             return error_reply(

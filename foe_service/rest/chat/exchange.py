@@ -27,11 +27,13 @@ from experts.specs.kinds import ChatSpec
 from foe_service.bundle.reply_form import PLAIN_FORM
 from foe_service.core.inputs import digest
 from foe_service.engine.engine import Engine
-from foe_service.engine.request import Caller, Result
+from foe_service.engine.request import Result
 from foe_service.engine.route import Route
+from foe_service.rest.asgi.callers import KEY_NAME
 from foe_service.rest.asgi.problems import chat_error_reply
 from foe_service.rest.chat.memory import Owners, RecentFailures
 from foe_service.rest.chat.request import ChatRequest
+from foe_service.rest.gateway import Gateway
 
 ABSTAINED = "No answer is sure enough for `min_accuracy`."
 BROKEN_OFF = "the expert broke off its answer"
@@ -43,10 +45,10 @@ STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 class Exchange:
     """Asks the engine, and gives the caller the answer in its own API."""
 
+    gateway: Gateway
     engine: Engine
     request: ChatRequest
     writer: ReplyWriter
-    caller: Caller
     failures: RecentFailures
     owners: Owners
     relays: str | None  # the API whose replies the caller can take as they came
@@ -55,7 +57,7 @@ class Exchange:
     def _key(self) -> bytes:
         """What tells a repeat. A new bundle or config may have mended what failed."""
         policy = self.request.policy.model_dump()
-        return digest(id(self.engine), self.caller.key, self.request.body, policy)
+        return digest(id(self.engine), KEY_NAME.get(), self.request.body, policy)
 
     async def reply(self) -> Response:
         if self.failures and (message := self.failures.message_for(self._key)):
@@ -86,9 +88,11 @@ class Exchange:
         if is_plain and not self.engine.route.training["on_chats"]:
             item = text_of(item) or ""  # as the experts got it in training
         policy = self.request.policy
-        result = await self.engine.predict(item, policy.policy(), policy.id, options, self.caller)
-        if self.engine.config.keys and self.relays == responses.NAME:
-            self.owners.note(self.caller.key, result)
+        result = await self.gateway.predict(
+            self.engine, item, policy.policy(), policy.id, policy.conversation, options
+        )
+        if self.gateway.keyring.keys and self.relays == responses.NAME:
+            self.owners.note(KEY_NAME.get(), result)
         return result
 
     async def _relayed(

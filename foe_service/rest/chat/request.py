@@ -17,13 +17,13 @@ from experts.chat.common import OURS, all_parts, without
 from experts.core.chat import Chat, Image, Json, Original
 from experts.core.types import Name, Options
 from foe_service.core.chat import Cap, ChatSettings
+from foe_service.core.constants import DEFAULT_ROUTE
 from foe_service.core.errors import InputError, Unquoted, describe, shorten
 from foe_service.core.inputs import check_length
 from foe_service.core.policy import Policy, PolicyFields
 from foe_service.rest.chat.memory import FORGOTTEN
 from foe_service.rest.schemas import Conversation
 
-MODEL = "foe"
 PROVIDERS_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 # With these, a provider adds to the input what the request does not hold.
 _ADDING = {"previous_response_id", "conversation", "prompt", "input", "tools", "mcp_servers"}
@@ -50,7 +50,7 @@ class Envelope(BaseModel):
 
     model_config = ConfigDict(extra="allow", strict=True)
 
-    model: str = MODEL
+    model: str = DEFAULT_ROUTE
     foe: Annotated[ChatPolicy | None, Field(strict=False)] = None
     stream: bool | None = None
     stream_options: Annotated[StreamOptions | None, Field(strict=False)] = None

@@ -12,7 +12,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
 from experts.chat import completions, messages, responses
-from experts.chat.apis import Api, ReplyWriter
+from experts.chat.apis import ReplyWriter
 from experts.chat.common import without
 from experts.core.chat import Json, Reply
 from experts.core.errors import Failure
@@ -23,64 +23,49 @@ from foe_service.rest.asgi.callers import KEY_NAME
 from foe_service.rest.asgi.problems import chat_error_reply
 from foe_service.rest.chat.exchange import Exchange
 from foe_service.rest.chat.memory import Owners, RecentFailures, RecentItems
-from foe_service.rest.chat.request import MODEL, STATELESS, ChatRequest
+from foe_service.rest.chat.request import STATELESS, ChatRequest
 from foe_service.rest.gateway import Gateway
 
-TEXT = "A lovely, slow film."
-HELLO = [{"role": "user", "content": TEXT}]
 COUNT_WITHIN_S = 30
 # What a text completion has, and a chat has no place for or means otherwise.
 _NOT_IN_A_CHAT = ("echo", "best_of", "suffix", "logprobs", "n", "tools")
 
 
-def _documented(**example: Any) -> dict[str, Any]:
-    """Return the arguments that describe a route in OpenAPI."""
-    schema = {"type": "object", "required": list(example), "examples": [{"model": MODEL} | example]}
-    body = {"required": True, "content": {"application/json": {"schema": schema}}}
-    refused = {"4XX": {"description": "Refused, in that API's shape."}}
-    return {"openapi_extra": {"requestBody": body}, "responses": refused}
+_ANY_OBJECT = {"application/json": {"schema": {"type": "object"}}}
+_DOCUMENTED: dict[str, Any] = {
+    "openapi_extra": {"requestBody": {"required": True, "content": _ANY_OBJECT}},
+    "responses": {"4XX": {"description": "Refused, in that API's shape."}},
+}
 
 
 def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
     about = {"object": "model", "created": int(time.time()), "owned_by": "foe-service"}
     failures, recent, owners = RecentFailures(), RecentItems(), Owners(gateway.recorder)
 
-    def names() -> list[str]:
-        return list(dict.fromkeys([MODEL, *gateway.engine.config.aliases]))
-
-    def no_such_model(api: Api, name: str) -> Response:
-        known = " or ".join(map(repr, names()))
-        message = (
-            f"the model {name!r} does not exist: the one model here is {known}; "
-            "list other names for it under `aliases` in foe.yaml"
-        )
-        return chat_error_reply(api, 404, message, param="model", code="model_not_found")
-
     async def answer(
         chat: ChatRequest, writer: ReplyWriter | None = None, relays: bool = True
     ) -> Response:
-        if chat.body["model"] not in names():
-            return no_such_model(chat.api, chat.body["model"])
+        engine = await gateway.engine_for(chat.body["model"])
         writer = writer or chat.api.Writer(chat.body)
         api = chat.api.NAME if relays else None
-        caller = gateway.caller(chat.policy.conversation)
-        return await Exchange(gateway.engine, chat, writer, caller, failures, owners, api).reply()
+        return await Exchange(gateway, engine, chat, writer, failures, owners, api).reply()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """The one model, as `foe` and under each of the config's `aliases`."""
-        return {"object": "list", "data": [{"id": name} | about for name in names()]}
+        """Each route, and each of their `aliases`."""
+        return {"object": "list", "data": [{"id": name} | about for name in gateway.models]}
 
-    @app.get("/v1/models/{name:path}", response_model=None, include_in_schema=False)
-    async def one_model(name: str) -> dict[str, Any] | Response:
-        return {"id": name} | about if name in names() else no_such_model(completions, name)
+    @app.get("/v1/models/{name:path}", include_in_schema=False)
+    async def one_model(name: str) -> dict[str, Any]:
+        await gateway.engine_for(name)
+        return {"id": name} | about
 
-    @app.post("/v1/chat/completions", **_documented(messages=HELLO))
+    @app.post("/v1/chat/completions", **_DOCUMENTED)
     async def chat(request: Request) -> Response:
         """Answer a chat, under the policy in `foe`."""
         return await answer(ChatRequest.read(completions, await _body(request), request.headers))
 
-    @app.post("/v1/responses", **_documented(input=TEXT))
+    @app.post("/v1/responses", **_DOCUMENTED)
     async def respond(request: Request) -> Response:
         """The same in the form of OpenAI's Responses API."""
         body, key = await _body(request), KEY_NAME.get()
@@ -88,7 +73,7 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
         if isinstance(items, list) and all(isinstance(item, dict) for item in items):
             body["input"] = recent.expanded(key, items)
         chat = ChatRequest.read(responses, body, request.headers)
-        if gateway.engine.config.keys:
+        if gateway.keyring.keys:
             await owners.check(key, body)
         keep = None if body.get("store") is False else partial(recent.add, key)
         return await answer(chat, responses.Writer(chat.body, keep))
@@ -99,20 +84,19 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
     async def stored() -> Response:
         return chat_error_reply(responses, 404, f"this route is not supported, since {STATELESS}")
 
-    @app.post("/v1/messages", **_documented(max_tokens=100, messages=HELLO))
+    @app.post("/v1/messages", **_DOCUMENTED)
     async def message(request: Request) -> Response:
         """The same in the form of Anthropic's Messages API."""
         return await answer(ChatRequest.read(messages, await _body(request), request.headers))
 
-    @app.post("/v1/messages/count_tokens", **_documented(messages=HELLO))
+    @app.post("/v1/messages/count_tokens", **_DOCUMENTED)
     async def count_tokens(request: Request) -> Response:
         """Count a request's tokens, for free. With no `anthropic` expert to ask, estimate them."""
         chat = ChatRequest.read(messages, await _body(request), request.headers)
-        if chat.body["model"] not in names():
-            return no_such_model(messages, chat.body["model"])
-        return await _count_tokens(gateway.route, chat)
+        engine = await gateway.engine_for(chat.body["model"])
+        return await _count_tokens(engine.route, chat)
 
-    @app.post("/v1/completions", **_documented(prompt=TEXT))
+    @app.post("/v1/completions", **_DOCUMENTED)
     async def complete(request: Request) -> Response:
         """Answer a prompt, as a chat of one user message."""
         chat = ChatRequest.read(completions, _as_chat(await _body(request)), request.headers)

@@ -2,15 +2,19 @@
 
 import { everyoneOn } from "./budget.js";
 import { $, bar, fill, make } from "./dom.js";
+import { DIGITS, likeliest, listOf, saidBy } from "./said.js";
 import { amount, count, isTrained, percent, sentence } from "./words.js";
 
 const MAX_LABELS = 4;
-const DIGITS = 6; // of a regression's values
 const SHORT = 24; // letters that are set large
 
 export function showWaiting() {
   fill($("answer"), make("p.invitation", "Asking…"));
   fill($("trail"));
+}
+
+export function showCancelled() {
+  fill($("answer"), make("p.invitation", "Cancelled"), make("p.quiet", "Calls that had begun are still charged."));
 }
 
 export function showOutdated() {
@@ -36,8 +40,6 @@ export function showPrediction(prediction, context) {
   fill($("answer"), headline, make("p.sureness", sureness(prediction, context.bundle)));
   fill($("trail"), probs && labelsOf(probs, most, named), trailOf(prediction, context));
 }
-
-const listOf = (labels) => labels.join(", ") || "No label";
 
 /** Gives a letter with its option, where the question lists them as in "B. Kidney". */
 function optionsIn(input) {
@@ -87,8 +89,6 @@ function sureness({ output, confidence, interval, chosen, field_confidence: fiel
   return `${between} ${low} and ${high}, with ${amount(100 * confidence)}% confidence`;
 }
 
-const likeliest = (probs) => Object.entries(probs).sort((a, b) => b[1] - a[1]);
-
 function labelsOf(probs, most, named) {
   const shown = likeliest(probs).slice(0, most).filter(([, share]) => share >= 0.0005);
   const row = ([label, share]) => make("li", make("span", named(label)), bar(share), make("span", percent(share)));
@@ -104,8 +104,9 @@ function trailOf(prediction, { bundle, stop }) {
     }),
   );
   const expertOf = ({ name }) => (bundle.experts.includes(name) ? name : name.replace(/#\d+$/, ""));
-  const asked = new Set(calls.map(expertOf)).size;
-  const repeats = calls.length > asked ? `, in ${calls.length} calls` : "";
+  const made = calls.filter(({ name }) => prediction.queried.includes(name));
+  const asked = new Set(made.map(expertOf)).size;
+  const repeats = made.length > asked ? `, in ${made.length} calls` : "";
   const isPlanned = isTrained(bundle);
   const { stop: reason, why } = explain.at(-1);
   const ending = isPlanned || reason !== "all" ? sentence(why) : "With no bundle, only the reference is asked.";
@@ -128,7 +129,10 @@ function trailOf(prediction, { bundle, stop }) {
 }
 
 /** A name comes up in two of the `calls` only if the first was cut off. Its other repeats are retries. */
-function callOf({ name, output, cap, cost, isCut }, calls, { queried, failed, input_truncated = [] }) {
+function callOf({ name, output, cap, cost, isCut }, calls, { queried, failed, stop, input_truncated = [] }) {
+  if (!queried.includes(name) && stop === "limit") {
+    return make("li.cut", make("strong", name), make("p.remark", "Not asked, since the limit was reached"));
+  }
   const cuts = calls.filter((call) => call.name === name && call.isCut).length;
   const times = (names) => names.filter((other) => other === name).length - cuts;
   const isLost = !isCut && times(failed) >= times(queried);
@@ -152,15 +156,4 @@ function callOf({ name, output, cap, cost, isCut }, calls, { queried, failed, in
     !isCut && tokens.length > 0 && make("p.quiet", sentence(tokens.join("; "))),
     remarks.length > 0 && make("p.remark", remarks.join(". ")),
   );
-}
-
-function saidBy({ text, probs, label, labels, fields, value, confidence }) {
-  if (text != null) return Object.assign(make("p.quote", text), { dir: "auto" });
-  if (fields) return Object.assign(make("p.quote", JSON.stringify(fields)), { dir: "auto" });
-  if (labels) return make("p", "Said ", make("b", listOf(labels)));
-  if (value != null) return make("p", "Said ", make("b", amount(value, DIGITS)));
-  const [top, share] = probs ? likeliest(probs)[0] : [label];
-  // An expert's own `confidence` may be on any scale.
-  const sure = probs ? ` at ${percent(share)}` : confidence != null && ` with confidence ${amount(confidence)}`;
-  return make("p", "Said ", make("b", top), sure);
 }

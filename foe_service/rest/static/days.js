@@ -2,31 +2,31 @@
 
 import { calendarOf, MAX_DAYS, sumOf } from "./calendar.js";
 import { $, make, renew, say, total } from "./dom.js";
-import { showAlarms, showEvents } from "./events.js";
-import { Problem, read } from "./server.js";
+import { showEvents } from "./events.js";
+import { orProblem, Problem, read } from "./server.js";
 import { drawTimeline } from "./timeline.js";
 import { amount, count, date, isTrained, moment, percent, score, signed } from "./words.js";
 
 let reading; // the one read that is under way
 let readAt; // in seconds: when what is shown was read
 
-/** `baseline` is the expert that savings are stated against. */
-export async function lookAtDays(bundle, baseline) {
+/** Gives what it has shown. `baseline` is the expert that savings are stated against. */
+export async function lookAtDays(route, bundle, baseline) {
   if (reading) return;
-  const own = (reading = read(`days?last=${MAX_DAYS}`));
-  const reply = await own.catch((problem) => problem);
+  const own = (reading = read("days", { last: MAX_DAYS, route }));
+  const reply = await orProblem(own);
   if (own !== reading) return; // hidden meanwhile
   reading = null;
-  if (reply instanceof Problem) showProblem(reply);
-  else showDays(reply, bundle, baseline);
   $("days").hidden = false;
+  if (reply instanceof Problem) return showProblem(reply);
+  showDays(reply, bundle, baseline);
+  return reply;
 }
 
 export function hideDays() {
   reading = readAt = null;
   $("days").hidden = $("days-stored").hidden = true;
   say($("days-scope"), "");
-  showAlarms([]);
 }
 
 function showProblem({ status, body, message }) {
@@ -36,7 +36,7 @@ function showProblem({ status, body, message }) {
 }
 
 function showDays(reply, bundle, baseline) {
-  const { key, reference, alarms, events } = reply;
+  const { key, reference, events } = reply;
   const days = calendarOf(reply);
   const terms = {
     saved: `Saved against ${baseline} alone`,
@@ -46,8 +46,7 @@ function showDays(reply, bundle, baseline) {
   const role = reference === null ? "There is no reference, and the best single expert is" : "The reference is";
   readAt = Date.now() / 1000;
   say($("days-problem"), "");
-  say($("days-scope"), `${whose}, over the last ${MAX_DAYS} days in UTC. ${role} ${baseline}.`);
-  showAlarms(alarms);
+  say($("days-scope"), `${whose}, over the last ${MAX_DAYS} days in UTC${bundle.currency ? `, in ${bundle.currency}` : ""}. ${role} ${baseline}.`);
   showTotals(sumOf(days), terms, key);
   drawTimeline(days, terms);
   showEvents(events);
@@ -58,12 +57,12 @@ function showDays(reply, bundle, baseline) {
 }
 
 /** Audits are charged to no key, so a named key's figures have none. */
-function showTotals({ requests, served, audits, saved, audited, agreement, rated, rating }, terms, key) {
+function showTotals({ requests, spend, audits, saved, audited, agreement, rated, rating }, terms, key) {
   const net = key === null ? "net of audits" : "before audits";
   renew(
     $("days-totals"),
     total("Requests", amount(requests)),
-    total("Spent on requests", amount(served), audits > 0 && `and ${amount(audits)} on audits`),
+    total("Spent", amount(spend), audits > 0 && `of that, ${amount(audits)} on audits`),
     total(terms.saved, signed(saved), saved < 0 ? `a loss, ${net}` : net),
     total(terms.agreement, audited ? percent(agreement) : "–", audited ? `in ${count(audited, "audit")}` : "no audits"),
     total("Rating, from 0 to 1", rated ? score(rating) : "–", rated ? `on ${count(rated, "answer")}` : "no feedback"),
@@ -94,7 +93,7 @@ function meaningsOf({ key, reference }, bundle, baseline) {
     Agreement:
       `The share of audited answers ${agrees}, which may itself be wrong. ` +
       (reference === null ? "" : `While ${reference} is degraded, the other experts fused stand in. `) +
-      (isTrained(bundle) ? "" : "With no bundle, the answers are its own, so agreement says nothing. ") +
+      (isTrained(bundle) ? "" : "With no bundle the answers are its own, so those audits do not count. ") +
       "Audits are turned on with --audit.",
     Rating:
       "The mean of callers’ feedback: a score, or 1 for an answer that matched their target and 0 otherwise. " +

@@ -11,7 +11,7 @@ export function make(selector, ...children) {
 }
 
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat().filter((child) => child != null && child !== false));
+  element.replaceChildren(...children.flat().filter((child) => child != null && child !== false && child !== ""));
   return element;
 }
 
@@ -42,6 +42,14 @@ export function shape(tag, attributes, ...children) {
 /** An entry of a `dl.totals`. */
 export const total = (name, value, remark) =>
   make("div", make("dt", name, remark && make("small", remark)), make("dd", value));
+
+export const button = (words, onclick, selector = "button.plain") =>
+  Object.assign(make(selector, words), { type: "button", onclick });
+
+export const link = (href, ...children) => Object.assign(make("a", ...children), { href });
+
+/** Shown to be copied: one click selects all of it. */
+export const command = (line) => line && make("pre.command", line);
 
 export function bar(share) {
   const filled = make("span");

@@ -1,7 +1,7 @@
-// The alarms that stand, and what has happened: alarms, changes of bundle, and lost records.
+// What has happened: alarms, changes of bundle, and lost records.
 
 import { $, make, renew } from "./dom.js";
-import { count, moment, sentence } from "./words.js";
+import { moment, sentence } from "./words.js";
 
 const MAX_EVENTS = 200; // that the server sends
 const KINDS = { alarm: "Alarm", cleared: "Alarm cleared", bundle: "Bundle", lost: "Records lost" };
@@ -12,15 +12,6 @@ export const markOf = (kind) => make(`span.mark.is-${kind}`);
 export const kindsIn = (events) => Object.keys(KINDS).filter((kind) => events.some((event) => event.kind === kind));
 
 export const nameOf = (kind) => KINDS[kind] ?? kind;
-
-export function showAlarms(alarms) {
-  const item = ({ message, time }) =>
-    make("li.problem", make("strong", sentence(message)), make("span.quiet", `Since ${moment(time)}`));
-  renew($("alarms"), alarms.map(item));
-  // The section itself is a screen or two down.
-  const words = `${count(alarms.length, "alarm")} ${alarms.length === 1 ? "stands" : "stand"}`;
-  renew($("alarmed"), alarms.length > 0 && Object.assign(make("a", words), { href: "#days" }));
-}
 
 export function showEvents(events) {
   const item = ({ kind, time, message }) =>

@@ -96,7 +96,7 @@ function readImage(file) {
 }
 
 function takeFile(event, { files }) {
-  if (!files.length) return;
+  if (!files.length || $("desk").hidden) return;
   event.preventDefault();
   readImage(files[0]);
 }

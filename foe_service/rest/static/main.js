@@ -1,15 +1,20 @@
-// The page's two loops: ask when told to, and look at the server while the tab is visible.
+// The console's frame: the key, the view and the route that are chosen, and looking at the server.
 
-import { showOutdated, showPrediction, showProblem, showWaiting } from "./answer.js";
-import { chosenStop, offerBudgets } from "./budget.js";
-import { hideDays, lookAtDays } from "./days.js";
-import { $, say } from "./dom.js";
-import { offerExamples, takeInput } from "./input.js";
-import { showLive } from "./live.js";
-import { hasKey, keepKey, predict, Problem, read } from "./server.js";
-import { count, isRightOrWrong, isTrained } from "./words.js";
+import { $, make, renew, say } from "./dom.js";
+import { showKeys } from "./keys.js";
+import { showOverview } from "./overview.js";
+import { showRequests } from "./requests.js";
+import { showReview } from "./review.js";
+import { hasKey, keepKey, Problem, read } from "./server.js";
+import { showTroubles } from "./trouble.js";
+import { showTry } from "./try.js";
+import { count, isTrained } from "./words.js";
 
 const LOOK_EVERY_MS = 3000;
+const ROUTE = `foe-route ${location.pathname}`;
+// Each is told what is served, at every look while it is open.
+const VIEWS = { overview: showOverview, requests: showRequests, review: showReview, keys: showKeys, try: showTry };
+const NEED_A_BUNDLE = ["review", "try"]; // so that they are of no use for a route that is not loaded
 const TASKS = {
   classify: "Classification",
   choose: "Multiple choice",
@@ -19,55 +24,69 @@ const TASKS = {
   extract: "Extraction",
 };
 
-let bundle, nextLook;
+let nextLook;
 let looks = 0;
-let shown; // the question whose answer is shown, or awaited
+let opened; // the view and the route of the last look
 
 async function look() {
   clearTimeout(nextLook);
   if (document.hidden) return;
   const turn = ++looks;
   try {
-    const [served, live] = await Promise.all([read("bundle"), read("experts")]);
-    const isNew = JSON.stringify(served) !== JSON.stringify(bundle);
-    const examples = isNew && (await read("examples"));
+    const gateway = await read("routes");
+    const { name, loaded } = gateway.routes.find(({ name }) => name === sessionStorage.getItem(ROUTE)) ?? gateway.routes[0];
+    const bundle = loaded ? await read("bundle", { route: name }) : null;
     if (turn !== looks) return; // a later look knows better
-    if (isNew) takeUp(served, examples.inputs);
-    showLive(live, bundle);
     say($("outage"), "");
-    unlock();
-    if (bundle.store) lookAtDays(bundle, live.saved_against); // not awaited: a slow store holds up nothing else
-    else hideDays();
+    await show({ gateway, route: name, bundle });
   } catch (problem) {
     if (!(problem instanceof Problem)) throw problem;
     if (turn !== looks) return;
     if (problem.status === 401) return lock();
     say($("outage"), `${problem.title}. ${problem.message} This page keeps trying.`);
   }
-  nextLook = setTimeout(look, LOOK_EVERY_MS);
+  if (turn === looks) nextLook = setTimeout(look, LOOK_EVERY_MS);
 }
 
-function takeUp(served, examples) {
-  bundle = served;
+async function show(served) {
+  const { gateway, route, bundle } = served;
+  const offered = viewsFor(gateway);
+  const [wanted, part] = location.hash.slice(1).split("/");
+  const view = offered.includes(wanted) ? wanted : gateway.store ? "overview" : "try";
+  const isUsable = bundle || !NEED_A_BUNDLE.includes(view);
+  const isNew = opened !== `${view} ${route} ${isUsable}`;
+  opened = `${view} ${route} ${isUsable}`;
+  showTroubles(gateway);
+  showRoute(served, view);
+  for (const link of document.querySelectorAll("nav a")) {
+    link.hidden = !offered.includes(link.hash.slice(1));
+    link.ariaCurrent = link.hash === `#${view}` ? "page" : null;
+  }
+  if (isUsable) await VIEWS[view]({ ...served, part, isNew });
+  for (const each of document.querySelectorAll("[data-view]")) each.hidden = !isUsable || each.dataset.view !== view;
+  unlock();
+}
+
+function viewsFor({ store, key }) {
+  const needs = { requests: store, review: store && key === null, keys: store || hasKey() };
+  return Object.keys(VIEWS).filter((view) => needs[view] ?? true);
+}
+
+function showRoute({ gateway, route, bundle }, view) {
+  $("chosen-route").hidden = view === "keys";
+  $("route-choice").hidden = gateway.routes.length === 1;
+  renew($("route"), gateway.routes.map(({ name }) => make("option", name)));
+  $("route").value = route;
+  if (!bundle) return say($("about"), "This route is not loaded.");
   const { task, experts, training } = bundle;
   const facts = isTrained(bundle)
     ? [count(experts.length, "expert"), count(training.rows, "training row")]
     : ["No bundle yet", `Every request goes to ${training.reference}`];
-  $("about").textContent = [TASKS[task], ...facts].join(" · ");
-  $("ask").textContent = isTrained(bundle) ? "Ask the experts" : "Ask the reference";
-  for (const part of document.querySelectorAll("[data-trained]")) {
-    part.hidden = part.dataset.trained !== String(isTrained(bundle));
-  }
-  $("careful").hidden = !isRightOrWrong(bundle);
-  if ($("careful").hidden) $("min-accuracy").value = "";
-  const before = chosenStop()?.name;
-  offerBudgets(bundle);
-  if (chosenStop().name !== before) $("question").oninput();
-  offerExamples(examples);
+  say($("about"), [TASKS[task], ...facts].join(" · "));
 }
 
 function lock() {
-  hideDays(); // the next key may have other days
+  if (!$("console").hidden) return location.reload(); // the next key may not see what this one did
   say($("key-problem"), hasKey() ? "That key was not accepted." : "");
   $("unlock").hidden = false;
   $("key").focus();
@@ -75,57 +94,23 @@ function lock() {
 }
 
 function unlock() {
-  $("desk").hidden = false;
+  $("console").hidden = false;
   if ($("unlock").hidden) return;
   $("unlock").hidden = true;
   $("unlock").reset();
-  $("forms").querySelector(":checked").focus();
+  document.querySelector("nav [aria-current]").focus();
 }
 
-async function ask() {
-  const input = $("ask").ariaDisabled ? undefined : takeInput();
-  if (input === undefined) return;
-  const context = (shown = { input, bundle, stop: chosenStop() });
-  $("ask").ariaDisabled = true; // `disabled` would drop the keyboard's focus
-  showWaiting();
-  try {
-    const policy = { ...context.stop.policy, min_accuracy: Number($("min-accuracy").value) || undefined };
-    const prediction = await predict({ input, ...policy, explain: true });
-    if (shown === context) showPrediction(prediction, context);
-  } catch (problem) {
-    if (!(problem instanceof Problem)) throw problem;
-    if (shown === context) showProblem(problem, context);
-  } finally {
-    $("ask").ariaDisabled = null;
-  }
-  $("answer").scrollIntoView({ block: "nearest" });
-  look();
-}
-
-$("question").oninput = () => {
-  if (shown) showOutdated();
-  shown = undefined;
-};
-$("ask").onclick = (event) => event.detail < 2; // a double click pays once, however quick the answer
-$("question").onsubmit = (event) => {
-  event.preventDefault();
-  ask();
-};
-$("question").onkeydown = (event) => {
-  if (event.key !== "Enter") return;
-  if (event.repeat) return event.target.matches("textarea"); // a held key must not spend and spend
-  if (event.ctrlKey || event.metaKey) {
-    event.preventDefault();
-    ask();
-  } else if (event.target.matches("[type=range], [type=radio]")) {
-    event.preventDefault(); // the browser would submit the form
-  }
-};
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
   say($("key-problem"), "");
   keepKey($("key").value.trim());
   look();
 };
-document.onvisibilitychange = look;
+$("route").onchange = () => {
+  sessionStorage.setItem(ROUTE, $("route").value);
+  history.replaceState(null, "", location.hash.split("/")[0] || "#");
+  look();
+};
+document.onvisibilitychange = window.onhashchange = look;
 look();

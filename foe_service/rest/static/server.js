@@ -4,7 +4,6 @@ import { sentence } from "./words.js";
 
 const KEY = `foe-key ${location.pathname}`;
 const READ_WITHIN_MS = 10_000;
-const ANSWER_WITHIN_MS = 600_000;
 
 const TITLES = {
   401: "The key was not accepted",
@@ -23,21 +22,29 @@ export class Problem extends Error {
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const keepKey = (key) => sessionStorage.setItem(KEY, key);
+export const forgetKey = () => sessionStorage.removeItem(KEY);
 
-export const read = (route) => call(route, { signal: AbortSignal.timeout(READ_WITHIN_MS) });
+/** Parameters that are empty are left out. */
+export function read(path, parameters = {}, withinMs = READ_WITHIN_MS) {
+  const query = String(new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)));
+  return call(query ? `${path}?${query}` : path, { signal: AbortSignal.timeout(withinMs) });
+}
 
-export const predict = (body) =>
-  call("predict", {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify(body),
-    signal: AbortSignal.timeout(ANSWER_WITHIN_MS),
+/** With a `signal`, it waits until that cancels it. */
+export const post = (path, body, signal = AbortSignal.timeout(READ_WITHIN_MS)) =>
+  call(path, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal });
+
+/** Gives a Problem in place of the reply, for a part of the console whose troubles are its own. */
+export const orProblem = (reply) =>
+  reply.catch((problem) => {
+    if (problem instanceof Problem) return problem;
+    throw problem;
   });
 
-async function call(route, options) {
+async function call(path, options) {
   const key = hasKey() && { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` };
   const headers = { ...options.headers, ...key };
-  const reply = await fetch(`v1/${route}`, { ...options, headers }).catch(() => {
+  const reply = await fetch(`v1/${path}`, { ...options, headers }).catch(() => {
     throw new Problem("The server cannot be reached", "Check that it is running.");
   });
   const body = await reply.json().catch(() => null);
@@ -51,8 +58,10 @@ async function call(route, options) {
   throw new Problem(titleOf(status, body), detail, status, body);
 }
 
-function titleOf(status, { code, queried }) {
-  if (code === "insufficient_quota") return "This key’s limit is spent";
+function titleOf(status, { code, queried, explain = [] }) {
+  if (code === "insufficient_quota") return "The limit is spent";
+  const hasReplies = explain.some(({ outputs = {} }) => Object.values(outputs).some(Boolean));
+  if (hasReplies) return "The experts replied, but with no complete answer";
   if (queried) return "No expert answered"; // experts were asked, whoever was at fault
   return TITLES[status] ?? `The server replied ${status}`;
 }

@@ -29,11 +29,13 @@ export const date = (when) =>
 
 export const moment = (time) => `${date(time)}, ${new Date(1000 * time).toISOString().slice(11, 16)} UTC`;
 
+export const money = (figure, currency) => (currency ? `${figure} ${currency}` : figure);
+
 export const count = (number, noun) => `${amount(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 /** The server's messages start in lower case, and put names in backticks. */
 export const sentence = (text) =>
-  text.replace(/^./, (first) => first.toUpperCase()).replace(/`(\w+)`/g, "“$1”").replace(/\.?$/, ".");
+  text.replace(/^./, (first) => first.toUpperCase()).replace(/`([^`]+)`/g, "“$1”").replace(/\.?$/, ".");
 
 /** With no bundle, every request goes to the reference. */
 export const isTrained = ({ training }) => training.rows > 0;

@@ -9,9 +9,9 @@ from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import config_of
 from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
-from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
 from tests.support import thinkers
+from tests.support.gateways import gateway_of
 
 
 @pytest.fixture(scope="package")
@@ -29,7 +29,9 @@ def gateway_with(folder, provider):
         route = TrainedRoute(load_bundle(folder), config_of(thinkers.config(provider.url, **large)))
         with TestClient(
             create_app(
-                Gateway(route, GatewayOptions(bundle=folder, no_steer=not steer, max_cost=ceiling))
+                gateway_of(
+                    route, GatewayOptions(bundle=folder, no_steer=not steer, max_cost=ceiling)
+                )
             )
         ) as client:
             yield client

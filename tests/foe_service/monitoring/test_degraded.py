@@ -3,7 +3,7 @@
 import pytest
 
 from foe_service.monitoring import auditor
-from foe_service.rest.gateway import Gateway
+from foe_service.rest.served import ServedRoute
 from tests.support import crowd
 from tests.support.chats import write_chat_config
 from tests.support.deployed import raise_alarm
@@ -76,7 +76,7 @@ def test_a_background_task_that_dies_is_logged_and_fails_readiness(
     async def die(self):
         raise RuntimeError("a bug")
 
-    monkeypatch.setattr(Gateway, "_watch_bundle", die)
+    monkeypatch.setattr(ServedRoute, "_watch_files", die)
     monkeypatch.setattr("foe_service.rest.gateway.log.handlers", [caplog.handler])
     with gateway(config=configured(), store=str(tmp_path / "foe.db")) as client:
         eventually(lambda: client.get("/readyz").status_code == 503)

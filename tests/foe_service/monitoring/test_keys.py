@@ -58,7 +58,7 @@ def test_a_key_sees_and_rates_only_its_own_traffic(configured, store):
         def requests(key):
             return client.get("/v1/days", headers=headers(key)).json()["days"][0]["requests"]
 
-        assert list(map(rate, ["m", "boss", "s2"])) == [404, 404, 200]
+        assert list(map(rate, ["m", "boss", "s2"])) == [404, 200, 200]
         assert list(map(requests, ["s1", "m", "boss"])) == [1, 2, 3]
         for key, sees_all in ("m", False), ("boss", True):
             assert ('"spend"' in client.get("/v1/experts", headers=headers(key)).text) == sees_all

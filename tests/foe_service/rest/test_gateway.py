@@ -19,9 +19,9 @@ from foe_service.engine.engine import Engine
 from foe_service.engine.trained import TrainedRoute
 from foe_service.pool import monitor, pool
 from foe_service.pool.replica import Health
-from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
 from tests.support import crowd
+from tests.support.gateways import gateway_of
 
 ALL = Policy(all=True)
 
@@ -54,7 +54,7 @@ def build(project, bundle, config):
         start = lambda _, name: experts[name]  # noqa: E731
         route = TrainedRoute(bundle, replace(config, experts=specs), start)
         options = GatewayOptions(bundle=folder, config=project.config, max_cost=ceiling)
-        return Gateway(route, options, start), experts
+        return gateway_of(route, options, start).served(None), experts
 
     return build
 
@@ -148,7 +148,9 @@ def test_inputs_that_nobody_can_answer_open_no_breaker(build):
 
 
 def test_some_bad_inputs_in_a_batch_open_no_breaker(project, bundle, config):
-    gateway = Gateway(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle))
+    gateway = gateway_of(
+        TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle)
+    ).served(None)
 
     async def batch():
         items = (f"ticket {i}" if i % 8 else "break dear" for i in range(64))
@@ -217,9 +219,9 @@ def test_an_overcharge_is_remembered_across_bundles(build, bundle):
 
 def test_mending_the_config_takes_up_the_bundle_that_it_held_back(project, bundle, tmp_path):
     folder, path = shutil.copytree(project.bundle, tmp_path / "b"), crowd.write_config(tmp_path)
-    gateway = Gateway(
+    gateway = gateway_of(
         TrainedRoute(bundle, load_config(path)), GatewayOptions(bundle=folder, config=path)
-    )
+    ).served(None)
     seeds = []
     for change in (
         lambda: path.write_text("task: [oops"),
@@ -341,7 +343,9 @@ def test_a_broken_bundle_is_refused_and_a_new_one_taken_up(build, project, bundl
 
 
 def test_inputs_that_only_one_expert_fails_on_leave_it_in_service(project, bundle, config):
-    gateway = Gateway(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle))
+    gateway = gateway_of(
+        TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle)
+    ).served(None)
     assert all(ask(gateway, item=f"break dear {n}")["failed"] == ["dear"] for n in range(12))
     assert (ask(gateway)["cost"], metric(gateway, "expert_probes_total", expert="dear")) == (6.3, 2)
     spent = [metric(gateway, f"{name}_total", expert="dear") for name in ("spend", "probe_spend")]

@@ -6,9 +6,9 @@ from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import config_of
 from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
-from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
 from tests.support import verbose_model
+from tests.support.gateways import gateway_of
 from tests.support.provider import completion
 
 
@@ -18,7 +18,7 @@ def test_samples_count_under_their_expert_and_a_cut_is_no_failure(provider, tmp_
     foe_service.train(verbose_model.records(300), tmp_path, config, fuser="agreement")
     provider.says(completion("", (35, 15), "length"), completion("Yes.", (35, 7)))
     route = TrainedRoute(load_bundle(tmp_path), config_of(config))
-    gateway = Gateway(route, GatewayOptions(bundle=tmp_path))
+    gateway = gateway_of(route, GatewayOptions(bundle=tmp_path))
     least = route.resolver.curve.frontier[0].cost
     with TestClient(create_app(gateway)) as client:
         said = client.post("/v1/predict", json={"input": "Well?", "budget": least}).json()

@@ -3,15 +3,17 @@
 import asyncio
 import json
 import random
-import shutil
+import re
 import sqlite3
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from threading import Barrier
 from urllib.parse import quote
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 
@@ -22,7 +24,9 @@ from foe_service.store.address import Address
 from foe_service.store.database import Store
 from foe_service.store.events import Alarm, add_readings, raised_alarms, read_events
 from foe_service.store.expiry import delete_before
-from foe_service.store.limits import Reservation
+from foe_service.store.limits import Cap, Reservation
+from foe_service.store.listing import Filter, describe_request, list_requests
+from foe_service.store.requests import find_request
 from foe_service.store.writer import Writer
 from frugal.alarms import Reading
 from tests.support.gateways import rows_in, spend_in
@@ -40,7 +44,8 @@ def writing(store):
 def add(to, id, cost=1.0, text="", day=DAY):
     row = {"id": id, "time": 0, "key": "a", "bundle": None, "cost": cost, "audited": False}
     to.add(
-        {Total("a", day, Measure.SPEND, "x"): cost}, row | {"record": json.dumps({"input": text})}
+        {Total("foe", "a", day, Measure.SPEND, "x"): cost},
+        row | {"record": json.dumps({"input": text})},
     )
 
 
@@ -87,7 +92,7 @@ def test_what_finds_no_room_while_the_store_is_full_is_reported_and_still_charge
         monkeypatch.setattr(database, "SPARE_BYTES", 0)
         eventually(lambda: not to.failure)
         with to.store.reading() as connection:
-            assert "6 records were lost" in read_events(connection, 0, 9)[0]["message"]
+            assert "6 records were lost" in read_events(connection, None, 0, 9)[0]["message"]
     assert (len(rows_in(path)), spend_in(path).total) == (4, 10)
     assert "are lost" in caplog.text
     assert "xxx" not in caplog.text
@@ -114,7 +119,7 @@ def test_a_reader_holds_up_neither_deleting_nor_writing(tmp_path, monkeypatch):
         to.ask(lambda _: None).result()
         delete_before(to.store, schema.requests, 1)
         to.store.forget_deleted()
-        assert asyncio.run(Reservation(to, "a", DAY, 10, "day").reserve(1))
+        assert asyncio.run(Reservation(to, "foe", "a", DAY, [Cap("a", 10, "day")]).reserve(1))
 
 
 def test_what_the_database_refuses_is_lost_alone(store):
@@ -202,20 +207,20 @@ def test_spend_on_sqlite_starts_without_the_libraries_that_it_does_not_need(tmp_
     command = [sys.executable, "-c", code, "spend", "--store", path]
     words = set(subprocess.check_output(command, text=True).split())
     assert "total" in words
-    assert not words & {"numpy", "pydantic", "psycopg", "sqlalchemy.dialects.postgresql"}
+    assert not words & {"numpy", "pydantic", "psycopg"}
 
 
 def test_two_writers_never_reserve_past_a_limit_and_leave_nothing_held(store):
     rng, paid = random.Random(0), []
 
     async def request(to):
-        held, cost = Reservation(to, "a", DAY, 30, "month"), 0
+        held, cost = Reservation(to, "foe", "a", DAY, [Cap("a", 30, "month")]), 0
         for _ in range(rng.randint(1, 3)):
             if await held.reserve(worst := rng.uniform(0.1, 1)):
                 paid.append(charge := worst * rng.uniform(0.5, 1))
                 held.settle(worst, charge)
                 cost += charge
-        to.add(held.release() | {Total("a", DAY, Measure.SPEND, "x"): cost})
+        to.add(held.release() | {Total("foe", "a", DAY, Measure.SPEND, "x"): cost})
 
     async def crowd(writers):
         for _ in range(6):
@@ -227,15 +232,39 @@ def test_two_writers_never_reserve_past_a_limit_and_leave_nothing_held(store):
     assert (spend_in(store).total, spend_in(store).reserved) == (pytest.approx(sum(paid)), {})
 
 
+def test_keys_never_reserve_past_the_overall_limit_and_a_spent_key_waits_for_no_other(store):
+    overall, loans = Cap(None, 10, "month"), defaultdict(list)
+
+    def under(key, *own):
+        return Reservation(to, "foe", key, DAY, [*own, overall], loans)
+
+    async def requests():
+        async with under("a").borrow(6) as held:
+            assert (held, await under("b", Cap("b", 1, "day")).reserve(2)) == (6, False)
+            waiting = asyncio.create_task(under("c").reserve(5))
+            assert await under("d").reserve(4)
+            assert not waiting.done()
+        assert await waiting
+        async with (last := under("e")).borrow(6) as held:
+            assert held == 1
+        assert not await last.reserve(2)
+        assert "overall limit" in str(last.refusal)
+
+    with writing(store) as to:
+        asyncio.run(requests())
+
+
 @pytest.mark.parametrize(("period", "left"), [("day", 9), ("month", 7), ("total", 3)])
 def test_a_limit_counts_its_own_period(tmp_path, period, left):
     with writing(tmp_path / "foe.db") as to:
         for day, cost in (DAY, 1), ("2026-03-01", 2), ("2026-02-28", 4):
             add(to, day, cost, day=day)
-        assert not asyncio.run(Reservation(to, "a", DAY, 10, period).reserve(left + 0.01))
-        assert asyncio.run(Reservation(to, "a", DAY, 10, period).reserve(left))
-        assert not asyncio.run(Reservation(to, "a", DAY, 10, period).reserve(0))
-        assert asyncio.run(Reservation(to, "b", DAY, 10, period).reserve(10))
+        assert not asyncio.run(
+            Reservation(to, "foe", "a", DAY, [Cap("a", 10, period)]).reserve(left + 0.01)
+        )
+        assert asyncio.run(Reservation(to, "foe", "a", DAY, [Cap("a", 10, period)]).reserve(left))
+        assert not asyncio.run(Reservation(to, "foe", "a", DAY, [Cap("a", 10, period)]).reserve(0))
+        assert asyncio.run(Reservation(to, "foe", "b", DAY, [Cap("b", 10, period)]).reserve(10))
 
 
 def test_an_older_store_is_migrated_whole_or_not_at_all_and_a_later_one_is_refused(
@@ -248,33 +277,61 @@ def test_an_older_store_is_migrated_whole_or_not_at_all_and_a_later_one_is_refus
         add(to, "kept")
     with monkeypatch.context() as later:
         later.setattr(schema, "VERSION", (now := schema.VERSION) + 2)
-        later.setattr(schema, "MIGRATIONS", {now: add_column, now + 1: add_column})
+        later.setattr(database, "MIGRATIONS", {now: add_column, now + 1: add_column})
         with pytest.raises(StoreError, match="mood"):
             rows_in(store)
-        later.setattr(schema, "MIGRATIONS", {now: add_column, now + 1: lambda connection: None})
+        later.setattr(database, "MIGRATIONS", {now: add_column, now + 1: lambda connection: None})
         assert [row["id"] for row in rows_in(store)] == ["kept"]
     with pytest.raises(InputError, match=rf"format version {now + 2}.*upgrade foe-service"):
         rows_in(store)
 
 
-def test_the_fixture_of_each_version_opens_whole_with_todays_tables(tmp_path):
-    def tables(path):
-        with Store.open(Address.of(path), create=True) as opened:
-            look = sa.inspect(opened.engine)
-            return {t: [c["name"] for c in look.get_columns(t)] for t in look.get_table_names()}
+def restore(script, store):
+    """Run SQLite's dump of a store, on either database."""
+    if file := Address.of(store).file:
+        with closing(sqlite3.connect(file)) as connection:
+            connection.executescript(script)
+        return
+    for ours, theirs in POSTGRESQL.items():
+        script = re.sub(ours, theirs, script)
+    with psycopg.connect(Address.of(store).url, autocommit=True) as connection:
+        connection.execute(script)
+        for table in "foe_requests", "foe_events":
+            connection.execute(f"SELECT setval('{table}_number_seq', 100)")
 
-    for version in range(1, schema.VERSION + 1):
-        folder = shutil.copytree(ROOT / f"tests/fixtures/store/v{version}", tmp_path / str(version))
-        with closing(sqlite3.connect(path := folder / "foe.db")) as connection:
-            connection.executescript((folder / "store.sql").read_text())
-        lines = (folder / "export.jsonl").read_text().splitlines()
-        assert rows_in(path) == list(map(json.loads, lines))
-        then = json.loads((folder / "spend.json").read_text())
-        assert then.items() <= spend_in(path).to_json().items()
-        assert tables(path) == tables(folder / "new.db")
-        with Store.open(Address.of(path)) as opened, opened.writing() as connection:
-            add_readings(connection, {Alarm("quality"): Reading(1, 0.8)})
-            assert list(raised_alarms(connection)) == [Alarm("expert", "cheap")]
+
+POSTGRESQL = {
+    "DOUBLE": "DOUBLE PRECISION",
+    "number INTEGER": "number BIGSERIAL",
+    r"(INTO \"foe_requests\" VALUES\((?:[^,]*,){6})(\d)": r"\1'\2'",
+    r"(,)([01])(,(?:NULL|'\[\"\w+\"\]')\);)": r"\1'\2'\3",
+    "audited = 1": "audited",
+}
+
+
+@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
+def test_the_fixture_of_each_version_opens_whole_with_todays_tables(store, version):
+    folder = ROOT / f"tests/fixtures/store/v{version}"
+    restore((folder / "store.sql").read_text(), store)
+    lines = (folder / "export.jsonl").read_text().splitlines()
+    assert rows_in(store) == list(map(json.loads, lines))
+    then, spend = json.loads((folder / "spend.json").read_text()), spend_in(store)
+    assert then.items() <= spend.to_json().items()
+    assert version > 2 or spend.routes == {"foe": spend.total}
+    with Store.open(Address.of(store)) as opened, opened.writing() as connection:
+        look = sa.inspect(connection)
+        assert set(look.get_table_names()) == schema.metadata.tables.keys()
+        for name, table in schema.metadata.tables.items():
+            assert [column["name"] for column in look.get_columns(name)] == table.c.keys()
+            indexes = (i["name"] for i in look.get_indexes(name) if not i["unique"])
+            assert set(indexes) == {index.name for index in table.indexes}
+        add_readings(connection, "foe", {Alarm("quality"): Reading(1, 0.8)})
+        assert list(raised_alarms(connection, "foe")) == [Alarm("expert", "cheap")]
+        for row in map(json.loads, lines):
+            wanted = Filter(route=row.get("route", "foe"), conversation=row.get("conversation"))
+            assert row["id"] in str(list_requests(connection, wanted))
+            calls = describe_request(find_request(connection, row["id"], None))["calls"]
+            assert {call["expert"]: call["output"] for call in calls} == row["outputs"]
 
 
 @pytest.mark.parametrize(

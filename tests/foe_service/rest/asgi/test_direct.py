@@ -10,15 +10,15 @@ from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
 from foe_service.rest.asgi.direct import DirectRoute
 from foe_service.rest.asgi.middleware import Access, Middleware
-from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
+from tests.support.gateways import gateway_of
 
 JSON = {"Content-Type": "application/json"}
 
 
 @pytest.fixture(scope="module")
 def gateway(project, bundle, config):
-    return Gateway(
+    return gateway_of(
         TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle, no_steer=True)
     )
 
@@ -82,5 +82,5 @@ def test_an_error_gets_the_same_reply_either_way(post, gateway, monkeypatch, err
     def fail(conversation):
         raise error
 
-    monkeypatch.setattr(gateway, "caller", fail)
+    monkeypatch.setattr(gateway, "predict", fail)
     assert post({"input": "ticket 1"}) == (status, True)

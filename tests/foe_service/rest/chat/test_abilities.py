@@ -21,7 +21,7 @@ def chat(client, text="Hi", **fields):
 def test_the_only_expert_that_takes_tools_gets_them_though_it_is_degraded(llm_project, provider):
     provider.says(completion("right"))
     with gateway(bundle=llm_project.bundle, config=llm_project.config) as client:
-        engine = client.gateway.engine
+        engine = client.gateway.served(None).engine
         engine.route = engine.route.without(["medium"])
         note = chat(client, tools=TOOLS).json()["foe"]["note"]
     assert [(body["model"], body["tools"]) for body in provider.bodies] == [("medium", TOOLS)]

@@ -7,9 +7,9 @@ from fastapi.testclient import TestClient
 
 from foe_service.engine.trained import TrainedRoute
 from foe_service.rest.app import create_app
-from foe_service.rest.gateway import Gateway
 from foe_service.rest.options import GatewayOptions
 from tests.support import llms
+from tests.support.gateways import gateway_of
 from tests.support.provider import chunk, completion, used
 from tests.support.servers import unstamped
 
@@ -173,7 +173,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, provider, settings, 
 
 def test_for_a_class_task_the_content_is_the_label(project, bundle, config):
     with TestClient(
-        create_app(Gateway(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle)))
+        create_app(gateway_of(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle)))
     ) as http:
         body = {"model": "foe", "messages": CHAT}
         reply = http.post("/v1/chat/completions", json=body).json()
@@ -205,7 +205,7 @@ def test_what_only_a_chat_model_can_take_is_relayed_or_else_refused_by_name(
     provider.says(completion("right"))
     assert httpx.post(f"{client.base_url}chat/completions", json=body).status_code == 200
     assert settings.keys() <= provider.bodies[0].keys()
-    functions = Gateway(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle))
+    functions = gateway_of(TrainedRoute(bundle, config), GatewayOptions(bundle=project.bundle))
     with TestClient(create_app(functions)) as http:
         refusal = http.post("/v1/chat/completions", json=body)
     assert (refusal.status_code, name in refusal.json()["error"]["message"]) == (400, True)

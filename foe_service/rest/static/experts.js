@@ -1,4 +1,4 @@
-// What the server has spent and saved, and how each expert is doing.
+// How each expert is doing. Its calls and spend are the store's, or without one the server's own.
 
 import { $, bar, make, renew, say, total } from "./dom.js";
 import { amount, isTrained, measureOf, signed, tidy } from "./words.js";
@@ -12,22 +12,21 @@ const HEALTH = {
   removed: "Removed",
 };
 
+const UNUSED = { calls: 0, failures: 0, spend: 0 };
+
 const either = new Intl.ListFormat("en", { type: "disjunction" });
 
-export function showLive({ experts, predictions, spend, audit_spend, probe_spend, saved, saved_against }, bundle) {
-  const live = experts.filter(({ status }) => !["recorded", "removed"].includes(status));
-  const overheads = [audit_spend > 0 && "audits", probe_spend > 0 && "probes"].filter(Boolean);
-  const net = overheads.length > 0 && `net of ${overheads.join(" and ")}`;
-  const seesAll = spend !== undefined; // a named key is given no totals
-  renew(
-    $("totals"),
-    seesAll && total("Requests", amount(predictions)),
-    seesAll && total(net ? "Spent on requests" : "Spent", amount(spend)),
-    audit_spend > 0 && total("Spent on audits", amount(audit_spend)),
-    probe_spend > 0 && total("Spent on health probes", amount(probe_spend)),
-    seesAll && total(`Saved against ${saved_against} alone`, signed(tidy(saved, spend)), net),
-    total("Experts healthy", `${live.filter(({ status }) => status === "ok").length} of ${live.length}`),
-  );
+/** `used` has each expert's calls, failures and spend in the store's last days. */
+export function showExperts(live, bundle, used) {
+  const { experts } = live;
+  const isCounted = bundle.store ? Boolean(used) : live.spend !== undefined; // a named key gets no totals
+  const usageOf = (expert) => (bundle.store ? (Object.hasOwn(used, expert.name) ? used[expert.name] : UNUSED) : expert);
+  const spend = isCounted ? experts.reduce((sum, expert) => sum + usageOf(expert).spend, 0) : 0;
+  const askable = experts.filter(({ status }) => !["recorded", "removed"].includes(status));
+  const health = `${askable.filter(({ status }) => status === "ok").length} of ${askable.length} are healthy.`;
+  const span = bundle.store ? "for requests in the last 31 days" : "since the server started";
+  say($("live-scope"), isCounted ? `${health} Calls and spend are those ${span}.` : health);
+  renew($("totals"), !bundle.store && isCounted && totalsOf(live));
 
   const measure = measureOf(bundle);
   say($("alone"), `${measure.name}${measure.name.split(" ").length > 2 ? "," : ""} alone`);
@@ -39,14 +38,26 @@ export function showLive({ experts, predictions, spend, audit_spend, probe_spend
       make("td.more", priceOf(expert.cost)),
       make("td.more", isTrained(bundle) ? measure.show(expert.quality) : "–"),
       make("td.more", expert.latency_ms ? `${amount(expert.latency_ms, 2)} ms` : "–"),
-      make("td", seesAll ? amount(expert.calls) : "–"),
-      make("td.more", seesAll ? amount(expert.failures) : "–"),
-      seesAll ? make("td", amount(expert.spend), bar(spend && expert.spend / spend)) : make("td", "–"),
+      isCounted ? cellsOf(usageOf(expert), spend) : [make("td", "–"), make("td.more", "–"), make("td", "–")],
     );
   // Among a hundred experts, one in trouble should not need looking for.
   const isWell = ({ status }) => !["failing", "degraded", "down"].includes(status);
   renew($("experts"), experts.toSorted((a, b) => isWell(a) - isWell(b)).map(row));
 }
+
+function totalsOf({ predictions, spend, probe_spend: probes, saved, saved_against: baseline }) {
+  return [
+    total("Requests", amount(predictions)),
+    total("Spent", amount(spend), probes > 0 && `and ${amount(probes)} on health probes`),
+    total(`Saved against ${baseline} alone`, signed(tidy(saved, spend))),
+  ];
+}
+
+const cellsOf = ({ calls, failures, spend }, whole) => [
+  make("td", amount(calls)),
+  make("td.more", amount(failures)),
+  make("td", amount(spend), bar(whole && spend / whole)),
+];
 
 function remarksOn({ status, changed }) {
   const remarks = [

@@ -1,0 +1,1 @@
+"""The endpoints that the console reads, and that any program may."""
