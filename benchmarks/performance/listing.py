@@ -28,7 +28,7 @@ PATHS = {
     "One conversation": "requests?conversation=7",
     "`disagreed`": "requests?disagreed=true",
     "A `max_confidence` that none meets": "requests?max_confidence=0.1",
-    "Four filters, which none meets": "requests?route=foe&key=search&disagreed=false&max_confidence=0.1",
+    "Three filters, which none meets": "requests?route=foe&key=search&max_confidence=0.1",
     "A page near the oldest": "requests?before={old}",
     "The console's overview": "routes",
     "The days": "days",

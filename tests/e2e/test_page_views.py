@@ -102,7 +102,7 @@ def test_requests_are_listed_filtered_opened_and_corrected(visit, served):
 
 def test_the_answer_just_given_can_be_rated(visit, served):
     page = visit("try", "m")
-    page.get_by_label("Route", exact=True).select_option("new")
+    page.get_by_role("combobox", name="Route").select_option("new")
     expect(page.locator("#ask")).to_have_text("Ask the reference")
     page.get_by_label("Text to ask about").focus()
     id = ask(page)["request_id"]

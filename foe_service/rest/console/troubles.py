@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from foe_service.engine.route import Route
 from foe_service.pool.pool import ReplicaSet
 from foe_service.rest.console.next_step import check_command, refresh_command
 from foe_service.rest.gateway import Gateway
@@ -61,7 +62,7 @@ def route_troubles(gateway: Gateway, served: ServedRoute) -> Iterator[Trouble]:
     for alarm, raised in served.auditor.alarms.items() if served.auditor else ():
         is_failing = alarm.kind == "failing" or not (route and route.bundle)
         command = check_command(served) if is_failing else refresh_command(gateway, served)
-        title, figures = alarm.message(), _figures(alarm, raised)
+        title, figures = alarm.message(), _figures(alarm, raised, route)
         yield Trouble(served.name, title, figures, _ADVICE[alarm.kind], command, raised.time)
 
 
@@ -70,19 +71,21 @@ def _down(served: ServedRoute, expert: ReplicaSet) -> Trouble:
     if not expert.alive:
         return Trouble(served.name, title, "Its model has died.", "Restart the gateway.")
     causes = dict.fromkeys(replica.health.cause for replica in expert.replicas)
-    advice = "It is tried again by itself, and any other experts answer meanwhile. To try it now:"
+    advice = "It is tried again by itself, and any other experts answer meanwhile. To try it now, run this."
     return Trouble(
         served.name, title, f"Its last failure: {'; '.join(causes)}", advice, check_command(served)
     )
 
 
-def _figures(alarm: Alarm, raised: Raised) -> str:
+def _figures(alarm: Alarm, raised: Raised, route: Route | None) -> str:
     if alarm.kind == "failing":
         return f"It has answered about {raised.now:.0%} of its recent audits."
     if alarm.kind == "inputs":
         before, now = 1 - raised.before, 1 - raised.now
         return f"{before:.0%} of inputs were so in training, and about {now:.0%} are now."
-    measure = "Its agreement, or the judge's score," if alarm.kind == "expert" else "Agreement"
+    measure = "Its agreement with the others" if alarm.kind == "expert" else "Agreement"
+    if alarm.subject and route and route.bundle and route.bundle.truth.is_model_labelled:
+        measure = "The judge's score"
     return (
         f"{measure} was {raised.before:.0%} before, and is about {raised.now:.0%} in recent audits."
     )

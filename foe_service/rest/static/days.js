@@ -47,7 +47,7 @@ function showDays(reply, bundle, baseline) {
   readAt = Date.now() / 1000;
   say($("days-problem"), "");
   say($("days-scope"), `${whose}, over the last ${MAX_DAYS} days in UTC${bundle.currency ? `, in ${bundle.currency}` : ""}. ${role} ${baseline}.`);
-  showTotals(sumOf(days), terms, key);
+  showTotals(sumOf(days), terms, key, bundle);
   drawTimeline(days, terms);
   showEvents(events);
   renew($("day-rows"), days.filter(({ isIdle }) => !isIdle).reverse().map((day) => rowOf(day, key)));
@@ -57,14 +57,14 @@ function showDays(reply, bundle, baseline) {
 }
 
 /** Audits are charged to no key, so a named key's figures have none. */
-function showTotals({ requests, spend, audits, saved, audited, agreement, rated, rating }, terms, key) {
+function showTotals({ requests, spend, audits, saved, audited, agreement, rated, rating }, terms, key, bundle) {
   const net = key === null ? "net of audits" : "before audits";
   renew(
     $("days-totals"),
     total("Requests", amount(requests)),
     total("Spent", amount(spend), audits > 0 && `of that, ${amount(audits)} on audits`),
     total(terms.saved, signed(saved), saved < 0 ? `a loss, ${net}` : net),
-    total(terms.agreement, audited ? percent(agreement) : "–", audited ? `in ${count(audited, "audit")}` : "no audits"),
+    total(terms.agreement, audited ? percent(agreement) : "–", audited ? `in ${count(audited, "audit")}` : isTrained(bundle) ? "no audits" : "no bundle to compare"),
     total("Rating, from 0 to 1", rated ? score(rating) : "–", rated ? `on ${count(rated, "answer")}` : "no feedback"),
   );
 }

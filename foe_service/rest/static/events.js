@@ -4,7 +4,7 @@ import { $, make, renew } from "./dom.js";
 import { moment, sentence } from "./words.js";
 
 const MAX_EVENTS = 200; // that the server sends
-const KINDS = { alarm: "Alarm", cleared: "Alarm cleared", bundle: "Bundle", lost: "Records lost" };
+const KINDS = { alarm: "Alarm", cleared: "Alarm cleared", bundle: "Bundle", lost: "Records lost", currency: "Currency" };
 
 /** Each kind has a shape of its own, and not only a colour. */
 export const markOf = (kind) => make(`span.mark.is-${kind}`);

@@ -56,7 +56,7 @@ async function show(served) {
   const isUsable = bundle || !NEED_A_BUNDLE.includes(view);
   const isNew = opened !== `${view} ${route} ${isUsable}`;
   opened = `${view} ${route} ${isUsable}`;
-  showTroubles(gateway);
+  showTroubles(gateway, view === "overview");
   showRoute(served, view);
   for (const link of document.querySelectorAll("nav a")) {
     link.hidden = !offered.includes(link.hash.slice(1));

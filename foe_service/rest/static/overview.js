@@ -28,7 +28,7 @@ export async function showOverview({ gateway, route, bundle, isNew }) {
 }
 
 function cardOf({ name, loaded, aliases, bundle, since, recent, next_step: step }, { routes, currency }, isChosen) {
-  const serving = bundle ? `Bundle ${bundle.slice(0, 12)}` : "No bundle yet";
+  const serving = bundle ? `Bundle ${bundle.slice(0, 12)}` : "Passing requests to the reference";
   const facts = [
     loaded ? `${serving}${since ? `, since ${moment(since)}` : ""}` : "Not loaded",
     aliases.length > 0 && `Also called ${aliases.join(", ")}`,

@@ -1,9 +1,9 @@
-// What is wrong just now. It stands above every view.
+// What is wrong just now. It stands above every view, and in full above the overview.
 
-import { $, command, make, renew } from "./dom.js";
+import { $, command, link, make, renew } from "./dom.js";
 import { moment, sentence } from "./words.js";
 
-export function showTroubles({ troubles, routes }) {
+export function showTroubles({ troubles, routes }, inFull) {
   const item = ({ route, title, detail, advice, command: line, since }) => {
     const place = [routes.length > 1 && route && `Route ${route}`, since && `Since ${moment(since)}`].filter(Boolean);
     return make(
@@ -11,10 +11,12 @@ export function showTroubles({ troubles, routes }) {
       make("strong", sentence(title)),
       place.length > 0 && make("p.quiet", place.join(" · ")),
       detail && make("p.detail", detail),
-      advice && make("p", sentence(advice).replace(/:\.$/, ":")),
+      advice && make("p", sentence(advice)),
       command(line),
     );
   };
-  renew($("troubles"), troubles.map(item));
+  const brief = ({ route, title }) =>
+    make("li", routes.length > 1 && route && `${route}: `, link("#overview", sentence(title)));
+  renew($("troubles"), troubles.map(inFull ? item : brief));
   $("trouble").hidden = troubles.length === 0;
 }
