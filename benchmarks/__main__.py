@@ -10,7 +10,7 @@ PARTS = {
     **dict.fromkeys(["classification", "language", "matching", "targets"], "quality"),
     **dict.fromkeys(["unlabelled", "labels", "abstention", "conversations"], "quality"),
     **dict.fromkeys(["published", "pruning", "ablations", "guarantees", "steering"], "quality"),
-    **dict.fromkeys(["texts", "alarms", "months"], "quality"),
+    **dict.fromkeys(["promises", "texts", "alarms", "months"], "quality"),
     # Merging is last, since it stops without mergekit.
     **dict.fromkeys(
         ["speed", "chat", "store", "listing", "workers", "host", "scaling"], "performance"

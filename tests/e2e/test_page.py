@@ -302,6 +302,7 @@ def test_by_keyboard_alone_from_a_wrong_key_to_an_answer(browser, url):
         tab_to(page, "ask")
         for _ in range(5):  # held down
             page.keyboard.down("Enter")
+        page.keyboard.up("Enter")
         expect(page.get_by_role("status")).to_contain_text(LABELS[0])
         assert page.sent == [{"model": "foe", "input": "[1, 2]", "all": True, "explain": True}]
         expect(page.locator(".calls strong")).to_have_text([*NAMES, "Stopped"])

@@ -71,7 +71,7 @@ def _down(served: ServedRoute, expert: ReplicaSet) -> Trouble:
     if not expert.alive:
         return Trouble(served.name, title, "Its model has died.", "Restart the gateway.")
     causes = dict.fromkeys(replica.health.cause for replica in expert.replicas)
-    advice = "It is tried again by itself, and any other experts answer meanwhile. To try it now, run this."
+    advice = "It is tried again by itself, and any others answer meanwhile. This tries it now."
     return Trouble(
         served.name, title, f"Its last failure: {'; '.join(causes)}", advice, check_command(served)
     )
