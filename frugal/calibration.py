@@ -53,9 +53,23 @@ class Folds:
     @cached_property
     def pooled(self) -> Planner:
         first = self.planners[0]
+        if len(self.planners) == 1:
+            return first
         scorer = type(first.fuser.scorer).pooled([p.fuser.scorer for p in self.planners])
         forecaster = type(first.forecaster).pooled([p.forecaster for p in self.planners])
         return Planner(replace(first.fuser, scorer=scorer), forecaster)
+
+    @property
+    def serving(self) -> "Folds":
+        """What shows best whom the planner that serves would ask about rows like the trained ones.
+
+        That is the pooled one, unless it would find a row among its neighbours, and be too sure.
+        """
+        pooled = self.pooled
+        remembers = isinstance(pooled.fuser.scorer, Neighbours) or isinstance(
+            pooled.forecaster, Knn
+        )
+        return self if remembers else Folds((pooled,))
 
     def replay(self, rows: Priced, aims: Aims, max_cost: float | None = None) -> Outcomes:
         folds = len(self.planners)
@@ -257,18 +271,13 @@ def in_company(passes: Bools) -> Bools:
 def _as_served(folds: Folds, trained: Priced, aims: Aims) -> Outcomes:
     """Replay the folds, with their costs moved to those of the pooled planner, which is surer."""
     outcomes = folds.replay_as_live(trained, aims)
-    if _remembers_rows(folds.pooled):
+    if folds.serving is folds:
         return outcomes
     rows = trained.take(slice(MAX_POOLED))
     run = partial(replay, folds.pooled, aims=aims)
     served = cost_without_gaps(run, rows, run(rows).cost)
     difference = (served - outcomes.cost[:, :MAX_POOLED]).mean(1, keepdims=True)
     return replace(outcomes, cost=outcomes.cost + difference)
-
-
-def _remembers_rows(planner: Planner) -> bool:
-    """Return whether it would find a training row among its neighbours, and be too sure of it."""
-    return isinstance(planner.fuser.scorer, Neighbours) or isinstance(planner.forecaster, Knn)
 
 
 def curve_of(

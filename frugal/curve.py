@@ -42,6 +42,28 @@ class Point:
         return self.quality if self.taught_quality is None else self.taught_quality
 
 
+class Mix(NamedTuple):
+    """Two points, between which a policy shares its requests."""
+
+    cheaper: Point
+    costlier: Point
+    share: float  # that goes to the costlier
+
+    @classmethod
+    def of(cls, point: Point) -> "Mix":
+        return cls(point, point, 0.0)
+
+    @property
+    def mean(self) -> Point:
+        """What the requests cost and achieve together. It is not to plan by."""
+        ends = {key: (getattr(self.cheaper, key), getattr(self.costlier, key)) for key in _MEANS}
+        return replace(self.cheaper, **{k: a + self.share * (b - a) for k, (a, b) in ends.items()})
+
+    @property
+    def points(self) -> list[Point]:
+        return [self.cheaper, self.costlier] if self.share else [self.cheaper]
+
+
 @dataclass(frozen=True)
 class Curve:
     """The operating points, from the cheapest to asking everyone."""
@@ -85,21 +107,14 @@ class Curve:
         points = *self.points, *self.singles, self.chosen
         return [point for point in points if point and point.justified]
 
-    def around(self, budget: float) -> tuple[Point, Point, float]:
-        """The neighbours on the frontier, and the costlier one's share in a mix at this cost."""
+    def around(self, budget: float) -> Mix:
+        """Return the mix of neighbours on the frontier that has this cost."""
         frontier = self.frontier
         place = bisect_left(frontier, budget, key=attrgetter("cost"))
         if place in (0, len(frontier)):
-            end = frontier[min(place, len(frontier) - 1)]
-            return end, end, 0.0
+            return Mix.of(frontier[min(place, len(frontier) - 1)])
         cheaper, costlier = frontier[place - 1], frontier[place]
-        return cheaper, costlier, (budget - cheaper.cost) / (costlier.cost - cheaper.cost)
-
-    def mix_at(self, budget: float) -> Point:
-        """What the requests under a budget cost and achieve together. It is not to plan by."""
-        cheaper, costlier, share = self.around(budget)
-        ends = {key: (getattr(cheaper, key), getattr(costlier, key)) for key in _MEANS}
-        return replace(cheaper, **{key: a + share * (b - a) for key, (a, b) in ends.items()})
+        return Mix(cheaper, costlier, (budget - cheaper.cost) / (costlier.cost - cheaper.cost))
 
     def for_budget(self, budget: float, draw: float) -> Point:
         """The point for one request, given a number drawn uniformly from [0, 1)."""

@@ -16,9 +16,10 @@ from benchmarks.sets import BUNDLES, records, table
 from foe_service.bundle.bundle import Bundle
 from foe_service.bundle.folder import load_bundle, save_bundle
 from foe_service.config.loader import load_config
-from foe_service.core.policy import Policy
 from foe_service.engine.trained import TrainedRoute
+from foe_service.evaluation.cross_validation import cross_validate
 from foe_service.evaluation.evaluate import evaluate
+from foe_service.evaluation.report.advice import advised, budgets
 from foe_service.evaluation.scores import Estimate, Score, Z
 from foe_service.training import pipeline
 
@@ -86,12 +87,13 @@ def subsample_bundles(folder: Path, bundles: Path):
 
 
 def _claims(folder: Path, bundle: Bundle) -> list[Claim]:
-    from foe_service.evaluation.report.advice import advised, budgets
-
-    stated, route = advised(bundle), TrainedRoute(bundle, load_config(folder / "foe.yaml"), None)
+    stated, route = (
+        advised(cross_validate(bundle)),
+        TrainedRoute(bundle, load_config(folder / "foe.yaml"), None),
+    )
     test = records(folder, "test")
     test = random.Random(0).sample(test, min(len(test), MAX_TEST_ROWS))
-    found = asyncio.run(evaluate(route, test, stated.policy or Policy.of()))
+    found = asyncio.run(evaluate(route, test, stated.policy))
     said, got = stated.evaluation, found.evaluation
     claims = [
         Claim("The setting's quality", _quality(said.policy), _quality(got.policy)),

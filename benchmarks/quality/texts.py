@@ -25,7 +25,8 @@ from foe_service.core.aio import run_alone
 from foe_service.core.files import write_json_lines
 from foe_service.core.policy import Policy
 from foe_service.engine.trained import TrainedRoute
-from foe_service.evaluation.evaluate import EvaluationRun, evaluate
+from foe_service.evaluation.evaluate import evaluate
+from foe_service.evaluation.runs import EvaluationRun
 from frugal.curve import aims
 
 PERCENT = UNITS["accuracy"]

@@ -16,7 +16,7 @@ from foe_service.config.loader import Config, config_of, load_config
 from foe_service.core.errors import InputError
 from foe_service.data.labels import with_labels
 from foe_service.data.sources import Columns, Rows, Source
-from foe_service.evaluation.evaluate import cross_validate
+from foe_service.evaluation.cross_validation import cross_validate
 from foe_service.evaluation.report.page import add_report
 from foe_service.monitoring.examples import examples_in
 from foe_service.monitoring.staleness import Staleness, spells_in
@@ -83,7 +83,7 @@ def train(
         given += examples_in(source, config_, truth, Staleness(config_, rows, spells_in(source)))
     trained = pipeline.train(config_, rows, fuser, planner, seed, truth, given)
     save_bundle(trained.bundle, folder)
-    run = cross_validate(trained.bundle, trained.domains)
+    run = cross_validate(trained.bundle, trained.domains, config_.policy)
     add_report(trained, run, folder)
     return Model(trained.bundle, config_, run.evaluation)
 

@@ -20,7 +20,8 @@ from foe_service.data.sources import Columns, Rows, Source
 from foe_service.engine.engine import Engine
 from foe_service.engine.files import FileRun
 from foe_service.engine.trained import TrainedRoute
-from foe_service.evaluation.evaluate import cross_validate, evaluate
+from foe_service.evaluation.cross_validation import cross_validate
+from foe_service.evaluation.evaluate import evaluate
 from foe_service.evaluation.report.page import check_report_path, write_report
 from foe_service.evaluation.scores import Evaluation
 from foe_service.pool.pool import start_replicas
@@ -94,7 +95,8 @@ class Model:
 
     def cross_validate(self) -> Evaluation:
         """Quality and cost as training measured them."""
-        return self._cross_validated or cross_validate(self._recorded.bundle).evaluation
+        bundle, policy = self._recorded.bundle, self._recorded.config.policy
+        return self._cross_validated or cross_validate(bundle, (), policy).evaluation
 
     def _predictions(
         self, source: Source, policy: PolicyArguments, steer: bool = False

@@ -70,6 +70,16 @@ class Policy(PolicyFields):
             return self
         return default.model_copy(update=self.model_dump(exclude_defaults=True))
 
+    @property
+    def aim(self) -> "Policy":
+        """The same with no limits."""
+        return Policy.of(budget=self.budget, tolerance=self.tolerance, all=self.all)
+
+    @property
+    def name(self) -> str:
+        given = self.model_dump(exclude_defaults=True).items()
+        return ", ".join(k if v is True else f"{k} {v:g}" for k, v in given) or "default policy"
+
 
 _VALUES = attrgetter(*Policy.model_fields)
 

@@ -24,7 +24,7 @@ from foe_service.engine.baseline import Baseline
 from foe_service.engine.conversations import Turn
 from foe_service.engine.thresholds import Thresholds
 from frugal.calibration import OperatingPoints, curve_of
-from frugal.curve import Curve, Point, aims
+from frugal.curve import Curve, Mix, Point, aims
 from frugal.planner import PLANNED
 from frugal.steering import SLACK, AnswerRates, Steering
 from frugal.tolerance import count_certified, rows_needed
@@ -190,6 +190,12 @@ class PolicyResolver:
             return self.curve.everyone, None
         default = self.curve.default
         return default, _no_gain(default.cost) if self.curve.holds_back else None
+
+    def mix(self, policy: Policy) -> Mix:
+        """Return the points that a policy's requests get, but for steering and limits."""
+        if policy.budget is not None:
+            return self.curve.around(policy.budget)
+        return Mix.of(self.point(policy, 0, None, None, self.doubt)[0])
 
     def steering(self, policy: Policy, key: str) -> Steering | None:
         """Return the key's account of the policy's budget, if it has one.

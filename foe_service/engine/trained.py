@@ -118,11 +118,11 @@ class TrainedRoute(Route):
         resolver = self.planning if self.users_pool else self.resolver
         promise, policy = resolver.promise(ceiling), self.policy_for(Policy.of())
         if policy.budget is not None:
-            return promise._replace(default=Curve(tuple(promise.frontier)).mix_at(policy.budget))
-        if policy.tolerance is not None:
             return promise._replace(
-                default=resolver.point(policy, 0, None, None, resolver.doubt)[0]
+                default=Curve(tuple(promise.frontier)).around(policy.budget).mean
             )
+        if policy.tolerance is not None:
+            return promise._replace(default=resolver.mix(policy).mean)
         return promise._replace(default=promise.everyone) if policy.all else promise
 
     def check_records(self, records: Iterable[Record], policy: Policy) -> None:

@@ -3,7 +3,7 @@
 Comparisons are paired: they take the mean of each row's difference.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 from textwrap import fill
 from typing import Any, Self
@@ -18,6 +18,8 @@ from frugal.curve import Point
 from fuser.arrays import Array, Bools, Floats
 
 Z = 1.96  # standard errors either side, for 95%
+CLEARLY = 3  # standard errors behind the best, at which a candidate could not have won
+RESAMPLES, MAX_RESAMPLED = 2000, 2000  # the latter in rows
 MIN_TO_COMPARE = 20  # on fewer rows, the margin itself can't be trusted
 MIN_TO_ADVISE = 100  # on fewer rows, finding no difference says nothing
 WEIGHTED = tuple(
@@ -84,6 +86,26 @@ class Estimate:
         return self.mean + self.margin
 
 
+def widening_for_choice(candidates: Floats) -> float:
+    """Return how much wider an interval must be for the best of these, [candidates, rows].
+
+    The winner owes part of its lead to luck. So the interval must hold for all at once that might
+    have won: those that are not clearly behind it. This follows Zrnic and Fithian's locally
+    simultaneous inference (2022), with a multiplier bootstrap.
+    """
+    known = candidates[~np.isnan(candidates).all(1), :MAX_RESAMPLED]
+    means = np.nanmean(known, axis=1, keepdims=True)
+    noise = np.nan_to_num(known - means)
+    best, root = means.argmax(), np.sqrt(noise.shape[1])
+    is_close = (means[best] - means)[:, 0] <= CLEARLY * (noise - noise[best]).std(1) / root
+    noise = noise[is_close & (noise.std(1) > 0)]
+    if len(noise) < 2:
+        return 1.0
+    draws = np.random.default_rng(0).standard_normal((noise.shape[1], RESAMPLES))
+    luck = (noise / noise.std(1, keepdims=True)) @ draws / root
+    return max(float(np.quantile(luck.max(0), 0.975)) / Z, 1.0)
+
+
 def _is_binary(values: Array) -> bool:
     return bool(np.isin(values, (0, 1)).all())
 
@@ -107,6 +129,9 @@ class Score:
     @classmethod
     def of_point(cls, point: Point) -> Self:
         return cls(point.quality, point.error, point.cost, point.calls)
+
+    def widened(self, factor: float) -> Self:
+        return replace(self, error=self.error * factor)
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

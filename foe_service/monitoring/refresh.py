@@ -21,8 +21,10 @@ from foe_service.data.records import Record
 from foe_service.data.sources import Source
 from foe_service.data.traffic import served_at
 from foe_service.engine.trained import TrainedRoute
-from foe_service.evaluation.evaluate import EvaluationRun, cross_validate, evaluate
+from foe_service.evaluation.cross_validation import cross_validate
+from foe_service.evaluation.evaluate import evaluate
 from foe_service.evaluation.report.page import add_report
+from foe_service.evaluation.runs import EvaluationRun
 from foe_service.evaluation.scores import Evaluation
 from foe_service.monitoring.examples import examples_in
 from foe_service.monitoring.staleness import Staleness, degraded_in, spells_in
@@ -142,7 +144,11 @@ class Refresh:
 
     def _save(self, trained: pipeline.Training) -> None:
         save_bundle(trained.bundle, self.folder)
-        add_report(trained, cross_validate(trained.bundle, trained.domains), self.folder)
+        add_report(
+            trained,
+            cross_validate(trained.bundle, trained.domains, self.config.policy),
+            self.folder,
+        )
 
 
 def _time(row: Record) -> str:

@@ -13,7 +13,7 @@ from foe_service.core.errors import InputError
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
 from foe_service.engine.policy_resolver import BUDGET_STEP
-from foe_service.evaluation.evaluate import EvaluationRun
+from foe_service.evaluation.runs import EvaluationRun
 from foe_service.evaluation.scores import Estimate
 from frugal.curve import DEFAULT_SLACK
 from frugal.steering import SLACK

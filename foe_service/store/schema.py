@@ -62,7 +62,9 @@ def _partial_index(name: str, where: ColumnElement[bool], *columns: str) -> None
 
 
 _partial_index("conversation", requests.c.conversation.is_not(None), "conversation", "time")
-_partial_index("audits", requests.c.audited == true(), "route", "bundle", "disagreed", "id", "time")
+_partial_index(
+    "audits", requests.c.audited == true(), "route", "bundle", "disagreed", "id", "time", "audited"
+)
 _partial_index("reviewed", requests.c.review.is_not(None), "route", "bundle")
 
 # The accounts. They are written with the requests and outlive them, and no sum reads a request.

@@ -7,6 +7,7 @@ import pytest
 
 import foe_service
 from tests.e2e import test_page
+from tests.support import crowd
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +54,23 @@ def test_nothing_is_cut_hidden_or_out_of_range(browser, report, width, media):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert (page.evaluate(CLIPPED), page.evaluate(HIDDEN)) == ([], 0)
         assert page.locator("h1").inner_text().startswith("Send ")
-        assert all(name in page.locator("#dropping").inner_text() for name in NAMES)
+        assert all(name in page.locator("#experts").inner_text() for name in NAMES)
         assert not re.search(r"\de[−+-]\d", page.locator("main").text_content())
         ticks = page.locator("svg text").all_text_contents()
         assert all(float(tick[:-1]) <= 100 for tick in ticks if tick.endswith("%"))
+
+
+def test_on_a_phone_no_name_of_a_usual_length_is_broken(browser, tmp_path):
+    names = ["mistral-large-2", "claude-sonnet-4-5", "meta_llama_3_70b"]
+    experts = {name: {"cost": {"per_call": 1e-4 * k}} for k, name in enumerate(names, 1)}
+    rows = [
+        row | {"outputs": dict(zip(names, row["outputs"].values(), strict=False))}
+        for row in crowd.records(150)
+    ]
+    config = {"task": "classify", "labels": crowd.LABELS, "experts": experts}
+    foe_service.train(rows, tmp_path, config, fuser="vote", planner="knn")
+    with browser.new_context(viewport={"width": 360, "height": 740}) as context:
+        (page := context.new_page()).goto((tmp_path / "report.html").as_uri())
+        heights = page.locator("bdi").evaluate_all("(all) => all.map((each) => each.offsetHeight)")
+        assert max(heights) < 30
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from foe_service.evaluation.evaluate import EvaluationRun
 from foe_service.evaluation.report.units import number
+from foe_service.evaluation.runs import EvaluationRun
 from foe_service.evaluation.scores import MIN_TO_ADVISE, MIN_TO_COMPARE, Estimate
 from frugal.curve import DEFAULT_SLACK
 from frugal.min_accuracy import is_right_or_wrong

@@ -9,7 +9,7 @@ import numpy as np
 
 from foe_service.bundle.bundle import Bundle
 from foe_service.config.loader import STUDENT
-from foe_service.evaluation.evaluate import Asked, EvaluationRun
+from foe_service.evaluation.runs import Asked, EvaluationRun
 from foe_service.evaluation.scores import MIN_TO_COMPARE, Estimate
 from fuser.arrays import Bools, Floats, Ints
 from fuser.input_measures import GRAMS
@@ -60,14 +60,16 @@ class StudentUse:
     uses_encoder: bool
 
 
-def student_use(run: EvaluationRun, made: Bools) -> StudentUse | None:
+def student_use(run: EvaluationRun) -> StudentUse | None:
     student, summary = run.bundle.student, run.bundle.training["student"]
     if not (student and summary and STUDENT in run.evaluation.experts):
         return None
-    alone = made[:, -1] & (made.sum(1) == 1)
+    served, alone = (
+        made[:, -1] & (made.sum(1) == 1) for made in (run.usage.made, run.answers.made)
+    )
     is_enough = alone.sum() >= MIN_TO_COMPARE
     return StudentUse(
-        alone=float(alone.mean()),
+        alone=float(served.mean()),
         quality=Estimate.of_quality(run.answers.quality[alone]) if is_enough else None,
         strange=float(1 - run.rows.examples.asked[:, -1].mean()),
         could_use_encoder=student.form == GRAMS and summary["encoder_gain"] is None,
@@ -75,48 +77,47 @@ def student_use(run: EvaluationRun, made: Bools) -> StudentUse | None:
     )
 
 
-def calls_made(run: EvaluationRun) -> Bools:
-    """Mark the calls that the policy made, as [rows, columns]."""
-    made = run.rows.examples.asked.copy()
-    for row, route in enumerate(run.answers.paths):
-        if route is not None:
-            made[row] = False
-            made[row, list(route)] = True
-    return made
+def spend_by_expert(run: EvaluationRun, ranked: list[str]) -> dict[str, float]:
+    """Share out the mean cost of a request. Second tries and caches go with the calls' charges."""
+    usage = run.usage
+    charges = usage.rows.charged(np.arange(len(usage.rows)), usage.levels) * usage.made
+    listed = charges.sum(1, keepdims=True)
+    spend = (charges * usage.cost[:, None] / np.where(listed > 0, listed, 1)).mean(0)
+    return {name: float(spend[columns_of(run, name)].sum()) for name in ranked}
 
 
 def columns_of(run: EvaluationRun, *experts: str) -> Bools:
     return np.array([sample.expert in experts for sample in run.bundle.calls])
 
 
-def sample_uses(run: EvaluationRun, made: Bools, ranked: list[str]) -> list[SampleUse]:
+def sample_uses(run: EvaluationRun, ranked: list[str]) -> list[SampleUse]:
     uses = []
     for name in ranked:
         own = columns_of(run, name)
         samples = int(own.sum())
         if samples > 1:
-            times = made[:, own].sum(1)
+            times = run.usage.made[:, own].sum(1)
             once = float(np.mean(times == 1))
             again = float(np.mean(times > 1))
             uses.append(SampleUse(name, samples, once, again, int(times.max())))
     return uses
 
 
-def capping(run: EvaluationRun, made: Bools, alone: Floats, ranked: list[str]) -> Capping | None:
+def capping(run: EvaluationRun, alone: Floats, ranked: list[str]) -> Capping | None:
     """Describe the use of token caps, or return None if no cap may be lowered."""
     caps = {expert.name: expert.token_caps for expert in run.bundle.experts}
     if not any(caps.values()):
         return None
-    every = np.arange(len(run.rows))
-    levels = run.answers.levels * made
-    cut = run.rows.examples.cut(every, levels)
-    saving = run.rows.charge - run.rows.charged(every, levels)
+    rows, levels = run.usage.rows, run.usage.levels * run.usage.made
+    every = np.arange(len(rows))
+    cut = rows.examples.cut(every, levels)
+    saving = rows.charge - rows.charged(every, levels)
     uses = []
     for name in ranked:
         for level, cap in enumerate(caps[name], 1):
             calls = (levels == level) & columns_of(run, name)
             if calls.any():
-                lost = alone[calls & cut]
+                lost = alone[(calls & cut)[: len(alone)]]
                 quality = float(lost.mean()) if len(lost) >= MIN_TO_COMPARE else None
                 share = float(calls.any(1).mean())
                 saved = float(saving[calls].sum() / len(every))
@@ -143,7 +144,7 @@ class QueryPath:
     goes_on: bool  # others are asked after these
     share: float
     cost: float
-    quality: float
+    quality: float | None  # only on fresh rows, since the planner that serves has seen the others
 
     @property
     def sole_expert(self) -> str | None:
@@ -153,40 +154,40 @@ class QueryPath:
 
 
 def commonest_paths(run: EvaluationRun) -> list[QueryPath]:
-    answers = run.answers
-    routes = [_legs(run.bundle, *row) for row in zip(answers.paths, answers.levels, strict=True)]
+    usage = run.usage
+    paths = [_legs(run.bundle, *row) for row in zip(usage.paths, usage.levels, strict=True)]
     taken: dict[tuple[Legs, bool], list[int]] = defaultdict(list)
-    for row, opening in enumerate(_openings(routes)):
+    for row, opening in enumerate(_openings(paths)):
         taken[opening].append(row)
     commonest = sorted(taken.items(), key=lambda pair: -len(pair[1]))[:MAX_PATHS]
     return [
         QueryPath(
             legs=legs,
             goes_on=goes_on,
-            share=len(rows) / len(run.rows),
-            cost=float(answers.cost[rows].mean()),
-            quality=float(answers.quality[rows].mean()),
+            share=len(rows) / len(paths),
+            cost=float(usage.cost[rows].mean()),
+            quality=float(run.answers.quality[rows].mean()) if run.is_fresh else None,
         )
         for (legs, goes_on), rows in commonest
     ]
 
 
-def _legs(bundle: Bundle, route: Asked, levels: Ints) -> Legs:
-    if route is None:
+def _legs(bundle: Bundle, path: Asked, levels: Ints) -> Legs:
+    if path is None:
         return None
     calls = []
-    for place, column in enumerate(route):
+    for place, column in enumerate(path):
         expert = bundle.experts[bundle.names.index(bundle.calls.at(column).expert)]
         # A call that was cut off is made again only without the cap.
-        level = 0 if column in route[:place] else levels[column]
+        level = 0 if column in path[:place] else levels[column]
         calls.append((expert.name, expert.token_caps[level - 1] if level else None))
     return tuple(Leg(*call, len(list(run))) for call, run in groupby(calls))
 
 
-def _openings(routes: list[Legs]) -> list[tuple[Legs, bool]]:
-    """Shorten the routes until the commonest few cover most rows, since long ones all differ."""
+def _openings(paths: list[Legs]) -> list[tuple[Legs, bool]]:
+    """Shorten the paths until the commonest few cover most rows, since long ones all differ."""
     for depth in range(MAX_PATH_LENGTH, 0, -1):
-        cut = [(route and route[:depth], len(route or ()) > depth) for route in routes]
+        cut = [(path and path[:depth], len(path or ()) > depth) for path in paths]
         if sum(rows for _, rows in Counter(cut).most_common(MAX_PATHS)) >= PATHS_COVER * len(cut):
             break
     return cut

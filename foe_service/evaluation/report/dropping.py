@@ -1,9 +1,11 @@
-"""Which experts could go: the default policy, replayed without them.
+"""Which experts could go.
 
-That a loss is within noise does not show that there is none. An expert is spare only if the whole
-interval of the loss is small. Two spare experts may be covering for each other, so a set is
-replayed as a set. Those trials keep the default's cost weight, which is quick. But a config without
-the experts gets a new curve and a new default, so the set that is recommended is measured that way.
+A config that lacks some experts gets a new curve, and its policies get new points on it. Only a
+measurement of that is reported, and it takes seconds. So quick replays at today's points first pick
+a few sets that are worth measuring.
+
+That a loss is within noise does not show that there is none. A set is spare only if the whole
+interval of the loss is small.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,18 +15,17 @@ from typing import Literal
 import numpy as np
 
 from foe_service.engine.policy_resolver import PolicyResolver
-from foe_service.evaluation.evaluate import EvaluationRun
 from foe_service.evaluation.report.calls import columns_of
+from foe_service.evaluation.runs import EvaluationRun
 from foe_service.evaluation.scores import MIN_TO_ADVISE, Estimate
-from frugal.curve import DEFAULT_SLACK, Point, aims
-from frugal.replay import Outcomes, Priced
+from frugal.calibration import Folds
+from frugal.curve import DEFAULT_SLACK, Mix, aims
+from frugal.replay import Priced
+from fuser.arrays import Floats
 
-# The experts asked least are tried as one group: more of them in a pool so large as to be slow.
-MAX_TRIED_ALONE, LARGE_POOL = 15, 20
-# Replay takes time by the call, so where there are many of them, only some rows are replayed.
-REPLAYED_CALLS, CALLS_PER_ROW, MIN_REPLAYED = 40_000, 10, 300
+MAX_SCREENED = 12  # of the experts that are asked at all, the least asked
+SCREENED_ROWS = 1500
 COST_SLACK = MAX_MISSING = 0.05
-MAX_CONFIRMED = 2  # sets for which the curve is measured again, the largest first
 
 
 @dataclass(frozen=True)
@@ -40,78 +41,88 @@ class Drop:
 
 @dataclass(frozen=True)
 class Dropping:
-    """Every drop that was tried, and the set that can go together."""
+    """The sets that were measured, the largest first. Only the last can be spare."""
 
-    rows: int
-    quality: float  # with every expert
     allowance: float  # the loss of quality that counts as small
-    each: list[Drop]
-    together: Drop | None
+    tried: list[Drop]
+
+    @property
+    def spare(self) -> Drop | None:
+        return next((drop for drop in self.tried if drop.verdict == "spare"), None)
 
 
 def try_dropping(run: EvaluationRun, asked: Mapping[str, float]) -> Dropping | None:
-    if len(asked) < 2 or len(run.rows) < MIN_TO_ADVISE:
+    """Return None with too little to tell, or for a policy with limits, which replay lacks."""
+    if len(asked) < 2 or len(run.rows) < MIN_TO_ADVISE or run.policy != run.policy.aim:
         return None
-    busiest = sorted(asked, key=lambda name: -asked[name])
-    rest = busiest[MAX_TRIED_ALONE * LARGE_POOL // max(len(busiest), LARGE_POOL) :]
-    groups = [[name] for name in asked if name not in rest] + [rest] * bool(rest)
-    calls = max(REPLAYED_CALLS, CALLS_PER_ROW * len(run.rows))
-    rows = max(MIN_REPLAYED, int(calls / len(groups) / run.default.calls))
+    mix = PolicyResolver(run.bundle, run.config).mix(run.policy)
+    whole, tried = _Trial(run, mix, run.rows, run.usage.rows), []
+    for experts in _worth_measuring(run, mix, asked):
+        fewer = PolicyResolver(run.bundle, run.config, experts)
+        tried.append(whole.without(experts, fewer.mix(run.policy)))
+        if tried[-1].verdict == "spare":
+            break
+    return Dropping(whole.allowance, tried)
+
+
+def _worth_measuring(run: EvaluationRun, mix: Mix, asked: Mapping[str, float]) -> list[list[str]]:
+    """Return all that seem spare together, then those never asked, and then the dearest alone."""
     # A file may be sorted, so rows are taken from all over it, in runs that keep their folds.
     runs = np.arange(len(run.rows)) // len(run.folds.planners)
-    baseline = _Baseline(run, run.rows.take(runs * rows % len(runs) < rows))
-    each = [baseline.without(group) for group in groups]
-
-    sets: list[list[str]] = [[]]
-    for drop in sorted((d for d in each if d.verdict == "spare"), key=lambda d: -d.price):
-        wider = sets[-1] + drop.experts
-        is_possible = len(wider) < len(asked) and run.evaluation.reference not in wider
-        if is_possible and (not sets[-1] or baseline.without(wider).verdict == "spare"):
-            sets.append(wider)
-    whole = (
-        _Baseline(run, run.rows) if sets[-1] and len(baseline.rows) < len(run.rows) else baseline
-    )
-    confirmed = (whole.removing(experts) for experts in sets[:0:-1][:MAX_CONFIRMED])
-    together = next((drop for drop in confirmed if drop.verdict == "spare"), None)
-    return Dropping(len(baseline.rows), whole.quality, baseline.allowance, each, together)
+    quick = _Trial(run, mix, run.rows.take(runs * SCREENED_ROWS % len(runs) < SCREENED_ROWS))
+    names = sorted(asked.keys() - {run.evaluation.reference}, key=lambda name: (asked[name], name))
+    unasked = [name for name in names if not asked[name]][: len(asked) - 1]
+    spare = list(unasked)
+    for name in names[len(unasked) :][:MAX_SCREENED]:
+        if len(spare) + 1 < len(asked) and quick.without([*spare, name], mix).verdict == "spare":
+            spare.append(name)
+    dearest = sorted(spare, key=lambda name: -run.evaluation.experts[name].cost)[:1]
+    sets = dict.fromkeys(tuple(n for n in asked if n in own) for own in (spare, unasked, dearest))
+    return [list(experts) for experts in sets if experts]
 
 
-class _Baseline:
-    """The default policy with every expert."""
+class _Trial:
+    """The policy with every expert, to compare with.
 
-    def __init__(self, run: EvaluationRun, rows: Priced) -> None:
-        self.run, self.rows = run, rows
-        self.outcomes = self._replay(rows)
-        self.quality = float(self.outcomes.quality.mean())
-        error = float(self.outcomes.quality.std() / np.sqrt(len(run.rows)))
-        tie = Estimate.of_gain(self.outcomes.quality[0], self.outcomes.quality[0]).margin
-        self.allowance = max(DEFAULT_SLACK * abs(self.quality), error, tie)
+    Cost is that of the planner that serves, on the `served` rows, if any are given.
+    """
 
-    def removing(self, experts: Sequence[str]) -> Drop:
-        """As `foe eval` does with a config that lacks them."""
-        resolver = PolicyResolver(self.run.bundle, self.run.config, experts)
-        return self.without(experts, resolver.curve.default)
+    def __init__(
+        self, run: EvaluationRun, mix: Mix, rows: Priced, served: Priced | None = None
+    ) -> None:
+        self._run, self._rows, self._served = run, rows, served
+        self._quality, self._cost = self._replay([], mix)
+        error = float(self._quality.std() / np.sqrt(len(run.rows)))
+        tie = Estimate.of_gain(self._quality, self._quality).margin
+        self.allowance = max(DEFAULT_SLACK * abs(float(self._quality.mean())), error, tie)
 
-    def without(self, experts: Sequence[str], point: Point | None = None) -> Drop:
-        examples = self.rows.examples
-        gone = columns_of(self.run, *experts)
-        fewer = replace(examples, asked=examples.asked & ~gone)
-        outcomes = self._replay(replace(self.rows, examples=fewer), point)
-        quality = Estimate.of_gain(outcomes.quality[0], self.outcomes.quality[0])
-        cost = Estimate.of(outcomes.cost[0] - self.outcomes.cost[0])
-        price = float((self.rows.charge * (examples.asked & gone)).sum(1).mean())
+    def without(self, experts: Sequence[str], mix: Mix) -> Drop:
+        rows, gone = self._rows, columns_of(self._run, *experts)
+        qualities, costs = self._replay(experts, mix)
+        quality, cost = Estimate.of_gain(qualities, self._quality), Estimate.of(costs - self._cost)
+        price = float((rows.charge * (rows.examples.asked & gone)).sum(1).mean())
         drop = Drop(list(experts), quality, cost, price, "unclear")
 
-        slack = COST_SLACK * self.outcomes.cost.mean()
+        slack = COST_SLACK * self._cost.mean()
         # On rows where an expert was never asked, going without it shows nothing.
-        is_known = (
-            self.rows.missing is None or self.rows.missing[:, gone].mean(0).max() <= MAX_MISSING
-        )
+        is_known = rows.missing[:, gone].mean(0).max() <= MAX_MISSING
         if is_known and quality.low >= -self.allowance and cost.high <= slack:
             return replace(drop, verdict="spare")
         if quality.high < 0:
             return replace(drop, verdict="adds quality")
         return replace(drop, verdict="saves money") if cost.low > slack else drop
 
-    def _replay(self, rows: Priced, point: Point | None = None) -> Outcomes:
-        return self.run.folds.replay(rows, aims([point or self.run.default]))
+    def _replay(self, experts: Sequence[str], mix: Mix) -> tuple[Floats, Floats]:
+        """Return each row's expected quality and cost."""
+        kept = ~columns_of(self._run, *experts)
+        shares = np.array([1 - mix.share, mix.share][: len(mix.points)])
+
+        def replay(planners: Folds, rows: Priced) -> tuple[Floats, Floats]:
+            fewer = replace(rows.examples, asked=rows.examples.asked & kept)
+            outcomes = planners.replay(replace(rows, examples=fewer), aims(mix.points))
+            return shares @ outcomes.quality, shares @ outcomes.cost
+
+        quality, cost = replay(self._run.folds, self._rows)
+        if self._served is not None and not self._run.is_fresh:
+            _, cost = replay(self._run.usage.planners, self._served)
+        return quality, cost

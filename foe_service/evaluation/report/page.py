@@ -12,10 +12,12 @@ from foe_service.bundle.bundle import MODEL_LABELLED
 from foe_service.bundle.folder import REPORT
 from foe_service.core.errors import InputError
 from foe_service.core.files import replacing
-from foe_service.evaluation.evaluate import DEFAULT_POLICY, EvaluationRun
+from foe_service.core.policy import Policy
+from foe_service.evaluation.report.advice import advised
 from foe_service.evaluation.report.breakdowns import Learning, learning_curve
 from foe_service.evaluation.report.findings import Findings
-from foe_service.evaluation.report.units import Unit, budget, number, percent, signed
+from foe_service.evaluation.report.units import Unit, number, percent, signed
+from foe_service.evaluation.runs import EvaluationRun
 from foe_service.evaluation.scores import MIN_TO_ADVISE, WEIGHTED, Z
 from foe_service.training.pipeline import Training
 
@@ -29,7 +31,7 @@ def add_report(training: Training, run: EvaluationRun, folder: Path) -> None:
     log.info("Drawing %s", path)
     try:
         learning = learning_curve(training.crossfit, bundle.training["seed"])
-        write_report(run, path, learning)
+        write_report(own := advised(run), path, learning, is_default=own is run)
     except Exception as error:
         log.warning("The bundle is saved, but its report could not be written: %r", error)
 
@@ -43,13 +45,16 @@ def check_report_path(path: Path) -> None:
         raise InputError(f"{path}: the report would replace this file; name one ending in .html")
 
 
-def write_report(run: EvaluationRun, path: Path, learning: Learning | None = None) -> None:
-    page = render(Findings.of(run, learning))
+def write_report(
+    run: EvaluationRun, path: Path, learning: Learning | None = None, is_default: bool = False
+) -> None:
+    """`is_default` says that a request gets the run's policy without asking for it."""
+    page = render(Findings.of(run, learning), is_default)
     with replacing(path) as file:
         file.write(page.encode(errors="backslashreplace"))
 
 
-def render(findings: Findings) -> str:
+def render(findings: Findings, is_default: bool = False) -> str:
     evaluation = findings.evaluation
     best = evaluation.baseline_score
     unit = Unit(evaluation.metric, best.quality)
@@ -66,7 +71,7 @@ def render(findings: Findings) -> str:
         claims=claims,
         plots=_plots(findings, unit, claims),
         ranks={name: rank for rank, name in enumerate(findings.asked, 1)},
-        is_default=evaluation.policy_name == DEFAULT_POLICY,
+        is_default=is_default or findings.policy == Policy.of(),
         model_labelled=evaluation.metric == MODEL_LABELLED,
     )
 
@@ -98,7 +103,6 @@ def _template() -> Template:
         undefined=StrictUndefined,
     )
     environment.filters |= {
-        "budget": budget,
         "number": number,
         "percent": percent,
         "signed": signed,

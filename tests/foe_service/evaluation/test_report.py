@@ -18,7 +18,8 @@ from foe_service.config.loader import config_of
 from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
 from foe_service.engine.trained import TrainedRoute
-from foe_service.evaluation.evaluate import cross_validate, evaluate
+from foe_service.evaluation.cross_validation import cross_validate
+from foe_service.evaluation.evaluate import evaluate
 from foe_service.evaluation.report import page
 from foe_service.evaluation.report.breakdowns import learning_curve, reliability
 from foe_service.evaluation.report.findings import Findings
@@ -97,11 +98,7 @@ def test_specialists_are_worth_fusing_and_each_leads_its_domain(specialists):
 
 
 def test_a_guesser_can_go_and_so_can_either_twin_but_never_both(specialists):
-    verdicts = {drop.experts[0]: drop.verdict for drop in specialists.dropping.each}
-    assert verdicts == dict.fromkeys(["guesser", "lawyer", "twin"], "spare") | {
-        "artist": "adds quality"
-    }
-    together = specialists.dropping.together
+    together = specialists.dropping.spare
     assert set(together.experts) in ({"guesser", "lawyer"}, {"guesser", "twin"})
     assert together.price == 4
 
@@ -150,14 +147,14 @@ def test_unanimous_rows_agree_most_even_when_they_are_nearly_all():
 @pytest.mark.parametrize(("rows_won", "kind"), [(3, "no help"), (60, "better")])
 def test_a_gain_within_noise_is_no_help(bundle, rows_won, kind):
     run = cross_validate(bundle)
-    examples, evaluation = run.rows.examples, run.evaluation
+    examples = run.rows.examples
     alone = bundle.task.alone(examples.evidence, bundle.names.index("dear"))
     quality = bundle.task.quality(alone, examples.truth)
     quality[np.flatnonzero(quality == 0)[:rows_won]] = 1
     run = replace(
         run,
         answers=replace(run.answers, quality=quality),
-        evaluation=replace(evaluation, policy=evaluation.all),
+        usage=cross_validate(bundle, policy=Policy.of(all=True)).usage,
     )
     assert Findings.of(run).verdict.kind == kind
 
@@ -165,10 +162,10 @@ def test_a_gain_within_noise_is_no_help(bundle, rows_won, kind):
 def test_replayed_paths_are_those_of_the_request_loop(bundle, config):
     records = read_collected(Source.of(crowd.records(150, start=5000)), config)
     run = asyncio.run(evaluate(TrainedRoute(bundle, config), records, Policy()))
-    point = run.default
+    point = run.curve.default
     turns = run.folds.replay(run.rows, aims([point])).turns
-    assert len(set(run.answers.paths)) > 2
-    for route, row in zip(run.answers.paths, turns[0], strict=True):
+    assert len(set(run.usage.paths)) > 2
+    for route, row in zip(run.usage.paths, turns[0], strict=True):
         assert row.tolist() == [route.index(k) + 1 if k in route else 0 for k in range(4)]
     for path in Findings.of(run).paths:
         price = sum(crowd.PRICES[leg.expert] for leg in path.legs)

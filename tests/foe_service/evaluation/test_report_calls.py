@@ -11,7 +11,8 @@ from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
 from foe_service.engine.engine import Engine
 from foe_service.engine.trained import TrainedRoute
-from foe_service.evaluation.evaluate import cross_validate, evaluate
+from foe_service.evaluation.cross_validation import cross_validate
+from foe_service.evaluation.evaluate import evaluate
 from foe_service.evaluation.report import page
 from foe_service.evaluation.report.calls import Leg
 from foe_service.evaluation.report.findings import Findings
@@ -51,9 +52,7 @@ def judged(engine, **policy):
 def test_an_expert_appears_once_and_goes_with_all_its_samples(engine):
     findings = Findings.of(cross_validate(engine.route.bundle))
     assert list(findings.asked) == findings.skills.experts == ["chat", "guesser"]
-    chat, guesser = findings.dropping.each
-    assert (guesser.experts, guesser.price) == (["guesser"], 18)
-    assert chat.quality.mean == pytest.approx(-findings.dropping.quality)
+    assert (findings.dropping.spare.experts, findings.dropping.spare.price) == (["guesser"], 18)
     assert "chat#" not in page.render(findings)
 
 
