@@ -1,4 +1,10 @@
-"""What the gateway adds to a streamed chat: time to its first token, and CPU time."""
+"""What the gateway adds to a streamed chat: time to its first token, and CPU time.
+
+A gateway with no bundle, and with a store, stands before a mock provider of chat completions. Each
+chat has a tool and one message for each KB, and is streamed over a connection that stays open. The
+times are medians. Chats to `/v1/messages` are translated both ways. The aim is to add at most 5 ms
+to the first token of a relayed chat of 100 KB.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,19 @@
-"""Eight fine-tunes served from one EMR pack, beside the eight themselves, in one run."""
+"""Eight fine-tunes served from one EMR pack, beside the eight themselves, in one run.
+
+Eight fine-tunes of `sentence-transformers/all-MiniLM-L6-v2` are served in two ways: as separate
+copies, and from one EMR pack. Each way has a process of its own, with the same default settings, in
+float32.
+
+- Each expert is fine-tuned for one epoch on 400 rows from one domain of `DATA/sentiment`. There are
+  five domains, so three of them have two experts, which share no row. The fine-tunes are kept in
+  `~/.cache/foe-benchmarks`.
+- Each expert answers up to 200 test sentences of its own domain in batches. It then answers 20 of
+  them one at a time, with the experts taking turns.
+- Memory is the growth of the resident set, as Linux counts it, from after the imports to after the
+  last answer. Besides weights, it includes each expert's tokenizer and working memory. A copy also
+  holds its linear layers a second time, in a faster layout. That is why the copies take more memory
+  than their files.
+"""
 
 import asyncio
 import json

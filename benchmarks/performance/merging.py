@@ -1,6 +1,21 @@
 """The memory and time of merging without data, beside mergekit, on models with random weights.
 
 MERGEKIT names mergekit's `mergekit-yaml`, installed in an environment of its own.
+
+`foe merge` and mergekit 0.1.5 run the same recipes on small Llama models with random float32
+weights. `ties` has a `density` of 0.2.
+
+- "Tensors" is the peak resident memory, less that of a merge of tiny models, in units of the
+  largest tensor. Memory-mapped files count toward it. mergekit maps its inputs, so the system could
+  reclaim part of its figure.
+- The seconds are for the whole command, including imports. Only `foe merge` waits for its files to
+  reach the disk.
+- The last two columns compare every weight of the two results. A few differ under `ties`. They are
+  probably entries of equal size at the edge of what it keeps, but that is not confirmed.
+
+    python -m venv mergekit && mergekit/bin/pip install mergekit
+
+    MERGEKIT=mergekit/bin/mergekit-yaml python -m benchmarks DATA --only merging
 """
 
 import os

@@ -1,4 +1,9 @@
-"""How training and requests grow with rows, experts and classes, on generated records."""
+"""How training and requests grow with rows, experts and classes, on generated records.
+
+This shows how time and memory grow with rows, experts and classes. The records are generated, and
+requests have a `budget` of 3. With 1,000 classes, every output lists all 1,000 probabilities. These
+training times leave out the report.
+"""
 
 from pathlib import Path
 

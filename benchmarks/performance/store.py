@@ -1,4 +1,22 @@
-"""What the store costs a gateway, and what it takes to read a large one."""
+"""What the store costs a gateway, and what it takes to read a large one.
+
+These tables measure what the store costs a gateway, and what it takes to read a large one. This
+part needs PostgreSQL's programs, the `dev` extra, and about 3 GB of temporary space.
+
+- The aim is that a store costs under 20% of the throughput. The experts are instant, so the
+  gateway's own work is all that is timed. Nothing is audited.
+- The gateways take turns, as turns.py describes. A turn has 6,400 requests, and lasts until all are
+  written. That last wait counts as the store's cost, so shorter turns show a higher one.
+- Both databases flush to disk, and PostgreSQL shares the cores with the gateway and the load.
+- Every gateway demands a named key. Where the key has a limit, a call waits until its reservation
+  is committed.
+- The month of traffic is written straight into the tables. It has four keys and inputs of 200
+  bytes, and a tenth of it is audited.
+- The aim is that `foe spend` and `/v1/days` take about a second. Each figure is the median of five.
+  A command's time includes starting Python, with its bytecode cached.
+- `foe export` writes every request. Training reads only the audited ones, and at most the newest
+  50,000. Its columns cover reading them, and not fitting.
+"""
 
 import json
 import re

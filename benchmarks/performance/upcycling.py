@@ -1,4 +1,9 @@
-"""The memory that upcycling takes, in units of one dense layer, on models with random weights."""
+"""The memory that upcycling takes, in units of one dense layer, on models with random weights.
+
+`upcycle` merges copies of a Llama model of width 1,024, with random float32 weights. With `hidden`,
+each expert has 4 prompts of 32 tokens. Memory is the command's peak resident memory, less that of
+the same merge of tiny models in the same run. Both sizes are in units of one dense layer.
+"""
 
 import subprocess
 import sys

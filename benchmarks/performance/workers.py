@@ -1,4 +1,19 @@
-"""Texts a second from `foe worker`, beside `transformers.pipeline` and LitServe, in one run."""
+"""Texts a second from `foe worker`, beside `transformers.pipeline` and LitServe, in one run.
+
+- The machine's speed drifts. So the contenders take turns at the same 512 sentences (8,192 on a
+  GPU), for three rounds. A server is suspended when it is not its turn. "By round" is the range of
+  the ratio over those rounds.
+- `transformers.pipeline` gets a round's sentences as one list, with no HTTP. Six batch sizes are
+  tried on a sample, and the best two on all sentences. The better of those is shown. The last row
+  sorts the list by length first, as a batch job could.
+- `foe worker` is asked through the gateway's client, which joins calls, with 64 texts in flight, or
+  1,024 on a GPU. Its row for one text in each call, and LitServe, have 64 connections. The load
+  generator is on the same cores.
+- `foe worker` has its default settings, except for `precision`.
+- LitServe runs the pipeline in one process. Its batch size is the sample's best, or 2 if that is
+  larger.
+- "Same labels" is the share of labels that equal the pipeline's.
+"""
 
 import gzip
 import json

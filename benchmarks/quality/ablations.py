@@ -1,4 +1,32 @@
-"""What each learnt mechanism earns: cross-validation on `train`, with it and without it."""
+"""What each learnt mechanism earns: cross-validation on `train`, with it and without it.
+
+It measures what five mechanisms earn: cues, key terms, token caps, samples and the paired test. It
+reads `train` alone, and never `test`.
+
+Each set is cross-validated in three folds, with the seeds 0 and 1. Each fold is trained with every
+mechanism, and again without one. Both bundles then answer the rows that the fold left out. A
+mechanism is measured on the sets where training on all of `train` takes it up. The paired test
+needs no second training, and is measured on eight sets.
+
+- Any lead: The quality with the mechanism, less that without it. It is in percentage points, or for
+  `translation` in its score.
+- Any cost or loss: That with the mechanism, as a share of that without it.
+- Lead at equal cost: The mean lead over the set's four budgets, at what the bundle without the
+  mechanism spends. The budgets are those of the quality tables, and 0.0001, 0.0003, 0.001 and 0.003
+  for `bfcl`. "By seed" gives it for each seed.
+- Default, Any budget: Under the default policy, and under a `budget` too large to bind.
+- Fuser's loss: What fusers are chosen by. It counts wrong confidence as well as wrong answers.
+- Runs changed: The training runs in which the test changed the points that a budget can use.
+
+The second look is for the leads that lie near the noise. It fits only the fuser `gate`, without
+input features, with six new seeds, and judges it on its own folds. It uses the same rows, so it
+rules out a lucky seed but not lucky rows.
+
+Intervals are 95%, from a paired bootstrap over the rows. They leave out most of the variation
+between training runs. That variation is large for the default policy's cost: where the curve is
+flat, noise decides which point is the default. With this many intervals, one or two may miss zero
+by chance.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence

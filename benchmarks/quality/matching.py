@@ -3,15 +3,20 @@
 import math
 from pathlib import Path
 
-from benchmarks.quality.catalogue import SETS
+from benchmarks.quality import targets
+from benchmarks.quality.catalogue import CLASSIFICATION, LANGUAGE, MULTILABEL, SETS
 from benchmarks.quality.contest.intervals import Result, interval
 from benchmarks.quality.contest.methods import Method
+from benchmarks.quality.contest.plots import DOCS, plot
 from benchmarks.quality.contest.run import BASELINES, Contest, contests
 from benchmarks.sets import table
 
 
 def run(data: Path) -> str:
-    return report(contests(data, SETS))
+    held = contests(data, SETS)
+    plot(contests(data, CLASSIFICATION | MULTILABEL), DOCS / "classification.png")
+    plot(contests(data, LANGUAGE), DOCS / "language.png")
+    return f"{report(held)}\n\n{targets.summary(held)}"
 
 
 def report(held: list[Contest]) -> str:

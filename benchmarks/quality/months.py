@@ -2,6 +2,10 @@
 
 A real gateway serves each day's traffic into a store. The world knows the true answers, so every
 refresh and every promise can be checked on thousands of fresh tickets.
+
+A change is what a replacement did to the true accuracy under a policy, in points, on 3,000 fresh
+tickets. `tolerance` is left out of that, since it asks to trade quality for money. Promises are
+checked likewise, on each day with no spoiled or failing expert.
 """
 
 import asyncio

@@ -1,4 +1,16 @@
-"""What the planner loses by searching a shortlist of experts and not the whole graph."""
+"""What the planner loses by searching a shortlist of experts and not the whole graph.
+
+The planner searches the subsets of its five most promising experts, and not the whole graph. It
+measures what that loses, on pools small enough to search whole. A pool of more than 12 experts is
+cut to its first 12. Each set runs at three cost weights, for a low, a middling and a high spend.
+
+- **Path length.** The first 40 test rows are planned step by step. At each state, networkx solves
+  the whole graph, of up to 4,096 nodes. The excess is the length of the planner's path less the
+  shortest, in units of expected loss.
+- **Quality and cost.** Every test row is replayed twice, once with pruning and once searching every
+  subset. The difference in quality is paired, with its 95% interval. 0.01 is one point of accuracy;
+  for `factuality` the unit is squared error.
+"""
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path

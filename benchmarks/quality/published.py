@@ -1,4 +1,15 @@
-"""The default beside the FoE paper's planner and fuser, and a linear stacker."""
+"""The default beside the FoE paper's planner and fuser, and a linear stacker.
+
+These tables set the default beside the FoE paper's own methods. The brackets give the default's
+lead at equal cost. It trains a second bundle for each set.
+
+- The `knn` planner is `--fuser neighbours --planner knn`, with the paper's neighbour counts. Its
+  cost weight is calibrated as the default's is. It always starts with the best single expert, and
+  the budgets that it cannot meet are left out.
+- The paper's MLP and a linear stacker read every expert's output. The stacker is logistic
+  regression for labels, and ridge regression otherwise. Their penalties are chosen on a quarter of
+  `train`.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,10 @@
-"""Does a running server hold each budget, however many requests are in flight?"""
+"""Does a running server hold each budget, however many requests are in flight?
+
+This tests whether a running server holds its budgets under load. One engine serves three budgets at
+once, each on the set's first 3,000 test rows. The experts give their recorded outputs after a
+random delay. A cell gives the accuracy, and the mean cost as a share of the budget. "Replay" is the
+same without steering.
+"""
 
 import asyncio
 import random

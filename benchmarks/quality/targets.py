@@ -15,17 +15,26 @@ def run(data: Path) -> str:
 
 
 def report(held: list[Contest]) -> str:
-    lines = [
+    header = ["Set", "Kind", "Budget", "Target", "Quality", "Mean cost", "Verdict"]
+    return f"{summary(held)}\n\n{table(header, _lines(held))}"
+
+
+def summary(held: list[Contest]) -> str:
+    lines = _lines(held)
+    floors, goals = ([line[-1] for line in lines if line[1] == kind] for kind in ("floor", "goal"))
+    return (
+        f"{floors.count(MET)} of {len(floors)} floors are met, "
+        f"and {goals.count(MET)} of {len(goals)} goals."
+    )
+
+
+def _lines(held: list[Contest]) -> list[list[str]]:
+    return [
         _line(contest, kind, budget, wanted)
         for contest in held
         for kind, targets in (("floor", contest.entry.floors), ("goal", contest.entry.goals))
         for budget, wanted in targets.items()
     ]
-    floors, goals = ([line[-1] for line in lines if line[1] == kind] for kind in ("floor", "goal"))
-    return (
-        f"{floors.count(MET)} of {len(floors)} floors are met, "
-        f"and {goals.count(MET)} of {len(goals)} goals.\n\n"
-    ) + table(["Set", "Kind", "Budget", "Target", "Quality", "Mean cost", "Verdict"], lines)
 
 
 def _line(contest: Contest, kind: str, budget: float | None, wanted: float) -> list[str]:

@@ -1,4 +1,13 @@
-"""One set's table of quality at each budget."""
+"""One set's table of quality at each budget.
+
+A cell such as "88.5 ± 1.1 at 1.96" is the default's quality, half its interval, and its mean cost.
+One such as "84.7 at 2.02 (+2.2 to +4.5)" is a baseline's quality and cost, and the interval of the
+default's lead at that same cost. An empty cell is a budget that the method cannot meet. The last
+note tests dozens of points at 95%, so expect an occasional win by chance.
+
+To meet a budget, a method mixes the two of its points whose costs on `train` lie on either side.
+The tables give the expectation of that mix, while `foe eval` draws a point for each row.
+"""
 
 from benchmarks.quality.contest.intervals import Result, interval
 from benchmarks.quality.contest.methods import ROUNDING, Method
