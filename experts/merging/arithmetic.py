@@ -2,7 +2,8 @@
 
 Model soups (Wortsman et al. 2022), task arithmetic (Ilharco et al. 2023), TIES (Yadav et al. 2023),
 DARE (Yu et al. 2024) and ExPO (Zheng et al. 2024). As in mergekit, TIES trims each tensor by
-itself, and DARE restores a tensor's L1 norm where the paper divides by the density.
+itself, and DARE restores a tensor's L1 norm where the paper divides by the density. DARE's draws
+are seeded, so it keeps the same entries in every run.
 """
 
 import math

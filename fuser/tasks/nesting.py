@@ -2,6 +2,8 @@
 
 Such a field has a part for each of its *leaves*, such as the amount of the second line. The rest is
 its *shape*, which is one part: how many lines there are, and any leaves that training hardly saw.
+Lines are matched by their place. A list of plain values is chosen whole, as is an object whose
+keywords tie its values together.
 """
 
 from collections import Counter

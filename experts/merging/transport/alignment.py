@@ -32,7 +32,12 @@ _TOLERANCE = 1e-6  # of misplaced mass
 
 @dataclass(frozen=True)
 class Matching:
-    """The settings for matching two models' neurons."""
+    """The settings for matching two models' neurons.
+
+    Near 0, `epsilon` acts like a hard plan. A large one blurs the model away, and leaves a shrunken
+    anchor. At equal widths, a hard plan with `single` and `keep_heads` only reorders the neurons.
+    Any other setting changes what the model computes before it is averaged.
+    """
 
     epsilon: float | None = None  # without it, plans are hard
     by_activations: bool = False
