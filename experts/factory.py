@@ -84,7 +84,10 @@ def _api_key(spec: RemoteSpec) -> str | None:
     key = os.environ.get(spec.api_key_env, "").strip()
     # The name is not shown, because a key is easily pasted in its place.
     if not key:
-        raise SetupError("the environment variable that `api_key_env` names is not set")
+        raise SetupError(
+            "the environment variable that `api_key_env` names is not set; "
+            "write its bare name there, and export it"
+        )
     if not (key.isascii() and key.isprintable()):
         raise SetupError("the key that `api_key_env` names has characters that no key has")
     return key

@@ -48,7 +48,7 @@ class Host:
         if self._expert is None or not self.ready:
             raise Failure(
                 Fault.OUTAGE,
-                "the expert is not ready",
+                "the expert is not ready; wait until it has loaded",
                 billed=False,
                 retry=True,
                 wait_s=RETRY_AFTER_S,
@@ -63,7 +63,9 @@ class Host:
             )
         if self.waiting + count > most:
             raise Failure.not_run(
-                f"the expert's queue is full, at its `max_queue` of {most}", RETRY_AFTER_S
+                f"the expert's queue is full, at its `max_queue` of {most}; "
+                "raise that, lower `concurrency`, or add replicas",
+                RETRY_AFTER_S,
             )
         self.waiting += count
         try:

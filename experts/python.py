@@ -79,7 +79,7 @@ class FunctionExpert(Expert):
         if len(results) != len(inputs):
             raise Failure(
                 Fault.INPUT,
-                f"returned {len(results)} outputs for {len(inputs)} inputs",
+                f"returned {len(results)} outputs for {len(inputs)} inputs, not one for each",
                 certain=False,
             )
         return [_to_output(result, self._prepare) for result in results]

@@ -94,7 +94,8 @@ async def _check(
         again = Call(name, 2)
         second = await _ask(replica_set, again.name, item, again.options(options))
         if second.output and _said(second.output) == _said(first.output):
-            second = replace(second, detail=f"{second.detail}  the same as the first sample")
+            hint = "the same as the first sample; try a more open question, or turn off any cache"
+            second = replace(second, detail=f"{second.detail}  {hint}")
         yield second
 
 

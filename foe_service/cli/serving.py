@@ -68,7 +68,11 @@ def _open(
             served.examples = read_examples(examples, route.config)
         say = partial(_say, name if gateway.file else None)
         if not route.users_pool:
-            say(logging.WARNING, "No expert has a `kind` in a config, so only /v1/plan can answer")
+            say(
+                logging.WARNING,
+                "No expert has a `kind` in a config, so only /v1/plan can answer; "
+                "if the config is elsewhere, name it with -c",
+            )
         if route.bundle is None:
             say(logging.INFO, f"There is no bundle, so every request goes to {route.baseline}")
         if gateway.recorder and not served.audit_share:

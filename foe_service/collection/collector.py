@@ -61,7 +61,7 @@ def collect(
         wanted = table.wanted(refresh)
         for name in filter(table.unable, live):
             message = "%s is not asked about %d rows, which have what its `supports` does not list"
-            log.warning(message, name, table.unable(name))
+            log.warning(f"{message}; add it there if the model has it", name, table.unable(name))
         if needed := [name for name in live if wanted[name]]:
             log.info("Starting %s", ", ".join(needed))
         pool = start_pool(config, needed)
@@ -88,7 +88,8 @@ def _check_log(rows: Sequence[Record], examples: Source, own_model: str | None) 
     """Refuse to count as an expert's the replies of another model than its own."""
     if not (logged := [row for row in rows if row.uncut]):
         raise InputError(
-            f"{rows[0].path}: --logged-as needs chats that end in an assistant message"
+            f"{rows[0].path}: --logged-as needs chats that end in an assistant message; "
+            "add each reply to its `messages`, or leave the flag out"
         )
     models = sorted({str(model) for row in logged if (model := row.extra.get("model"))})
     for model in set(examples.logged_models) - set(models):

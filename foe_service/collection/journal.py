@@ -59,7 +59,9 @@ def open_journal(records: Path) -> Iterator[Journal]:
     try:
         lock.acquire()
     except Timeout:
-        raise InputError(f"{records}: another `foe collect` is writing to it") from None
+        raise InputError(
+            f"{records}: another `foe collect` is writing to it; wait for it, or name another file"
+        ) from None
     try:
         remove_drafts(records)
         with path.open("ab") as file:

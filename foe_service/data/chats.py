@@ -70,7 +70,10 @@ def options_of(row: Row, item: Input | None, warn: Warn) -> Options | None:
     except ValidationError as failure:
         for error in failure.errors():
             if given.pop(key := str(error["loc"][0]), None) is not None:
-                warn(f"`{key}` would be refused in a request, so it is not sent to the experts")
+                warn(
+                    f"`{key}` would be refused in a request, so it is not sent to the experts; "
+                    "mend it, or rename the key if it is your own"
+                )
         settings = ChatSettings.model_validate(given)
     options = settings.options()
     if is_chat(item) and has_media(item):

@@ -79,7 +79,10 @@ class PolicyResolver:
         self.curve = self.operating_points.curve
         self.doubt: str | None = None  # why it can certify nothing
         if changed := changed_since(bundle, self._config):
-            self.doubt = f"nothing is certified, since {', '.join(changed)} changed after training"
+            self.doubt = (
+                "nothing is certified until you collect and train again, "
+                f"since {', '.join(changed)} changed after training"
+            )
         self.thresholds = Thresholds(bundle, self.cost_model)
         # Callers choose these keys, so only the latest are remembered.
         self.certify = lru_cache(256)(self._certify)

@@ -169,7 +169,7 @@ class TrainedRoute(Route):
         draw = 0.0 if policy.budget is None else draw_of(self.bundle, item, request.id)
         doubt = resolver.doubt
         if live and self.degraded and not is_detour:
-            doubt = "nothing is certified with a degraded expert"
+            doubt = "nothing is certified with a degraded expert, until a refresh or its recovery"
         point, note = resolver.point(policy, draw, steering, request.aim, doubt)
         threshold, why_none = await resolver.thresholds.under(policy, max_cost, point, doubt)
         if guess and guess.is_strange:  # it is the student's only if nobody else can be afforded

@@ -60,7 +60,11 @@ def read(path: Path, layout: Layout) -> Table:
         table = parse("none")
         if table.collected:
             raise
-        log.warning("%s: its quotes are read as text, since they do not enclose cells", path)
+        log.warning(
+            "%s: its quotes are read as text, since they do not enclose cells; "
+            "if they should, --quoting csv shows where they fail to",
+            path,
+        )
         return table
     if table.collected:
         rows = [(line, list(map(_unescaped, cells))) for line, cells in table.rows]
