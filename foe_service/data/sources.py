@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from foe_service.core.files import JSON_FORMATS, check_format, read_json, suffix
 from foe_service.core.inputs import listed
 from foe_service.data.chats import Row, is_record
 from foe_service.data.formats.labelled import flagged, from_label_studio, is_fasttext, read_fasttext
+from foe_service.data.formats.logs import as_chat_completion
 from foe_service.data.store_rows import stored_rows
 from foe_service.data.tables.conversion import TABLES, read_table, with_flat_outputs
 from foe_service.data.tables.layout import (
@@ -25,6 +27,7 @@ from foe_service.data.tables.layout import (
     Layout,
     Named,
     find,
+    listing,
     renaming,
     within,
 )
@@ -114,6 +117,12 @@ class Source:
 
     def rows(self, config: Config, targets: bool) -> Numbered:
         """Each row with its line, in the form of JSON and under our keys."""
+        rows = self._read(config, targets)
+        if self.system_column and not self.store:
+            return self._having_system_column(self.system_column, rows)
+        return rows
+
+    def _read(self, config: Config, targets: bool) -> Numbered:
         if self.given is not None:
             rows = self._renamed(self._mapped(enumerate(map(_without_gaps, self.given), 1)))
             return self._nested(((line, _storable(row)) for line, row in rows), config)
@@ -128,6 +137,30 @@ class Source:
             rows = read_table(self.path, self.layout(config), targets)
             return self._each(rows, lambda row: self._with_parts(row, config))
         return self._nested(self._renamed(self._mapped(read_json(self.path))), config)
+
+    def _having_system_column(self, column: str, rows: Numbered) -> Numbered:
+        """Hold the rows back until one has the column, so that a misspelt name costs nothing.
+
+        Records need none, since their questions are settled.
+        """
+        ahead, names, first = [], dict[str, None](), None
+        for line, row in rows:
+            ahead.append((line, row))
+            own = _keys(row)
+            if own and not is_record(row):
+                first = first or line
+                with suppress(InputError):  # reading the row will say what is wrong with it
+                    own += _keys(as_chat_completion(row))  # a logged request may hold the column
+            if find(column, set(own)):
+                break
+            names |= dict.fromkeys(name for name in own if not name.startswith(PART))
+        else:
+            if first:
+                raise InputError(
+                    f"{self.path}:{first}: there is no column {column!r} for --system-column; "
+                    f"there are {listing(names)}. If there is no system prompt, pass ''"
+                )
+        yield from chain(ahead, rows)
 
     def _each(self, rows: Numbered, change: Callable[[Row], Row]) -> Numbered:
         for line, row in rows:

@@ -81,7 +81,7 @@ def _with_system(row: Row, column: str | None) -> Row:
     key = "messages" if row.get("input") is None else "input"
     if (question := row.get(key)) is None or column == "":
         return row
-    column = column or _system_column(row, is_chat(question))
+    column = (find(column, row) or column) if column else _system_column(row, is_chat(question))
     if not _is_text(prompt := row.get(column)):
         return row
     if not is_chat(question):

@@ -82,6 +82,27 @@ def test_a_system_prompt_is_sent_or_asked_about(collect):
     assert collect(rows) == [([system("Terse"), user("Hi")], None), ("Ho", None)]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("e.jsonl", [{"input": "Ho"}, {"input": "Hi", "Persona": "Terse"}]),
+        ("e.csv", "input,Persona\nHo,\nHi,Terse\n"),
+    ],
+)
+def test_a_misspelt_system_column_is_refused_before_any_call(collect, name, content):
+    message = collect(content, "--system-column", "persnoa", name=name)
+    assert "no column 'persnoa' for --system-column; there are 'input', 'Persona'" in message
+    rows = collect(content, "--system-column", "persona", name=name)
+    assert rows == [("Ho", None), ([system("Terse"), user("Hi")], None)]
+
+
+def test_a_system_column_may_be_in_a_logged_request_and_records_need_none(collect):
+    row = {"request": {"persona": "Terse", "messages": [user("Hi")]}}
+    rows = collect([row], "--system-column", "persona")
+    assert rows == [([system("Terse"), user("Hi")], None)]
+    assert collect(None, "--system-column", "persona", name="r.jsonl") == rows
+
+
 def test_sharegpt_in_a_table(collect):
     turns = json.dumps([{"from": "user", "value": "Hi"}, {"from": "chatgpt", "value": "Ho"}])
     assert collect(f"id\tconversations\n1\t{turns}\n", name="e.tsv") == [([user("Hi")], "Ho")]
