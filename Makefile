@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 PRODUCT := .venv/installed-product
 TOOLS := .venv/installed-tools
 
-.PHONY: install demo test test-slow format
+.PHONY: install demo test test-slow format docs
 
 install: $(TOOLS)
 
@@ -36,3 +36,6 @@ test-slow: $(TOOLS)
 format: $(TOOLS)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(PRODUCT)
+	$(BIN)/python docs/generate.py

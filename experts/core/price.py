@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from experts.core.types import STRICT, Amount, Count
@@ -19,20 +19,28 @@ TOKEN_PRICES = (
 _RISING = TOKEN_PRICES[2], TOKEN_PRICES[0], *TOKEN_PRICES[3:]  # the prices of input, lowest first
 
 
-@dataclass(frozen=True, config=STRICT)
+@dataclass(frozen=True, config=STRICT | ConfigDict(use_attribute_docstrings=True))
 class Price:
     """What a call costs, in any one unit."""
 
     per_call: Amount = 1.0
+    """For each call. Beside a token price, the default is 0."""
     per_million_input_tokens: Amount | None = None
+    """For what it reads."""
     per_million_output_tokens: Amount | None = None
-    # Without these, such tokens cost as other input, and writes for an hour as other writes.
+    """For what it writes."""
     per_million_cached_input_tokens: Amount | None = None
+    """For input from the provider's cache. Unset, it costs as other input."""
     per_million_cache_write_tokens: Amount | None = None
+    """For input that is written to the cache. Unset, likewise."""
     per_million_hour_cache_write_tokens: Amount | None = None
+    """For input that is cached for an hour. Unset, it costs as other writes."""
     cache_ttl_s: Annotated[float, Field(gt=0)] = CACHE_TTL_S
-    tiers: tuple["Price", ...] = ()  # other token prices, for the whole of a call with a long input
-    above_input_tokens: Count | None = None  # where a tier begins
+    """How long the cache keeps an unused prefix."""
+    tiers: tuple["Price", ...] = ()
+    """A list of higher token prices, each for the whole of a call with a long input."""
+    above_input_tokens: Count | None = None
+    """In a tier, the length at which it begins."""
 
     @model_validator(mode="before")
     @classmethod

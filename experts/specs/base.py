@@ -13,7 +13,7 @@ from experts.core.errors import Failure
 from experts.core.meter import USUAL_REPLY, Meter
 from experts.core.parsing.parser import OutputParser
 from experts.core.price import Price
-from experts.core.types import PENALTIES, Input, Options
+from experts.core.types import PENALTIES, STRICT, Input, Options
 from experts.specs.urls import Urls
 
 MAX_SAMPLES = 32
@@ -26,7 +26,7 @@ FIRST_WAIT_S = 0.5  # where a server names none; it doubles with each attempt
 class Spec(BaseModel):
     """An expert without a `kind`, which exists only in records."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+    model_config = STRICT | ConfigDict(frozen=True, use_attribute_docstrings=True)
     # The settings that change what the expert answers.
     identity: ClassVar[set[str]] = {"kind", "label_map", "version", "reads"}
     takes_options: ClassVar[bool] = False
@@ -34,24 +34,55 @@ class Spec(BaseModel):
     takes_drafts: ClassVar[bool] = True
 
     kind: str | None = None
+    """How it is called. With none, its outputs come from records or from `/v1/plan`'s caller."""
     cost: Price = Price()
+    """Its price, in any unit that all experts share."""
     label_map: dict[str, str] = {}
+    """Maps its labels to yours. Several may map to one."""
     version: str | None = None
-    domain: str | None = None  # what it is the expert for, under `metric: domain`; else its name
+    """Any name. Change it when the model changes behind the same settings."""
+    domain: str | None = None
+    """What it is the expert for, under `metric: domain` and in `foe compare`. Unset, its name."""
     timeout_s: Annotated[float, Field(gt=0)] = 60
+    """How long a call may be silent, for each of its inputs."""
     batch_size: Annotated[int, Field(ge=1)] = 32
-    concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None  # for each replica
+    """How many inputs go in one call or batch.
+
+    That is a call of `foe collect`, a joined request to a server, or a batch of a `transformers`
+    model. If it is unset, a text classifier on a GPU takes up to 1,024 in a batch.
+    """
+    concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """How many calls may run at once on each replica. Unset, `foe collect` makes 4, a plain
+    function gets 4 threads, and a server allows 256.
+
+    A server allows a quarter of `max_queue` if that is more.
+    """
     breaker_failures: Annotated[int, Field(ge=1)] = 5
+    """How many failures in a row take a replica out of service."""
     breaker_wait_s: Annotated[float, Field(gt=0, le=3600)] = 2
-    ping_s: Annotated[float, Field(ge=0)] = 2  # between free health checks while idle; 0 for none
+    """How long until it is first tried again."""
+    ping_s: Annotated[float, Field(ge=0)] = 2
+    """The time between free health checks while it is idle, or 0 for none."""
     max_output_tokens: TokenCap | None = USUAL_REPLY
-    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1  # how often one input may be asked
-    reads: tuple[str, ...] = ()  # the experts whose outputs it is given, as drafts
-    cut_off: bool | None = None  # see `may_be_cut_off`
+    """The cap on a reply's tokens, for which money is reserved."""
+    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    """How many times it may be asked about one input, up to 32.
+
+    Its answers must vary, so a language model needs a temperature above 0. A `python` function is
+    given the same input again, perhaps in the same list, and should draw anew each time.
+    """
+    reads: tuple[str, ...] = ()
+    """The experts whose outputs it is given."""
+    cut_off: bool | None = None
+    """Whether the planner may lower its token cap. Unset, it may if output tokens have a price."""
     worker: Urls = ()
+    """The address of the `foe worker` that hosts it, or of several."""
     retries: Annotated[int, Field(ge=0, le=10)] = 2
-    max_queue: Annotated[int, Field(ge=1)] = 256  # inputs that may wait for it in a worker
-    warm_up: str | None = None  # a text that it can answer, for warming up and for probes
+    """How many times a failed call may be retried."""
+    max_queue: Annotated[int, Field(ge=1)] = 256
+    """How many of its inputs a worker holds, including those that are running."""
+    warm_up: str | None = None
+    """A text that it can answer, for a worker's warm-up and for probes."""
 
     _price_entry: str | None = None
 

@@ -36,8 +36,11 @@ class RemoteSpec(Spec):
     """An expert on a server."""
 
     url: Urls
+    """The server's base URL, or one for each replica."""
     api_key_env: str | None = None
-    headers: dict[str, str] = Field(default_factory=dict, repr=False)  # their values are secrets
+    """The environment variable that holds the server's key."""
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+    """Further headers, whose values are kept as secret as the key."""
 
     @field_validator("headers", mode="before")
     @classmethod
@@ -88,14 +91,32 @@ class OipSpec(RemoteSpec):
 
     kind: Literal["oip"]
     model: str
+    """The model's name on the server."""
     model_version: str | None = None
+    """Its version there."""
     input_name: str = "input"
-    input_shape: tuple[Annotated[int, Field(ge=1)], ...] | None = None  # without the batch axis
+    """The name of its one input."""
+    input_shape: tuple[Annotated[int, Field(ge=1)], ...] | None = None
+    """One input's shape, without the batch axis. Unset, it is `[1]` for text, and else the count of
+    numbers.
+
+    `[]` sends texts as a vector.
+    """
     datatype: Datatype | None = None
+    """`BYTES`, or an `FP`, `INT` or `UINT` type. Unset, it is `BYTES` for text, and else `FP32`.
+
+    `FP16` travels as bytes, so the server needs the protocol's binary extension.
+    """
     output_name: str | None = None
+    """The output to ask for, if there are several."""
     output: Literal["probs", "logits", "label", "value"] = "probs"
-    # Never taken from `labels`: in another order than the model's, they would be wrong in silence.
+    """What that output holds: `probs`, `logits`, `label` or `value`."""
     classes: Annotated[tuple[Name, ...], Field(validate_default=True)] = ()
+    """The model's classes, in the order of its scores.
+
+    Of two classes with one score, the score is the second's. They are never taken from `labels`: in
+    another order than the model's, they would be wrong in silence.
+    """
 
     @field_validator("classes")
     @classmethod
@@ -120,14 +141,27 @@ class ChatSpec(RemoteSpec):
 
     api: str
     model: str
+    """The model's name on the server."""
     prompt: str | None = None
+    """A template in which `{input}` is the input, or a chat's last user message.
+
+    If it has no `{input}`, the input follows it. All other braces are plain text.
+    """
     max_output_tokens: TokenCap | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    sampling: bool = True  # false for a model that refuses a temperature and the like
+    """From 0 to 2. Unset, the provider chooses."""
+    sampling: bool = True
+    """Set it to `false` for a model that refuses sampling settings."""
     reasoning_effort: str | None = None
+    """How much the model thinks, in the provider's words, such as `low`."""
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
-    starts_thinking: bool = False  # its chat template opens `<think>`, so replies only close it
+    """Further keys for the request's body, other than those by which replies are read or billed."""
+    starts_thinking: bool = False
+    """Whether the chat template opens `<think>`, so that replies only close it."""
     supports: frozenset[Literal["tools", "response_format", "images"]] | None = None
+    """Which of `tools`, `response_format` and `images` it can handle. Unset, it is taken to handle
+    those that no other expert lists, and the reference to handle all.
+    """
     batch_size: Annotated[int, Field(ge=1)] = 1
     timeout_s: Annotated[float, Field(gt=0)] = 600  # as the official clients allow
     _as_written: "ChatSpec | None" = None  # before the task `extract` added its schema
@@ -186,10 +220,20 @@ class OpenAISpec(ChatSpec):
 
     kind: Literal["openai"]
     api: Literal["chat", "responses"] = "chat"
-    # Some servers silently ignore the other field, and would then write past a cap.
+    """`chat` for chat completions, or `responses`."""
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
-    logprobs: bool | None = None  # by default, only for a bundle that reads them
-    top_logprobs: Annotated[int, Field(ge=1, le=20)] = 20  # the most that the protocol allows
+    """Whether a cap is sent as `max_tokens` or `max_completion_tokens`. Unset, it is the caller's,
+    or else the first.
+
+    A server that refuses one is sent the other. Some silently ignore one, and would then write past
+    a cap.
+    """
+    logprobs: bool | None = None
+    """Whether to ask for log-probabilities. Unset, they are asked for only if the bundle reads
+    them.
+    """
+    top_logprobs: Annotated[int, Field(ge=1, le=20)] = 20
+    """How many alternatives to ask for at each token, up to 20."""
 
     @model_validator(mode="after")
     def _has_logprobs(self) -> Self:
@@ -224,20 +268,50 @@ class TransformersSpec(Spec):
 
     kind: Literal["transformers"]
     model: str
+    """A folder, or a name on the Hugging Face hub."""
     device: str = "auto"
-    # Not half precision on a GPU by default: an expert would answer differently where it is moved.
+    """`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA if there is one."""
     precision: Literal["float32", "bfloat16", "float16", "int8"] = "float32"
+    """`float32`, `bfloat16`, `float16` or `int8`.
+
+    The default is not half precision on a GPU, or an expert would answer differently where it is
+    moved. `bfloat16` suits GPUs from Ampere on, and `float16` older ones, though some models, such
+    as T5, overflow in it. `int8` quantizes a classifier in memory at each start. The result must be
+    under 2 GB, and a model that cannot be traced, such as Longformer, fails to start.
+    """
     max_batch_tokens: Annotated[int, Field(ge=1)] | None = None
+    """The limit on a batch's rows times its longest row. Unset, it suits the device.
+
+    The defaults are in experts/local/startup.py. For a model that writes, a row's length includes
+    `max_output_tokens`. A longer input runs alone.
+    """
     max_queue: Annotated[int, Field(ge=1)] = 4096  # several of a GPU's batches
     max_input_tokens: Annotated[int, Field(ge=1)] | None = None
-    hypothesis_template: str | None = None  # makes an NLI model a zero-shot classifier
+    """A longer text loses its end, and is marked `input_truncated`. Unset, it is the model's limit,
+    or 512.
+
+    The `prompt` around it stays whole, and of a pair the longer text is cut first. A language model
+    fails on a longer chat.
+    """
+    hypothesis_template: str | None = None
+    """Makes an NLI model a zero-shot classifier."""
     prompt: str | None = None
+    """As for a chat server."""
     max_output_tokens: Annotated[int, Field(ge=1)] = 256
     temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    """From 0, which is greedy, to 2."""
     embedding: bool = False
+    """Adds a language model's last hidden state to its output, as `embedding`.
+
+    It is averaged over the steps that wrote the reply.
+    """
     reasoning_effort: str | None = None
-    # As vLLM takes them, so that an expert moves between the two kinds unchanged.
+    """`none` turns thinking off, and any other word turns it on."""
     extra_body: dict[Literal["chat_template_kwargs"], Variables] = Field(default_factory=dict)
+    """Its `chat_template_kwargs` are variables for the chat template.
+
+    vLLM takes them so, and an expert moves between the two kinds unchanged.
+    """
 
     @field_validator("hypothesis_template")
     @classmethod
@@ -259,7 +333,11 @@ class PythonSpec(Spec):
     identity = Spec.identity | {"call"}
 
     kind: Literal["python"]
-    call: str | Callable[..., Any]  # a config made in Python may hold the function itself
+    call: str | Callable[..., Any]
+    """The function, as `module:function`. The module is looked for beside the config first.
+
+    A config made in Python may hold the function itself.
+    """
 
     @field_serializer("call")
     def _by_name(self, call: str | Callable[..., Any]) -> str:

@@ -3,91 +3,128 @@
 import argparse
 import math
 import sys
+from pathlib import Path
 
 from foe_service.core.constants import DEFAULT_STORE, MAX_REQUESTS, QUOTINGS
 
 
 def add_columns(parser: argparse.ArgumentParser) -> None:
-    columns = parser.add_argument_group("columns", "Where the file has its own names for them.")
-    for key in ("input", "target"):
-        columns.add_argument(
-            f"--{key}-column", metavar="NAME", action="append", help="may be repeated"
-        )
-    for key in ("id", "domain", "system"):
-        columns.add_argument(f"--{key}-column", metavar="NAME")
-    columns.add_argument("--header", metavar="NAMES", help="for a table with none: target,input")
-    columns.add_argument("--quoting", choices=QUOTINGS, help="which quotes enclose its cells")
+    add = parser.add_argument_group("columns").add_argument
+    for key, words in ("input", "an input in parts"), ("target", "a 0/1 column for each label"):
+        help = f"The column of the {key}. Repeat it for {words}."
+        add(f"--{key}-column", metavar="NAME", action="append", help=help)
+    for key in ("id", "domain"):
+        add(f"--{key}-column", metavar="NAME", help=f"The column of the {key}.")
+    add("--system-column", metavar="NAME", help="The column of the system prompt, or '' for none.")
+    add("--header", metavar="NAMES", help="A headerless table's columns, as in target,input.")
+    add("--quoting", choices=QUOTINGS, help="Which quotes enclose a table's cells.")
+
+
+def add_output(parser: argparse.ArgumentParser, metavar: str, help: str) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar=metavar, help=help)
+
+
+def add_json(parser: argparse.ArgumentParser, help: str = "Print JSON.") -> None:
+    parser.add_argument("--json", action="store_true", help=help)
+
+
+def add_seed(parser: argparse.ArgumentParser) -> None:
+    help = "The seed of every random choice (default: %(default)s)."
+    parser.add_argument("--seed", type=seed, default=0, metavar="N", help=help)
 
 
 def add_examples(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--examples", metavar="FILE", help="labelled rows with no outputs, to teach the student"
-    )
+    help = "Labelled rows with no outputs, to teach the student. Pass them each time."
+    parser.add_argument("--examples", metavar="FILE", help=help)
 
 
 def add_labels(parser: argparse.ArgumentParser) -> None:
-    words = "a sheet from `foe label`, filled in; may be repeated"
-    parser.add_argument("--labels", action="append", default=[], metavar="FILE", help=words)
+    help = "A sheet from `foe label`, filled in. It may be repeated."
+    parser.add_argument("--labels", action="append", default=[], metavar="FILE", help=help)
 
 
 def add_reference(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--reference", metavar="NAME", help="the expert that you rely on today")
+    help = "The expert that you rely on today, in place of the config's."
+    parser.add_argument("--reference", metavar="NAME", help=help)
+
+
+def add_no_steer(parser: argparse.ArgumentParser) -> None:
+    help = "Do not steer the spend toward a budget."
+    parser.add_argument("--no-steer", action="store_true", help=help)
 
 
 def add_store(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--store", default=DEFAULT_STORE, help="default: %(default)s")
+    help = "The store to read (default: %(default)s)."
+    parser.add_argument("--store", default=DEFAULT_STORE, help=help)
 
 
 def add_recording(parser: argparse.ArgumentParser) -> None:
-    store = parser.add_argument_group("store")
-    store.add_argument(
-        "--store", help=f"a file, or postgresql://…; with no bundle, {DEFAULT_STORE}"
+    add = parser.add_argument_group("store").add_argument
+    add(
+        "--store",
+        help="Keep traffic, accounts and alarms in this file or postgresql:// database. "
+        f"With no BUNDLE, the default is {DEFAULT_STORE}.",
     )
-    store.add_argument(
+    add(
         "--audit",
         type=_share,
         default=0,
         metavar="SHARE",
-        help="of requests, to ask everyone about",
+        help="Ask every expert about this share of requests (default: %(default)s).",
     )
-    store.add_argument("--audit-max-spend", type=amount, metavar="AMOUNT", help="for each day")
-    store.add_argument("--keep-days", type=_days, metavar="N", help="delete older traffic")
-    store.add_argument("--no-store-inputs", action="store_true", help="keep only the accounts")
+    add("--audit-max-spend", type=amount, metavar="N", help="The most that a day's audits spend.")
+    add("--keep-days", type=_days, metavar="N", help="Delete traffic that is older.")
+    add("--no-store-inputs", action="store_true", help="Keep only the accounts.")
 
 
 def add_policy(parser: argparse.ArgumentParser) -> None:
-    policy = parser.add_argument_group("policy")
-    policy.add_argument("--max-cost", type=amount, help="no row costs more")
-    policy.add_argument("--budget", type=amount, help="rows cost this much on average")
-    policy.add_argument(
-        "--tolerance", type=amount, help="stay within this of asking everyone (0.01 is one point)"
+    add = parser.add_argument_group("policy").add_argument
+    add("--max-cost", type=amount, metavar="N", help="The most that any row may cost.")
+    add("--budget", type=amount, metavar="N", help="The most that rows may cost on average.")
+    add(
+        "--tolerance",
+        type=amount,
+        metavar="N",
+        help="Stay this close to asking everyone, where 0.01 is one point.",
     )
-    policy.add_argument("--min-accuracy", type=_share, help="answer only where this share is right")
-    policy.add_argument("--deadline-ms", type=amount, help="answer each row by then")
-    policy.add_argument("--all", action="store_true", help="ask everyone")
+    add(
+        "--min-accuracy",
+        type=_share,
+        metavar="SHARE",
+        help="Answer only where this share is right.",
+    )
+    add("--deadline-ms", type=amount, metavar="N", help="Answer each row by then.")
+    add("--all", action="store_true", help="Ask every expert.")
 
 
 def add_address(parser: argparse.ArgumentParser, port: int) -> None:
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", type=int, default=port, help=f"default: {port}; 0 takes any")
-    parser.add_argument(
-        "--no-auth", action="store_true", help="allow a host beyond loopback though no key is set"
-    )
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="The address to listen on (default: %(default)s).")
+    add("--port", type=int, default=port, help="The port, or 0 for any (default: %(default)s).")
+    add("--no-auth", action="store_true", help="Allow a host beyond loopback with no key set.")
 
 
 def add_server(parser: argparse.ArgumentParser, port: int, max_body_mb: int) -> None:
     add_address(parser, port)
     parser.add_argument(
-        "--max-body-mb", type=amount, default=max_body_mb, help=f"default: {max_body_mb}"
+        "--max-body-mb",
+        type=amount,
+        default=max_body_mb,
+        metavar="N",
+        help="A larger request gets 413 (default: %(default)s).",
     )
     parser.add_argument(
-        "--max-requests", type=count, default=MAX_REQUESTS, help="in flight; default: %(default)s"
+        "--max-requests",
+        type=count,
+        default=MAX_REQUESTS,
+        metavar="N",
+        help="With this many in flight, another gets 429 (default: %(default)s).",
     )
     parser.add_argument(
         "--log-format",
         choices=("json", "text"),
         default="text" if sys.stderr.isatty() else "json",
-        help="default: text on a terminal, else json",
+        help="The default is text on a terminal, and else json.",
     )
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from experts.core.types import Amount
+from experts.core.types import STRICT, Amount
 from foe_service.config.loader import load_config
 from foe_service.config.settings import NAME, Key, OverallLimit, read_keys, read_limit
 from foe_service.config.yaml_reader import Place, YamlReader, error_at
@@ -20,13 +20,18 @@ KEYS = ("routes", "keys", "limit")
 class RouteEntry(BaseModel):
     """Where a route's files are, and the flags of `foe serve` that it has its own value for."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+    model_config = STRICT | ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     config: Path | None = None
+    """The route's `foe.yaml`, which it must have."""
     bundle: Path | None = None
+    """Its bundle. With none, the reference answers."""
     examples: Path | None = None
+    """A file of inputs for the console to offer."""
     audit: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The share of its requests to audit, in place of `--audit`."""
     max_cost: Amount | None = None
+    """A ceiling on what one input costs. The lower of this and `--max-cost` holds."""
 
 
 @dataclass(frozen=True)

@@ -23,17 +23,17 @@ from foe_service.core.policy import Policy
 
 JUDGE, STUDENT = "judge", "student"
 
-_INNER_KEYS = (
-    *Price.__dataclass_fields__,
-    "experts",
-    "aliases",
-    "reference",
-    "keys",
-    "limit",
-    "policy",
-    "schema",
-    JUDGE,
-)
+# The top-level keys that are not among the `Settings`, as the manual describes them.
+OTHER_KEYS = {
+    "experts": "Each expert's settings, under its name.",
+    "reference": "The expert that you rely on today. It answers until there is a bundle.",
+    "aliases": "Other names that a request's `model` may give, such as `[gpt-4o]`.",
+    "policy": "The policy of requests that give none.",
+    "keys": "A gateway's named keys.",
+    "limit": "A gateway's overall limit on spend.",
+    JUDGE: "A model that scores texts.",
+}
+_INNER_KEYS = (*Price.__dataclass_fields__, *OTHER_KEYS, "schema")
 
 
 @dataclass(frozen=True)

@@ -37,23 +37,35 @@ NAME = r"\w[\w.@-]{0,63}"  # of a key or a route
 class Settings(BaseModel):
     """The task, and how its answers are read and judged."""
 
-    model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, frozen=True, populate_by_name=True
+    model_config = STRICT | ConfigDict(
+        frozen=True, populate_by_name=True, use_attribute_docstrings=True
     )
 
     task: Annotated[str, _TASK_NAME]
+    """`classify`, `choose`, `regress`, `generate`, `multilabel` or `extract`."""
     labels: Annotated[tuple[str, ...], Field(min_length=2)] = ()
-    json_schema: Schema | None = Field(
-        default=None, alias="schema"
-    )  # pydantic has a `schema` of its own
+    """The classes, for `classify`, `choose` and `multilabel`."""
+    json_schema: Schema | None = Field(default=None, alias="schema")
+    """A JSON Schema, or the name of its file, for `extract`.
+
+    The field has another name because pydantic has a `schema` of its own.
+    """
     metric: str | None = None
+    """How a text is scored, for `generate`."""
     answer_pattern: str | None = None
+    """A regular expression whose group is the answer in a text."""
     loss_range: Annotated[float, Field(gt=0)] | None = None
+    """The bound that `tolerance` needs where quality has none."""
     class_weights: Literal["balanced"] | dict[str, float] | None = None
+    """`balanced`, or weights for the labels whose mistakes matter more."""
     read_input: bool = True
+    """Whether the fuser, the planner and a student may read the input."""
     student: bool = True
-    encoder: Annotated[str, Field(min_length=1)] | None = None  # a name on the hub, or a folder
-    currency: Annotated[str, Field(pattern=r"^[^\s<>]{1,12}$")] | None = None  # for display
+    """Whether to train a student, and to ask the one that a bundle has."""
+    encoder: Annotated[str, Field(min_length=1)] | None = None
+    """A sentence encoder to read texts with, as a name on the hub or a folder."""
+    currency: Annotated[str, Field(pattern=r"^[^\s<>]{1,12}$")] | None = None
+    """The unit of the prices, for display. Catalogue prices make it `USD`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -145,11 +157,14 @@ class Settings(BaseModel):
 class Key(BaseModel):
     """One named key. Its secret stays in the environment."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+    model_config = STRICT | ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     key_env: str = Field(repr=False)
+    """The environment variable that holds the secret, or several with commas between."""
     limit: Amount | None = None
+    """The most that the key may spend in a period. It needs a store."""
     period: Period = "month"
+    """`day`, `month` or `total`, in UTC."""
 
     @model_validator(mode="after")
     def _names_a_variable(self) -> Self:
@@ -163,10 +178,12 @@ class Key(BaseModel):
 class OverallLimit(BaseModel):
     """The most that a gateway spends: on every route and key, and on audits and probes."""
 
-    model_config = STRICT
+    model_config = STRICT | ConfigDict(use_attribute_docstrings=True)
 
     amount: Amount
+    """The most that the gateway may spend in a period, including audits and probes."""
     period: Period = "month"
+    """As for a key."""
 
 
 def read_limit(document: YamlReader, given: Any) -> OverallLimit | None:

@@ -30,8 +30,8 @@ class PolicyFields(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
-    max_cost: Bound = Field(None, description="This request never costs more.")
-    budget: Bound = Field(None, description="Requests cost this much on average.")
+    max_cost: Bound = Field(None, description="The most that the request may cost.")
+    budget: Bound = Field(None, description="The most that requests may cost on average.")
     tolerance: Bound = Field(
         None, description="Spend the least that is certified to be this close to asking everyone."
     )
@@ -41,7 +41,7 @@ class PolicyFields(BaseModel):
     deadline_ms: Annotated[float | None, Field(gt=0, strict=True)] = Field(
         None, description="Answer by then with what has arrived."
     )
-    all: bool = Field(False, description="Ask everyone.")
+    all: bool = Field(False, description="Ask every expert.")
     explain: bool = Field(False, description="Show each step that the planner took.")
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 Answer = str | float | list[str] | dict[str, Any]
 
@@ -22,27 +22,50 @@ EXAMPLE: dict[str, Any] = {
 class Prediction(BaseModel):
     """An answer, with who was asked for it and what that cost."""
 
-    model_config = ConfigDict(frozen=True, json_schema_extra={"examples": [EXAMPLE]})
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, json_schema_extra={"examples": [EXAMPLE]}
+    )
 
     id: str | None
+    """The request's own `id`."""
     output: Answer | None
+    """The label, number, text, list of labels or object, or null if there is no answer."""
     confidence: float | None
+    """How sure the answer is. Its meaning depends on the task."""
     cost: float
-    queried: list[str] = Field(description="Every call that ran, in order, failed ones too.")
+    """What was charged."""
+    queried: list[str]
+    """The expert of every call that ran, in order, including failures and retries."""
     failed: list[str]
+    """The experts of the calls that gave nothing usable or were cut off, even if they never ran."""
     stop: str | None
+    """Why no more experts were asked."""
     probs: dict[str, float] | None = None
-    field_confidence: dict[str, float] | None = Field(None, description="For `extract`.")
-    chosen: str | None = Field(None, description="For `generate`: whose text it is.")
-    token_caps: dict[str, int] | None = Field(None, description="The calls whose cap was lowered.")
-    interval: list[float] | None = Field(None, description="For `regress`.")
-    input_truncated: list[str] | None = Field(None, description="Who read only the input's start.")
-    cost_estimated: bool | None = Field(None, description="A call did not report its tokens.")
+    """For a task with labels, their probabilities."""
+    field_confidence: dict[str, float] | None = None
+    """For `extract`, the chance that each field is right."""
+    chosen: str | None = None
+    """For `generate`, the expert whose text it is."""
+    token_caps: dict[str, int] | None = None
+    """Each call whose token cap the planner lowered, with that cap."""
+    interval: list[float] | None = None
+    """For `regress`, a range that is likely to hold the target."""
+    input_truncated: list[str] | None = None
+    """The experts that read only the start of the input."""
+    cost_estimated: bool | None = None
+    """True if part of `cost` is an estimate."""
     note: str | None = None
+    """A remark, such as why a policy could not be met."""
     explain: list[dict[str, Any]] | None = None
-    request_id: str | None = Field(None, description="From a server: what feedback refers to.")
-    bundle: str | None = Field(None, description="From a server: the checksum of its bundle.")
-    error: dict[str, Any] | None = Field(None, description="The problem with a batch's bad item.")
+    """The planner's steps, if the request asked for them."""
+    request_id: str | None = None
+    """From a gateway, the id to give feedback on. It is the reply's `X-Request-ID`, unless you sent
+    that header or a batch.
+    """
+    bundle: str | None = None
+    """From a gateway, the checksum of the bundle that answered, or null with none."""
+    error: dict[str, Any] | None = None
+    """In a batch, the problem with this input."""
 
     @classmethod
     def refused(cls, id: str | None, error: dict[str, Any]) -> Self:

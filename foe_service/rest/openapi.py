@@ -28,7 +28,10 @@ Bodies = dict[str, dict[str, Any]]  # by path, and then by the example's name
 def add_docs(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
-        """FastAPI's own needs the internet, and has absolute paths that miss a proxy's prefix."""
+        """Show the endpoints that this gateway can answer, with examples to try.
+
+        FastAPI's own page needs the internet, and has absolute paths that miss a proxy's prefix.
+        """
         return get_swagger_ui_html(
             openapi_url="openapi.json",
             title=app.title,
@@ -39,6 +42,7 @@ def add_docs(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/openapi.json", include_in_schema=False)
     async def schema() -> dict[str, Any]:
+        """Give the same as OpenAPI."""
         api = deepcopy(app.openapi())
         # The middleware checks keys; this gives /docs its button for entering one.
         api["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

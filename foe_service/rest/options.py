@@ -10,7 +10,7 @@ from foe_service.core.constants import DEFAULT_STORE, GATEWAY_BODY_MB, MAX_REQUE
 
 
 class GatewayOptions(BaseModel):
-    """Each is described in docs/reference/commands.md."""
+    """Each is described by its flag, in foe_service/cli."""
 
     model_config = STRICT
 

@@ -36,7 +36,7 @@ UNANSWERED = _problems(_503="No expert answered. `cost` and `queried` say what w
 def add_predict_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.post("/v1/predict", response_model=Prediction, responses=REFUSED | UNANSWERED)
     async def predict(body: PredictBody) -> Response:
-        """Answer one input under a policy."""
+        """Answer one input with a prediction."""
         engine, item = await gateway.engine_for(body.model), check_input(body.input)
         result = await gateway.predict(engine, item, body.policy(), body.id, body.conversation)
         if result.bad_input:
@@ -49,7 +49,7 @@ def add_predict_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.post("/v1/predict/batch", response_model=Predictions, responses=REFUSED)
     async def predict_batch(body: BatchBody) -> Response:
-        """Answer many inputs, each under the same policy. A bad one fails alone."""
+        """Answer up to 1,000 inputs with `predictions`, in order. The policy applies to each."""
         engine, policy = await gateway.engine_for(body.model), body.policy()
         engine.route.check(engine.route.policy_for(policy))
         ids = [None] * len(body.inputs) if body.ids is None else body.ids
@@ -77,7 +77,7 @@ def add_predict_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.post("/v1/plan", response_model=PlanReply, responses=REFUSED)
     async def plan(body: PlanBody) -> Response:
-        """For callers who run the experts themselves: the answer so far, and whom to ask next."""
+        """Give the answer so far, and whom to ask next."""
         engine = await gateway.engine_for(body.model)
         known = [name for name in engine.route.calls.names if name in engine.config.calls]
         for key, names in ("outputs", body.outputs), ("token_caps", body.token_caps or {}):

@@ -18,10 +18,10 @@ AnyInput = Annotated[
         description='Text, chat messages, numbers, a pair, texts by name or {"image": "data:…"}.'
     ),
 ]
-Id = Annotated[Name | None, Field(description="Echoed in the reply, and seeds a budget's draw.")]
+Id = Annotated[Name | None, Field(description="It is echoed, and seeds a budget's draw.")]
 Conversation = Annotated[
     Annotated[Name, Field(max_length=MAX_CONVERSATION)] | None,
-    Field(description="Names the conversation that this is a turn of."),
+    Field(description="The conversation that this is a turn of."),
 ]
 
 

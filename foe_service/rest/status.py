@@ -29,7 +29,7 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/bundle")
     async def bundle(route: str | None = None) -> dict[str, Any]:
-        """What was trained, and the cost-quality curve at today's prices."""
+        """Describe what was trained, with its cost-quality curve at today's prices."""
         engine = loaded(gateway.served(route))
         return await asyncio.to_thread(describe_bundle, engine.route, engine.ceiling) | {
             "max_cost": engine.ceiling,
@@ -38,7 +38,7 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/experts")
     async def experts(route: str | None = None) -> dict[str, Any]:
-        """Each expert's price and health, and what has been spent since the server started."""
+        """List each expert's price, health and use, with totals since the server started."""
         chosen = gateway.routes.values() if route is None else [gateway.served(route)]
         routes = {served: served.route for served in chosen if served.route}
         each, totals = [], Counter[str]()
@@ -55,25 +55,25 @@ def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/examples")
     async def examples(route: str | None = None) -> Response:
-        """Inputs to try: those of `--examples`, or else one of the kind that was trained on."""
+        """List `inputs` to try: those of `--examples`, or else a made-up one."""
         served = gateway.served(route)
         return json_reply({"inputs": served.examples or [made_up_input(loaded(served).route)]})
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        """For Prometheus."""
+        """Give metrics for Prometheus."""
         if own_key():
             return problem_reply(403, "the metrics cover all callers, so they need FOE_API_KEY")
         return Response(exposition(_metrics(gateway)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
-        """The process is alive."""
+        """Give 200 while the process is alive."""
         return {"status": "ok"}
 
     @app.get("/readyz", response_model=None)
     async def readyz() -> dict[str, str] | Response:
-        """Its background tasks and its own models work, and some route has an expert in service."""
+        """Give 200 if its own tasks and models work, and some route has an expert in service."""
         if cause := gateway.why_not_ready():
             return problem_reply(503, cause)
         return {"status": "ready"}

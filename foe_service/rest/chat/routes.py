@@ -52,22 +52,26 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """Each route, and each of their `aliases`."""
+        """List the routes and their `aliases`."""
         return {"object": "list", "data": [{"id": name} | about for name in gateway.models]}
 
     @app.get("/v1/models/{name:path}", include_in_schema=False)
     async def one_model(name: str) -> dict[str, Any]:
+        """Confirm one such name."""
         await gateway.engine_for(name)
         return {"id": name} | about
 
     @app.post("/v1/chat/completions", **_DOCUMENTED)
     async def chat(request: Request) -> Response:
-        """Answer a chat, under the policy in `foe`."""
+        """Answer in OpenAI's chat API.
+
+        The policy goes in the field `foe`.
+        """
         return await answer(ChatRequest.read(completions, await _body(request), request.headers))
 
     @app.post("/v1/responses", **_DOCUMENTED)
     async def respond(request: Request) -> Response:
-        """The same in the form of OpenAI's Responses API."""
+        """Answer in OpenAI's Responses API."""
         body, key = await _body(request), KEY_NAME.get()
         items = body.get("input")
         if isinstance(items, list) and all(isinstance(item, dict) for item in items):
@@ -82,16 +86,20 @@ def add_chat_routes(app: FastAPI, gateway: Gateway) -> None:
         "/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False
     )
     async def stored() -> Response:
+        """Give 404, since responses are not kept."""
         return chat_error_reply(responses, 404, f"this route is not supported, since {STATELESS}")
 
     @app.post("/v1/messages", **_DOCUMENTED)
     async def message(request: Request) -> Response:
-        """The same in the form of Anthropic's Messages API."""
+        """Answer in Anthropic's Messages API."""
         return await answer(ChatRequest.read(messages, await _body(request), request.headers))
 
     @app.post("/v1/messages/count_tokens", **_DOCUMENTED)
     async def count_tokens(request: Request) -> Response:
-        """Count a request's tokens, for free. With no `anthropic` expert to ask, estimate them."""
+        """Count a request's tokens, for free.
+
+        With no `anthropic` expert to ask, estimate them.
+        """
         chat = ChatRequest.read(messages, await _body(request), request.headers)
         engine = await gateway.engine_for(chat.body["model"])
         return await _count_tokens(engine.route, chat)

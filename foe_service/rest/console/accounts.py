@@ -22,7 +22,7 @@ def add_account_routes(app: FastAPI, gateway: Gateway) -> None:
     async def days(
         last: Annotated[int, Query(ge=1, le=3660)] = 31, route: str | None = None
     ) -> dict[str, Any]:
-        """Spend, savings and agreement by day, and the alarms. Of one route, or of them all."""
+        """Give spend, savings and agreement by day, for 31 by default, and the alarms."""
         since, key = time.time() - (last - 1) * DAY_S, own_key()
         chosen = list(gateway.routes.values()) if route is None else [gateway.served(route)]
         name = None if route is None else chosen[0].name
@@ -43,7 +43,7 @@ def add_account_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/keys", responses=REFUSED)
     async def keys() -> dict[str, Any]:
-        """Each key's limit, what it has spent and has left, and when that resets."""
+        """Say where each key stands against its limit."""
         keyring, own, today = gateway.keyring, own_key(), day_of(time.time())
         names = [own] if own else [*keyring.keys, UNNAMED]
 

@@ -30,7 +30,10 @@ class _Stored(NamedTuple):
 def add_overview_route(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/v1/routes")
     async def routes() -> dict[str, Any]:
-        """Each route with its bundle. The operator also gets the next steps, and all troubles."""
+        """List the `routes` with their bundles and next steps, and any `troubles`.
+
+        Only the operator gets the next steps, and the troubles in full.
+        """
         each, key, stored = list(gateway.routes.values()), own_key(), None
 
         def read(connection: Connection) -> _Stored:

@@ -60,7 +60,10 @@ def add_request_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/requests", responses=REFUSED)
     async def requests(wanted: Annotated[Filter, Query()]) -> Response:
-        """The stored requests, newest first. A named key sees its own."""
+        """List the stored requests, newest first.
+
+        A named key sees its own.
+        """
         recorder, key = recorder_of(gateway), own_key()
         if key and wanted.key not in (None, key):
             return json_reply({"requests": [], "next": None})
@@ -71,7 +74,7 @@ def add_request_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/requests/{request_id}", responses=REFUSED)
     async def request(request_id: Annotated[str, example]) -> Response:
-        """The input, each call's output and cost, the answer and any feedback."""
+        """Give all that is stored of one request."""
         is_example = request_id == EXAMPLE_ID
         return json_reply(EXAMPLE if is_example else describe_request(await find(request_id)))
 

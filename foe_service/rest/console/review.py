@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
-from fastapi import FastAPI, HTTPException, Response
+from fastapi import FastAPI, HTTPException, Query, Response
 from pydantic import BaseModel, Field
 
 from experts.core.types import STRICT
@@ -24,6 +25,8 @@ from foe_service.store.reviews import set_review
 
 QUEUED = 20
 REPLAY_WITHIN_S = 120
+
+Skipped = Annotated[str, Query(pattern=r"^\w{0,128}$", description="The last id that was skipped.")]
 
 
 class ReviewBody(BaseModel):
@@ -55,16 +58,19 @@ def add_review_routes(app: FastAPI, gateway: Gateway) -> None:
         )
 
     @app.get("/v1/review", include_in_schema=False)
-    async def queue(route: str | None = None) -> Response:
-        return await read(route, _queue, USE_WITHIN_S)
+    async def queue(route: str | None = None, after: Skipped = "") -> Response:
+        """Give the review's verdict so far, and its `queue`."""
+        return await read(route, partial(_queue, after), USE_WITHIN_S)
 
     @app.get("/v1/review/budgets", include_in_schema=False)
     async def budgets(route: str | None = None) -> Response:
+        """Give the review's verdicts on cheaper budgets."""
         async with replaying:
             return await read(route, Review.budgets, REPLAY_WITHIN_S)
 
     @app.post("/v1/review", include_in_schema=False)
     async def label(body: ReviewBody) -> dict[str, str]:
+        """Record a queued request's right answers: none, one or both."""
         check_caller()
         recorder = recorder_of(gateway)
         if not (row := await recorder.find(body.request_id, None)):
@@ -76,9 +82,9 @@ def add_review_routes(app: FastAPI, gateway: Gateway) -> None:
         return {"request_id": body.request_id}
 
 
-def _queue(review: Review) -> dict[str, Any]:
+def _queue(after: str, review: Review) -> dict[str, Any]:
     queue = [
         {"request_id": each.row.id, "input": each.row.input, "answers": each.answers}
-        for each in review.queue(QUEUED)
+        for each in review.queue(QUEUED, after)
     ]
     return review.verdict() | {"queue": queue}
