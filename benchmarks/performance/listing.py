@@ -33,7 +33,7 @@ PATHS = {
     "The console's overview": "routes",
     "The days": "days",
 }
-NEW_COLUMNS = "route", "conversation", "confidence", "calls", "disagreed", "review"
+NEW_COLUMNS = "route", "conversation", "confidence", "calls", "disagreed", "review", "repeated"
 
 
 def run(data: Path) -> str:

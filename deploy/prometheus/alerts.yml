@@ -60,7 +60,7 @@ groups:
         expr: foe_store_up == 0
         for: 1m
         annotations:
-          summary: "{{ $labels.instance }} cannot write to its store, and refuses keys with a limit"
+          summary: "{{ $labels.instance }} cannot write to its store, and refuses requests under a limit"
 
       - alert: RecordsLost
         expr: increase(foe_store_lost[15m]) > 0

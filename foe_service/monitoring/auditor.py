@@ -247,8 +247,8 @@ class Auditor:
                 if outputs is None:
                     return self._skip(_why_skipped(limit, is_afforded))
                 audit = Audit(route, result, outputs, self.degraded)
-                self._write(audit, calls, caller)
-                if self._is_news(result):
+                self._write(audit, calls, caller, is_news := self._is_news(result))
+                if is_news:
                     await self._count(audit, caller, calls.answered)
                 self.on_audit("done")
                 self.skipped = None
@@ -261,7 +261,7 @@ class Auditor:
                     self.on_spend(name, cost)
                 self.recorder.writer.add(amounts)
 
-    def _write(self, audit: Audit, calls: AuditCalls, caller: Caller) -> None:
+    def _write(self, audit: Audit, calls: AuditCalls, caller: Caller, is_news: bool) -> None:
         route, record, disagreed = audit.route, None, None
         if audit.is_comparison and route.config.reference not in self.degraded:
             disagreed = audit.agreement != 1
@@ -271,7 +271,8 @@ class Auditor:
             record = record_of(
                 audit.result.state, answer, audit.outputs, route.fingerprints, **more
             )
-        change = partial(set_audited, caller.request_id, record, calls.listed(), disagreed)
+        columns = {"record": record, "disagreed": disagreed, "repeated": not is_news}
+        change = partial(set_audited, caller.request_id, calls.listed(), columns)
         self.recorder.writer.change(change, len(record or ""))
 
     async def _afford(self, calls: AuditCalls, limit: Reservation) -> bool:

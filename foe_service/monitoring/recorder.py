@@ -36,6 +36,7 @@ DELETE_EVERY_S = 600
 FIND_WITHIN_S, MAX_LOOKUPS = 0.1, 32  # for histories
 USE_WITHIN_S, CATCH_UP_S = 8, 0.5
 FIND_TRIES = 8
+LATELY_S = 300
 
 in_background = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)  # the store may hang
 
@@ -48,8 +49,15 @@ class Recorder:
     keeps_inputs: bool
     keep_days: float | None
     overall: Cap | None = None  # it changes with the gateway's config
+    _barred_at: dict[Cap, float] = field(default_factory=dict)  # when each last refused a call
     _lookups: set[asyncio.Future[dict[str, str]]] = field(default_factory=set)
     _loans: Loans = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether the overall limit has lately refused a call of this process."""
+        barred_at = self._barred_at.get(self.overall, -math.inf) if self.overall else -math.inf
+        return time.monotonic() < barred_at + LATELY_S
 
     def reservation(self, route: str, key: str, now: float, own: Cap | None) -> Reservation | None:
         """Return what a key's calls are reserved under, if it has a cap or the gateway has."""
@@ -60,6 +68,8 @@ class Recorder:
     def finished(self, route: Route, state: State, result: Result | None, caller: Caller) -> None:
         """Store a request. `result` is None if the caller hung up."""
         limit, released = caller.limit, _released(caller.limit)
+        if isinstance(limit, Reservation) and limit.refusal and limit.barred_by:
+            self._barred_at[limit.barred_by] = time.monotonic()
         if limit and limit.refusal and not any(attempt.ran for attempt in state.attempts):
             self.writer.add(released)
             return

@@ -79,8 +79,8 @@ class Review:
         self._disputes: dict[str, tuple[Any, Any]] = {}  # the two answers of reviewed requests
         self._replayed: dict[float, dict[str, _Replayed]] = {}  # by budget and request
 
-    def queue(self, most: int) -> list[Dispute]:
-        return list(disputes_in(self.audits, self.route.config, self.audits.queue(most)))
+    def queue(self, most: int, after: str = "") -> list[Dispute]:
+        return list(disputes_in(self.audits, self.route.config, self.audits.queue(most, after)))
 
     def verdict(self) -> dict[str, Any]:
         """Return the counts so far, and how the served answers compare."""

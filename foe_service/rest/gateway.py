@@ -12,8 +12,9 @@ from starlette.exceptions import HTTPException
 from experts.core.types import Input, Options
 from foe_service.config.gateway_file import RouteEntry, is_gateway_file, load_gateway_file
 from foe_service.config.loader import Config
+from foe_service.config.settings import UNNAMED
 from foe_service.core.constants import DEFAULT_ROUTE
-from foe_service.core.errors import InputError, UnknownModelError
+from foe_service.core.errors import InputError, LimitError, UnknownModelError
 from foe_service.core.policy import Policy
 from foe_service.engine.engine import Engine
 from foe_service.engine.request import Caller, Result
@@ -132,6 +133,8 @@ class Gateway:
     ) -> Result:
         """Make one prediction for the HTTP request that is being served."""
         key, now, limit = KEY_NAME.get(), time.time(), None
+        if key != UNNAMED and key not in self.keyring.keys:  # in the middle of a batch
+            raise LimitError(f"the key {key!r} has been revoked")
         if self.recorder:
             limit = self.recorder.reservation(engine.name, key, now, self.keyring.cap_of(key))
         conversation = conversation or CONVERSATION.get()
@@ -214,6 +217,10 @@ class Gateway:
                 DEFAULT_ROUTE: RouteEntry(config=self.options.config, bundle=self.options.bundle)
             }
         file = load_gateway_file(self.file)
+        for name in file.routes:
+            if (owner := self.models.get(name, name)) != name and owner in file.routes:
+                message = f"{name!r} is an alias of the route {owner}; take it from there first"
+                raise file.error(("routes", name), message)
         self._take_keys(Keyring.of(file, self.recorder is not None))
         return dict(file.routes)
 
@@ -245,7 +252,7 @@ class Gateway:
         for other, (_, currency) in self._claims.items():
             if other != name and own and currency not in (None, own):
                 message = f"the routes share one bill, and that of {other} is in {currency}"
-                raise config.error(("currency",), message)
+                raise config.error(("currency",), f"{message}; to change them all, restart")
 
 
 def loaded(served: ServedRoute) -> Engine:

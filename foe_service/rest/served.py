@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ from foe_service.store.accounts import PROBES
 log = logging.getLogger(__name__)
 
 CHECK_EVERY_S = 0.25
-RETRY_EVERY_S = 30  # a route that cannot be loaded, since the cause may lie outside its files
+RETRY_EVERY_S = 30  # a config that was refused
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,13 @@ class ServedRoute:
         self._conversations = Conversations(shared.recorder, scope=f"{name}/")
         self._named: dict[str, Engine] = {}  # that ask just one expert
         self._degraded: list[str] = []
-        self._swapping = asyncio.Lock()
+        self._loaded: RouteEntry | None = None  # the entry that is being served
+        self._swapping, self._is_closed = asyncio.Lock(), False
         self.point_at(entry)
 
     def point_at(self, entry: RouteEntry) -> None:
         """Follow these files from now on. What is being served stays until they are loaded."""
         self.entry, self._changes = entry, Changes(entry.bundle, entry.config)
-        self.loaded: RouteEntry | None = None  # the last entry whose files were all loaded
         self._retry_at = 0.0
 
     @property
@@ -91,24 +92,25 @@ class ServedRoute:
 
     @property
     def audit_share(self) -> float:
-        return self._shared.options.audit if self.entry.audit is None else self.entry.audit
+        return self._audit_share(self._loaded or self.entry)
 
     def load(self) -> None:
         """Serve what its files hold. Raises InputError if they are refused."""
         entry = self.entry  # which may change meanwhile
-        config, folder = self._config(), entry.bundle
+        config, folder = self._config(entry), entry.bundle
         is_day_zero = not folder or (config and config.reference and is_empty(folder))
         if self.auditor:
             self.auditor.read_alarms()
-        route = self._route(load_bundle(folder) if folder and not is_day_zero else None, config)
+        bundle = load_bundle(folder) if folder and not is_day_zero else None
+        route = self._route(bundle, config, entry)
         examples = read_examples(Source.of(entry.examples), route.config) if entry.examples else []
-        self.serve(route)
-        self.loaded, self.examples = entry, examples
+        self.serve(route, entry)
+        self.examples = examples
 
-    def serve(self, route: Route) -> None:
-        engine = self._engine_for(route)
+    def serve(self, route: Route, entry: RouteEntry) -> None:
+        engine = self._engine_for(route, entry)
         self._shared.admit(self.name, route.config)
-        self.engine, self._named = engine, {}
+        self.engine, self._loaded, self._named = engine, entry, {}
         if recorder := self._shared.recorder:
             recorder.took_up(self.name, route)
 
@@ -138,7 +140,7 @@ class ServedRoute:
                 jobs.create_task(self._watch_alarms(self.auditor))
 
     async def close(self) -> None:
-        self.entry = self.entry.model_copy(update={"audit": 0})
+        self._is_closed = True
         await self.monitor.close()
         if self.auditor:
             await self.auditor.close()
@@ -146,11 +148,12 @@ class ServedRoute:
     async def refresh(self) -> None:
         """Take up what has changed. The old bundle and config serve on if the new are broken."""
         replaced, edited = await asyncio.to_thread(self._changes.look)
-        if self.loaded is not self.entry:
-            if replaced or edited or time.monotonic() >= self._retry_at:
-                self._retry_at = time.monotonic() + RETRY_EVERY_S
-                if await self._take_up("config", self.load):
-                    self.refusals.clear()
+        # The cause of a refusal may lie outside these files, as in another route's aliases.
+        edited |= "config" in self.refusals and time.monotonic() >= self._retry_at
+        if self._loaded is not self.entry:
+            is_due = replaced or edited or not self._retry_at
+            if is_due and await self._take_up("config", self.load):
+                self.refusals.clear()
             return
         # A bundle that was refused is tried again with each edit, which may be what it lacked.
         if (folder := self.entry.bundle) and (replaced or (edited and "bundle" in self.refusals)):
@@ -186,8 +189,9 @@ class ServedRoute:
                 await in_background(auditor.read_alarms)
             if auditor.degraded != self._degraded:
                 async with self._swapping:
-                    if self.route:
-                        self.engine = await asyncio.to_thread(self._engine_for, self.route)
+                    if self.route and self._loaded:
+                        terms = self.route, self._loaded
+                        self.engine = await asyncio.to_thread(self._engine_for, *terms)
 
     async def _take_up(self, what: str, load: Callable[[], None]) -> bool:
         try:
@@ -204,7 +208,8 @@ class ServedRoute:
 
     def refuse(self, what: str, error: Exception) -> None:
         cause = str(error) if isinstance(error, InputError) else repr(error)
-        if self.engine or self.refusals.get(what) != cause:
+        self._retry_at = time.monotonic() + RETRY_EVERY_S
+        if what == "bundle" or self.refusals.get(what) != cause:
             self.metrics.reloaded(what, "refused")
             fate = "the old one serves on" if self.engine else "its requests get 503"
             log.error("The new %s of %s is refused, and %s: %s", what, self.name, fate, cause)
@@ -214,17 +219,22 @@ class ServedRoute:
         """Serve the config as it now is, with the bundle in that folder or else with the same."""
         gc.collect()  # a server seldom does, and the bundle before this one may still be held
         assert self.route
-        route = self._route(load_bundle(folder) if folder else self.route.bundle, self._config())
+        assert self._loaded
+        bundle, entry = load_bundle(folder) if folder else self.route.bundle, self._loaded
+        route = self._route(bundle, self._config(entry), entry)
         if self.route.users_pool and not route.users_pool:
             raise InputError("none of the bundle's experts has a `kind` any more")
-        self.serve(route)
+        self.serve(route, entry)
 
-    def _config(self) -> Config | None:
-        path = self.entry.config
+    def _audit_share(self, entry: RouteEntry) -> float:
+        return self._shared.options.audit if entry.audit is None else entry.audit
+
+    def _config(self, entry: RouteEntry) -> Config | None:
+        path = entry.config
         return load_config(path).with_reference(self._shared.options.reference) if path else None
 
-    def _route(self, bundle: Bundle | None, config: Config | None) -> Route:
-        start, audits = self._shared.start, self.audit_share > 0
+    def _route(self, bundle: Bundle | None, config: Config | None, entry: RouteEntry) -> Route:
+        start, audits = self._shared.start, self._audit_share(entry) > 0
         if bundle:
             config = config or bundle.own_config().with_reference(self._shared.options.reference)
             return TrainedRoute(bundle, config, start, audits, self.route)
@@ -232,9 +242,9 @@ class ServedRoute:
             return PassThroughRoute(config, start, audits, self.route)
         raise InputError("name a bundle, or with -c a config that has a `reference` to serve")
 
-    def _engine_for(self, route: Route) -> Engine:
+    def _engine_for(self, route: Route, entry: RouteEntry) -> Engine:
         """Measure the curves and run the planner once, so that no request waits for either."""
-        ceilings = self.entry.max_cost, self._shared.options.max_cost
+        ceilings = entry.max_cost, self._shared.options.max_cost
         ceiling = min((each for each in ceilings if each is not None), default=None)
         if route.pool and ceiling is not None:
             route.check(Policy.of(max_cost=ceiling))
@@ -244,7 +254,7 @@ class ServedRoute:
             not self._shared.options.no_steer,
             ceiling,
             self.monitor,
-            self._finished,
+            partial(self._finished, self._audit_share(entry)),
             self._conversations,
             self._shared.running,
             self.name,
@@ -268,7 +278,9 @@ class ServedRoute:
             self.engine, route=PassThroughRoute(config, self._shared.start, False, route, expert)
         )
 
-    def _finished(self, route: Route, state: State, result: Result | None) -> None:
+    def _finished(
+        self, audit_share: float, route: Route, state: State, result: Result | None
+    ) -> None:
         stop = (result and result.decision.stop) or "abandoned"
         self.metrics.predicted(state, "limit" if state.refusal else stop, route.baseline)
         if not (caller := state.request.caller):
@@ -281,5 +293,5 @@ class ServedRoute:
             )
         if recorder := self._shared.recorder:
             recorder.finished(route, state, result, caller)
-        if self.auditor and result and not route.is_named:
-            self.auditor.consider(self.audit_share, route, result, caller)
+        if self.auditor and result and not (route.is_named or self._is_closed):
+            self.auditor.consider(audit_share, route, result, caller)

@@ -14,7 +14,7 @@ PAGE = 200  # rows; each may hold an image
 
 def _from_2(connection: sa.Connection) -> None:
     """Give all that is stored to the route `foe`, and index the requests for their list."""
-    for name in "route", "conversation", "confidence", "calls", "disagreed", "review":
+    for name in "route", "conversation", "confidence", "calls", "disagreed", "review", "repeated":
         _add_column(connection, requests.c[name])
     _add_column(connection, events.c.route)
     own_events = events.update().where(events.c.kind.not_in(["lost", "currency"]))

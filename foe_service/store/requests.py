@@ -15,6 +15,7 @@ from foe_service.store.schema import requests
 
 PAGE = 200  # rows; each may hold an image
 IS_AUDITED = requests.c.audited == sa.true()
+IS_NEWS = IS_AUDITED & requests.c.repeated.is_not(True)
 
 
 def moment(time: float) -> str:
@@ -70,7 +71,7 @@ def _wanted(route: str | None, audited_only: bool, kept: bool) -> list[sa.Column
 
 
 def count_audits(connection: sa.Connection, route: str, since: float = 0) -> int:
-    audits = IS_AUDITED, requests.c.route == route, requests.c.time > since
+    audits = IS_NEWS, requests.c.route == route, requests.c.time > since
     return connection.scalar(sa.select(sa.func.count()).where(*audits)) or 0
 
 
@@ -80,16 +81,12 @@ def find_request(connection: sa.Connection, id: str, key: str | None) -> sa.Row[
 
 
 def set_audited(
-    id: str,
-    record: str | None,
-    calls: list[dict[str, Any]],
-    disagreed: bool | None,
-    transaction: Transaction,
+    id: str, calls: list[dict[str, Any]], columns: dict[str, Any], transaction: Transaction
 ) -> None:
-    """Store an audit: the record with every output, and its calls after the request's own."""
+    """Store an audit: its calls after the request's own, and the columns that it has filled."""
     connection, own = transaction.connection, requests.c.id == id
     calls = json.loads(connection.scalar(sa.select(requests.c.calls).where(own)) or "[]") + calls
-    audit = {"audited": True, "record": record, "calls": json.dumps(calls), "disagreed": disagreed}
+    audit = columns | {"audited": True, "calls": json.dumps(calls)}
     connection.execute(requests.update().where(own), audit)
 
 

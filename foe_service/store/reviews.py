@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from foe_service.store.database import Store, equal
-from foe_service.store.requests import IS_AUDITED, as_record
+from foe_service.store.requests import IS_NEWS, as_record
 from foe_service.store.schema import requests
 
 
@@ -29,7 +29,7 @@ class Audits:
 
     def mean_cost(self) -> float:
         own = equal(requests, route=self.route, bundle=self.bundle)
-        (mean,) = self._read(sa.func.avg(requests.c.cost), IS_AUDITED, *own, most=None)
+        (mean,) = self._read(sa.func.avg(requests.c.cost), IS_NEWS, *own, most=None)
         return mean or 0.0
 
     def agreed(self, most: int) -> list[str]:
@@ -38,9 +38,9 @@ class Audits:
     def disagreed(self) -> list[str]:
         return self._read(requests.c.id, *self._audits(True), most=None)
 
-    def queue(self, most: int) -> list[str]:
+    def queue(self, most: int, after: str = "") -> list[str]:
         """Return the next disagreements to review."""
-        waits = requests.c.review.is_(None), requests.c.record.is_not(None)
+        waits = requests.c.review.is_(None), requests.c.record.is_not(None), requests.c.id > after
         return self._read(requests.c.id, *self._audits(True), *waits, most=most)
 
     def reviewed(self) -> dict[str, list[Any]]:
@@ -59,7 +59,7 @@ class Audits:
 
     def _audits(self, disagreed: bool) -> list[sa.ColumnElement[bool]]:
         return [
-            IS_AUDITED,
+            IS_NEWS,
             *equal(requests, route=self.route, bundle=self.bundle, disagreed=disagreed),
         ]
 
@@ -71,12 +71,12 @@ class Audits:
 
 def set_review(connection: sa.Connection, id: str, right: list[Any]) -> bool:
     """Store a request's right answers. Returns whether it is one that disagreed."""
-    own = requests.update().where(*equal(requests, id=id, disagreed=True))
+    own = requests.update().where(IS_NEWS, *equal(requests, id=id, disagreed=True))
     return bool(connection.execute(own, {"review": json.dumps(right)}).rowcount)
 
 
 def count_reviews(connection: sa.Connection, route: str, bundle: str) -> tuple[int, int]:
     """Return how many of a bundle's audits disagreed, and how many have been reviewed."""
     own = sa.select(sa.func.count()).where(*equal(requests, route=route, bundle=bundle))
-    disagreed = connection.scalar(own.where(IS_AUDITED, *equal(requests, disagreed=True)))
+    disagreed = connection.scalar(own.where(IS_NEWS, *equal(requests, disagreed=True)))
     return disagreed or 0, connection.scalar(own.where(requests.c.review.is_not(None))) or 0

@@ -50,6 +50,7 @@ requests = Table(
     Column("calls", Text),  # JSON: each call's expert, cost and outcome
     Column("disagreed", Boolean),  # with the reference; null unless an audit could tell
     Column("review", Text),  # JSON: the answers that a reviewer found right
+    Column("repeated", Boolean),  # its input had been audited shortly before, and so counts no more
     Index("ix_foe_requests_audited", "audited", "number"),
     # This holds all that the list is filtered by, so that no filter reads a request.
     Index("ix_foe_requests_listed", "time", "number", "route", "key", "disagreed", "confidence"),
@@ -63,7 +64,15 @@ def _partial_index(name: str, where: ColumnElement[bool], *columns: str) -> None
 
 _partial_index("conversation", requests.c.conversation.is_not(None), "conversation", "time")
 _partial_index(
-    "audits", requests.c.audited == true(), "route", "bundle", "disagreed", "id", "time", "audited"
+    "audits",
+    requests.c.audited == true(),
+    "route",
+    "bundle",
+    "disagreed",
+    "id",
+    "time",
+    "audited",
+    "repeated",
 )
 _partial_index("reviewed", requests.c.review.is_not(None), "route", "bundle")
 

@@ -30,8 +30,7 @@ def gateway_of(route, options, start=start_replicas):
     """One whose only route has been built already."""
     gateway = Gateway(options, start)
     served = gateway.add("foe", RouteEntry(config=options.config, bundle=options.bundle))
-    served.serve(route)
-    served.loaded = served.entry
+    served.serve(route, served.entry)
     return gateway
 
 

@@ -99,7 +99,8 @@ def _with_a_bundle(gateway: Gateway, served: ServedRoute, route: Route, progress
 def _why_no_audits(gateway: Gateway, served: ServedRoute, route: Route) -> Step | None:
     if gateway.options.no_store_inputs:
         return Step("With --no-store-inputs, no audit can be trained on. Restart without it.")
-    if sum(bool(spec.kind) for spec in route.config.experts.values()) < 2:
+    live = sum(bool(spec.kind) for spec in route.config.experts.values())
+    if live < 2 and not route.config.wants_student:
         return Step(
             f"There is no other expert to compare. Add one with a `kind` to {route.config.path}."
         )

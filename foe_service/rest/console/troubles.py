@@ -44,8 +44,11 @@ def gateway_troubles(
         cause = gateway.recorder.writer.failure or "It cannot be read."
         advice = "Records wait in memory until it is back. Requests under a limit get 503."
         yield Trouble(None, "The store is out of reach", cause, advice)
-    if left == 0 and (cap := gateway.keyring.overall):
-        detail = f"All of {cap.amount:g} is spent or reserved, so requests get 429."
+    is_limited = left == 0 or (
+        left is not None and gateway.recorder and gateway.recorder.is_limited
+    )
+    if is_limited and (cap := gateway.keyring.overall):
+        detail = f"{left:g} of {cap.amount:g} is left, and a request that may cost more gets 429."
         advice = f"Raise `limit` in {gateway.options.config}, or wait for it to reset."
         yield Trouble(None, "The overall limit is reached", detail, advice)
 

@@ -14,6 +14,7 @@ const SURE = 0.95;
 let served;
 let queue = []; // its first is on the screen
 let passed = new Set(); // the ids that have been labelled or skipped
+let skipped; // the id of the last that was; the queue is in the order of its ids
 let done = []; // the same requests, to go back to
 let saving = Promise.resolve();
 let actions = {}; // by key
@@ -24,7 +25,7 @@ export async function showReview(now) {
   const isOther = now.isNew || now.bundle.checksum !== served.bundle.checksum;
   served = now;
   if (isOther) {
-    [queue, passed, done] = [[], new Set(), []];
+    [queue, passed, done, skipped] = [[], new Set(), [], ""];
     $("dispute").hidden = $("verdict").hidden = true;
     fill($("cheaper"), make("p.quiet", "Replaying the audits…"));
   }
@@ -35,7 +36,7 @@ export async function showReview(now) {
 /** Read the verdict and more of the queue. Gives whether that worked. */
 async function update() {
   const { route } = served;
-  const review = await orProblem(read("review", { route }));
+  const review = await orProblem(read("review", { route, after: skipped }));
   if (route !== served.route) return false;
   say($("review-problem"), review instanceof Problem ? review.message : "");
   if (review instanceof Problem) return false;
@@ -69,7 +70,7 @@ function showDispute() {
     make("h2", "Which answer is right?"),
     inputOf(input),
     make("div.answers", answers.map(choice)),
-    make("div.choices", key("B", "Both", () => label(answers)), key("N", "Neither", () => label([])), key("S", "Skip", next), back),
+    make("div.choices", key("B", "Both", () => label(answers)), key("N", "Neither", () => label([])), key("S", "Skip", skip), back),
     answerForm("Give another answer", null, served.bundle, (answer) => label([answer])),
   );
   $("dispute").querySelector(".chat > :last-child")?.scrollIntoView({ block: "nearest" });
@@ -84,6 +85,12 @@ function label(right) {
     if (reply instanceof Problem) return putBack(dispute, `That label was not saved. ${reply.message}`);
     if (await update()) compareBudgets();
   });
+}
+
+function skip() {
+  skipped = queue[0].request_id;
+  next();
+  if (queue.length < 2) update();
 }
 
 function next() {

@@ -48,6 +48,8 @@ def test_labels_on_the_queue_give_the_true_lead_and_a_cheaper_budget(project, fo
         first = client.get("/v1/review").json()
         assert (first["sureness"], first["reviewed"]) == (None, 0)
         assert first["disagreed"] == sum(r["answer"] != r["outputs"]["twin"]["label"] for r in rows)
+        ids = [dispute["request_id"] for dispute in first["queue"]]
+        assert client.get(f"/v1/review?after={ids[4]}").json()["queue"][0]["request_id"] == ids[5]
         for _ in range(3):
             for dispute in client.get("/v1/review").json()["queue"]:
                 right = [a for a in dispute["answers"] if a == crowd.row(dispute["input"])[0]]

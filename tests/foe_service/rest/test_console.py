@@ -2,9 +2,11 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
+from foe_service.core.aio import AT_ONCE
 from foe_service.rest.console import next_step
 from tests.support import crowd
 from tests.support.deployed import raise_alarm
@@ -149,6 +151,29 @@ def test_the_figures_agree_with_each_other_and_with_foe_spend(keyed, store):
     assert sum(day["spend"] for day in days) == pytest.approx(spend.routes["tickets"])
     assert sum(e["spend"] for e in experts["experts"]) == pytest.approx(spend.total - spend.audits)
     assert experts["saved"] == pytest.approx(spend.saved)
+
+
+def test_a_repeated_input_is_audited_and_counts_once(keyed, tmp_path):
+    with gateway(config=keyed, store=str(tmp_path / "foe.db")) as client:
+        for _ in range(5):
+            ask(client, "a", "m", model="tickets", all=True)
+        eventually(lambda: all(r["audited"] for r in get(client, "requests").json()["requests"]))
+        assert get(client, "review", route="tickets").json()["audits"] == 1
+
+
+def test_a_key_that_is_revoked_during_a_batch_spends_no_more(keyed, tmp_path, monkeypatch):
+    with gateway(config=keyed, store=(store := str(tmp_path / "foe.db"))) as client:
+        finished, served = client.gateway.recorder.finished, client.gateway
+
+        def revoking(*arguments):
+            served.keyring = replace(served.keyring, keys={"search": served.keyring.keys["search"]})
+            finished(*arguments)
+
+        monkeypatch.setattr(served.recorder, "finished", revoking)
+        body = {"model": "new", "inputs": ["a"] * 200}
+        predictions = client.post("/v1/predict/batch", json=body, headers=headers("m")).json()
+    assert "revoked" in predictions["predictions"][-1]["error"]["detail"]
+    assert spend_in(store).requests == AT_ONCE
 
 
 def step_of(client):

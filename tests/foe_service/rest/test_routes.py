@@ -6,6 +6,7 @@ import pytest
 
 import foe_service
 from foe_service.core.errors import InputError
+from foe_service.rest import served
 from tests.support import crowd
 from tests.support.deployed import samples_in
 from tests.support.gateways import ask, gateway, rows_in, spend_in
@@ -128,6 +129,32 @@ def test_a_bad_gateway_file_names_its_fault(foe, tmp_path, text, words):
     assert (ran.status, words in ran.stderr) == (2, True)
 
 
+def test_a_new_route_takes_no_alias_and_an_alias_that_moves_is_taken_up(
+    serve, routes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(served, "RETRY_EVERY_S", 0.1)
+    project_in(tmp_path / "tickets", more="aliases: [big]")
+    with serve(routes) as client:
+        write_gateway(tmp_path, routes | {"big": routes["new"]})
+        assert (
+            "is an alias of the route tickets"
+            in eventually(lambda: troubles(client))[None]["detail"]
+        )
+        assert ask(client, "a", model="big").json()["bundle"]
+        project_in(tmp_path / "new", more="aliases: [big]")
+        eventually(lambda: "new" in troubles(client))
+        project_in(tmp_path / "tickets")
+        eventually(lambda: ask(client, "a", model="big").json().get("queried") == ["dear"])
+
+
+def test_a_change_that_is_refused_starts_no_audits(serve, routes, tmp_path):
+    with serve(routes) as client:
+        write_gateway(tmp_path, routes | {"new": routes["new"] | {"audit": 1, "bundle": "absent"}})
+        eventually(lambda: troubles(client))
+        ask(client, "a", model="new")
+    assert [row["audited"] for row in rows_in(tmp_path / "foe.db")] == [False]
+
+
 def test_projects_with_files_of_the_same_name_each_import_their_own(serve, tmp_path):
     for name in "red", "blue":
         (folder := tmp_path / name).mkdir()
@@ -152,6 +179,7 @@ def test_the_overall_limit_counts_every_route_and_the_audits(serve, routes, stor
         assert ask(client, "a", model="tickets/dear").is_success
         refused = ask(client, "a", model="new").json()
         assert (refused["status"], "12" in refused["detail"]) == (429, False)
+        assert "0.7 of 12 is left" in troubles(client)[None]["detail"]
         overall = client.get("/v1/keys").json()["overall"]
     assert (spend_in(store).total, spend_in(store).reserved) == (11.3, {})
     assert (overall["spent"], overall["left"]) == (11.3, 0.7)

@@ -304,7 +304,7 @@ POSTGRESQL = {
     "DOUBLE": "DOUBLE PRECISION",
     "number INTEGER": "number BIGSERIAL",
     r"(INTO \"foe_requests\" VALUES\((?:[^,]*,){6})(\d)": r"\1'\2'",
-    r"(,)([01])(,(?:NULL|'\[\"\w+\"\]')\);)": r"\1'\2'\3",
+    r"(,)([01])(,(?:NULL|'\[\"\w+\"\]'),NULL\);)": r"\1'\2'\3",
     "audited = 1": "audited",
 }
 
