@@ -27,7 +27,7 @@ from foe_service.evaluation.scores import (
     Estimate,
     Evaluation,
     Score,
-    widening_for_choice,
+    errors_for_choice,
 )
 from frugal.calibration import Folds
 from frugal.curve import Mix, aims
@@ -35,6 +35,9 @@ from frugal.planner import EVERYONE
 from frugal.replay import Outcomes, Priced
 from fuser.arrays import Floats, Ints
 from fuser.fuser import CrossFit
+
+# The fusers that lost, and the curve's other points, count as so many independent rivals.
+RIVAL_FUSERS = 2
 
 
 def cross_validate(
@@ -48,13 +51,17 @@ def cross_validate(
     both = bundle.folds.replay(rows, aims([*mix.points, curve.everyone]))
     outcomes = _shared_out(both, mix, by=both.quality)
     answers = _answers(bundle, rows, outcomes)
-    usage = _usage(bundle.folds.serving, resolver.cost_model.apply(bundle.trained), mix)
+    usage = _usage(bundle.folds, resolver.cost_model.apply(bundle.trained), mix)
 
     alone = qualities_by_column(task, rows).T
-    factor = widening_for_choice(np.vstack([alone, both.quality]))
+    errors = errors_for_choice(np.vstack([alone, both.quality]), RIVAL_FUSERS)
+    factor = _widening(answers.quality, errors)
     experts, best, vote = baselines(bundle, rows)
     if best != bundle.training["reference"]:
-        experts[best] = experts[best].widened(widening_for_choice(alone))
+        own_rows = alone[bundle.columns.index(best)]
+        widening = _widening(own_rows[~np.isnan(own_rows)], errors_for_choice(alone))
+        experts[best] = experts[best].widened(widening)
+    everyone = replace(replayed_score(task, rows, both, -1), cost=curve.everyone.cost)
     own = replace(replayed_score(task, rows, outcomes, 0), cost=mix.mean.cost)
     evaluation = Evaluation(
         len(rows),
@@ -62,7 +69,7 @@ def cross_validate(
         experts,
         best,
         vote,
-        all=replace(replayed_score(task, rows, both, -1), cost=curve.everyone.cost).widened(factor),
+        all=everyone.widened(_widening(both.quality[-1], errors)),
         policy=replace(own, calls=float(usage.made.sum(1).mean())).widened(factor),
         policy_name=policy.name,
         curve=[Score.of_point(point).widened(factor) for point in curve.frontier],
@@ -73,6 +80,12 @@ def cross_validate(
     )
     terms = bundle.folds, config, curve
     return EvaluationRun(evaluation, policy, bundle, rows, domains, answers, usage, *terms)
+
+
+def _widening(quality: Floats, errors: float) -> float:
+    """Return how much wider the interval of a chosen way of answering is than a plain one."""
+    plain = Estimate.of_quality(quality).margin
+    return max(Estimate.of_promise(quality, errors).margin / plain, 1) if plain else 1
 
 
 def _shared_out(outcomes: Outcomes, mix: Mix, by: Floats) -> Outcomes:
@@ -101,13 +114,22 @@ def _answers(bundle: Bundle, rows: Priced, outcomes: Outcomes) -> Answers:
     )
 
 
-def _usage(planners: Folds, rows: Priced, mix: Mix) -> Usage:
+def _usage(folds: Folds, rows: Priced, mix: Mix) -> Usage:
+    """Replay the planner that serves.
+
+    It has seen these rows, while a fold's has learnt from fewer. Fresh rows may cost what either
+    says, so the interval of the cost spans both.
+    """
+    planners = folds.serving
     both = planners.replay(rows, aims(mix.points))
     outcomes = _shared_out(both, mix, by=both.cost)
     turns, cost = outcomes.turns[0], outcomes.cost[0]
     is_everyone = mix.cheaper.cost_weight == EVERYONE
     paths = [None if is_everyone else _in_order(row) for row in turns]
-    mean_cost = replace(Estimate.of(cost), mean=mix.mean.cost).within(rows.turns, cost)
+    by_folds = both if planners is folds else folds.replay(rows, aims(mix.points))
+    gap = abs(_shared_out(by_folds, mix, by=by_folds.cost).cost.mean() - cost.mean())
+    noise = Estimate.of_promise(cost).within(rows.turns, cost).margin if np.ptp(cost) else 0
+    mean_cost = Estimate(mix.mean.cost, noise + float(gap))
     return Usage(planners, rows, paths, turns > 0, outcomes.levels[0], cost, mean_cost)
 
 

@@ -14,7 +14,7 @@ def gap_notes(bundle: Bundle, rows: Priced) -> list[str]:
     if gaps := _listed(bundle.columns, missing):
         notes.append(
             f"Never asked, of {len(rows)} rows: {gaps}. Such an expert's own figures cover only "
-            "its other rows. The rest cover all rows."
+            "its other rows. The rest cover all rows. `foe collect` fills the gaps."
         )
     if failures := _listed(bundle.columns, (asked & ~seen & ~rows.stand_ins).sum(0).tolist()):
         notes.append(f"Asked, and gave nothing usable: {failures}. Those calls are charged.")

@@ -59,6 +59,22 @@ class Estimate:
         return cls(float(values.mean()), float(Z * np.sqrt(centre * (1 - centre) / rows)))
 
     @classmethod
+    def of_promise(cls, values: Array, errors: float = Z) -> Self:
+        """Reach so many standard errors, on the far side of an interval that is not symmetric.
+
+        A lucky sample lacks the rare bad rows, and so looks less noisy too. Wilson's interval
+        allows for that in zeros and ones, and Johnson's correction for skew in other values.
+        """
+        rows, mean, spread = len(values), float(values.mean()), float(values.std())
+        if _is_binary(values):
+            shift = errors**2 * abs(mean - 0.5)
+            reach = errors * np.sqrt(rows * spread**2 + errors**2 / 4)
+            return cls(mean, float((shift + reach) / (rows + errors**2)))
+        skew = abs(float(np.mean((values - mean) ** 3))) / spread**3 if spread else 0
+        errors += skew * (2 * errors**2 + 1) / (6 * np.sqrt(rows))
+        return cls(mean, float(errors * spread / np.sqrt(max(rows - 1, 1))))
+
+    @classmethod
     def of_gain(cls, quality: Array, other: Array) -> Self:
         """Where most rows tie, the few that would differ may not have come up yet.
 
@@ -86,24 +102,27 @@ class Estimate:
         return self.mean + self.margin
 
 
-def widening_for_choice(candidates: Floats) -> float:
-    """Return how much wider an interval must be for the best of these, [candidates, rows].
+def errors_for_choice(candidates: Floats, unknown: int = 0) -> float:
+    """Return how many standard errors an interval needs for the best of these, [candidates, rows].
 
     The winner owes part of its lead to luck. So the interval must hold for all at once that might
-    have won: those that are not clearly behind it. This follows Zrnic and Fithian's locally
-    simultaneous inference (2022), with a multiplier bootstrap.
+    have won: those that are not clearly behind it, and any `unknown` ones that have left no rows.
+    This is Zrnic and Fithian's locally simultaneous inference, by a multiplier bootstrap.
     """
-    known = candidates[~np.isnan(candidates).all(1), :MAX_RESAMPLED]
+    known = candidates[:, :MAX_RESAMPLED]
+    known = known[~np.isnan(known).all(1)]
     means = np.nanmean(known, axis=1, keepdims=True)
     noise = np.nan_to_num(known - means)
     best, root = means.argmax(), np.sqrt(noise.shape[1])
     is_close = (means[best] - means)[:, 0] <= CLEARLY * (noise - noise[best]).std(1) / root
-    noise = noise[is_close & (noise.std(1) > 0)]
-    if len(noise) < 2:
-        return 1.0
-    draws = np.random.default_rng(0).standard_normal((noise.shape[1], RESAMPLES))
-    luck = (noise / noise.std(1, keepdims=True)) @ draws / root
-    return max(float(np.quantile(luck.max(0), 0.975)) / Z, 1.0)
+    is_flat = noise.std(1) == 0  # as a flawless few are
+    unknown += bool((is_close & is_flat).any())
+    noise, rng = noise[is_close & ~is_flat], np.random.default_rng(0)
+    if len(noise) + unknown < 2:
+        return Z
+    luck = noise / noise.std(1, keepdims=True) @ rng.standard_normal((noise.shape[1], RESAMPLES))
+    luck = np.vstack([luck / root, rng.standard_normal((unknown, RESAMPLES))])
+    return max(float(np.quantile(luck.max(0), 0.975)), Z)
 
 
 def _is_binary(values: Array) -> bool:

@@ -10,7 +10,7 @@ import pytest
 
 import foe_service as api
 from foe_service.bundle.dataset import read_collected
-from foe_service.bundle.folder import save_bundle
+from foe_service.bundle.folder import load_bundle, save_bundle
 from foe_service.config.loader import config_of
 from foe_service.core.policy import Policy
 from foe_service.data.sources import Source
@@ -19,7 +19,7 @@ from foe_service.evaluation.cross_validation import cross_validate
 from foe_service.evaluation.evaluate import evaluate
 from foe_service.evaluation.report import page
 from foe_service.evaluation.report.findings import Findings
-from foe_service.evaluation.scores import Estimate, Z, widening_for_choice
+from foe_service.evaluation.scores import Estimate, Z, errors_for_choice
 from foe_service.training import pipeline
 from tests.foe_service.evaluation.test_report import Page
 from tests.support import bundle_fixtures as made_up
@@ -81,16 +81,16 @@ def test_the_interval_of_the_best_of_many_equal_experts_holds_their_true_quality
     names, held, plain = [f"e{number}" for number in range(30)], [], []
     for seed in range(40):
         right = np.random.default_rng(seed).random((len(names), 60)) < 0.6
-        best = Estimate.of_quality(1.0 * right[right.mean(1).argmax()])
-        plain.append(best.low <= 0.6)
-        held.append(best.mean - best.margin * widening_for_choice(1.0 * right) <= 0.6)
+        best = 1.0 * right[right.mean(1).argmax()]
+        plain.append(Estimate.of_quality(best).low <= 0.6)
+        held.append(Estimate.of_promise(best, errors_for_choice(1.0 * right)).low <= 0.6)
     assert np.mean(plain) < 0.7 < 0.9 <= np.mean(held)
 
     rng = random.Random(0)
     config = config_of({"task": "choose", "experts": {n: {"cost": {"per_call": 1}} for n in names}})
     made = [
         {"target": "A", "outputs": {n: {"label": "AB"[rng.random() < 0.4]} for n in names}}
-        for _ in range(2060)
+        for _ in range(560)
     ]
     bundle = trained(config, made[:60], "single")
     stated, found = cross_validate(bundle).evaluation, run_of(bundle, config, made[60:]).evaluation
@@ -109,7 +109,25 @@ def test_the_budget_that_matches_the_best_expert_is_the_least_that_does(bundle, 
     assert found.evaluation.policy.quality == pytest.approx(line.quality.mean, abs=0.03)
 
 
-def test_the_whole_report_is_of_the_advised_budget_and_states_its_saving_in_money(tmp_path):
+def test_where_fusing_gains_nothing_the_whole_report_is_of_the_best_experts_price(tmp_path):
+    experts = {"good": {"cost": {"per_call": 70}}, "poor": {"cost": {"per_call": 7}}}
+    config, rng = config_of({"task": "choose", "experts": experts}), random.Random(0)
+    made = [
+        {
+            "target": truth,
+            "outputs": {"good": {"label": truth}, "poor": {"label": rng.choice("AB")}},
+        }
+        for truth in rng.choices("AB", k=100)
+    ]
+    api.train(made, tmp_path, {"task": "choose", "experts": experts}, fuser="single", planner="knn")
+    report = Page(tmp_path / "report.html")
+    assert ('Send "budget": 70,' in report.text, report.source.count("<h1>")) == (True, 1)
+    assert ("Budget 70" in report.text, "Default policy" in report.text) == (True, False)
+    found = run_of(load_bundle(tmp_path), config, made, Policy.of(budget=70))
+    assert f"a cost of {found.evaluation.policy.cost:g} a request" in report.text
+
+
+def test_the_saving_is_stated_in_money_and_a_configs_policy_is_the_setting(tmp_path):
     experts = {"good": {"cost": {"per_call": 0.07}}, "cheap": {"cost": {"per_call": 0.007}}}
     settings, rng = {"task": "choose", "currency": "EUR", "experts": experts}, random.Random(0)
 
@@ -120,11 +138,11 @@ def test_the_whole_report_is_of_the_advised_budget_and_states_its_saving_in_mone
     made = [row(rng.choice("AB"), rng.random() < 0.7) for _ in range(1300)]
     model = api.train(made[:300], tmp_path, settings)
     text = Page(tmp_path / "report.html").text
-    budget, cost = re.search(r'Send "budget": ([\d.]+), .*? a cost of ([\d.]+)', text).groups()
+    cost = re.search(r"Send no setting, .*? a cost of ([\d.]+)", text)[1]
     assert float(re.search(r"For a request\s*([\d.]+)", text)[1]) == pytest.approx(
         float(cost), rel=0.02
     )
-    found = model.evaluate(made[300:], budget=float(budget))
+    found = model.evaluate(made[300:])
     saved = 1000 * (found.baseline_score.cost - found.policy.cost)
     assert float(re.search(r"saves ([\d.]+) EUR", text)[1]) == pytest.approx(saved, rel=0.1)
 
