@@ -31,7 +31,7 @@ test: $(TOOLS)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-slow: $(TOOLS)
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 format: $(TOOLS)
 	$(BIN)/ruff check --fix-only .

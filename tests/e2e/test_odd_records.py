@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import crowd
 
+pytestmark = pytest.mark.slow
+
 
 def said(task, rng, target):
     answer = target if rng.random() < 0.7 else rng.randrange(3)

@@ -26,6 +26,8 @@ from tests.support import crowd
 from tests.support.gateways import gateway_of
 from tests.support.servers import unstamped
 
+pytestmark = pytest.mark.slow
+
 NAMES = list(crowd.PRICES)
 
 label = st.sampled_from(crowd.LABELS)

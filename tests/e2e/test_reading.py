@@ -15,6 +15,8 @@ from tests.support import encoders, traffic
 from tests.support.provider import providing
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = 100
 
 
@@ -68,7 +70,6 @@ def by_meaning(tmp_path_factory):
         yield folder, provider
 
 
-@pytest.mark.slow
 def test_an_encoder_tells_what_hashed_words_cannot(by_meaning):
     folder, provider = by_meaning
     with client_of(folder) as client:
@@ -79,7 +80,6 @@ def test_an_encoder_tells_what_hashed_words_cannot(by_meaning):
     assert "encoder" not in json.dumps(list(load_bundle(folder / "bundle").settings.values()))
 
 
-@pytest.mark.slow
 def test_a_bundle_refuses_to_read_with_another_encoder_or_with_none(by_meaning, tmp_path):
     shutil.copytree(by_meaning[0], tmp_path, dirs_exist_ok=True)
     encoders.write_encoder(tmp_path / "encoder", seed=1)
@@ -89,7 +89,6 @@ def test_a_bundle_refuses_to_read_with_another_encoder_or_with_none(by_meaning, 
         foe_service.load(tmp_path / "bundle", traffic.write_config(tmp_path, "http://x", False))
 
 
-@pytest.mark.slow
 def test_an_encoder_that_adds_nothing_is_not_needed_to_serve(tmp_path, caplog):
     encoders.write_encoder(tmp_path / "encoder")
     train(tmp_path, "http://127.0.0.1:1/v1", traffic.by_words, encoder="encoder")

@@ -12,6 +12,8 @@ from experts.core.types import Output
 from foe_service.config.settings import Settings
 from tests.support import crowd
 
+pytestmark = pytest.mark.slow
+
 SKILLS = {"small": 0.55, "twin": 0.55, "third": 0.55, "large": 0.85}
 PRICED = {name: {"cost": {"per_call": 10 if name == "large" else 1}} for name in SKILLS}
 
@@ -97,7 +99,6 @@ def by_domain(rng, embed):
 
 
 @pytest.mark.parametrize("fuser", ["mlp", "agreement"])
-@pytest.mark.slow
 def test_hidden_states_and_domain_labels_alone_tell_whom_to_trust(run, fuser):
     config = {"task": "generate", "read_input": False, "experts": {"law": None, "birds": None}}
     config["metric"] = "domain"
@@ -109,7 +110,6 @@ def test_hidden_states_and_domain_labels_alone_tell_whom_to_trust(run, fuser):
 @pytest.mark.parametrize(
     ("metric", "embed"), [("rouge2", True), ("chrf", False), ("mine:same", False)]
 )
-@pytest.mark.slow
 def test_one_call_routes_by_the_input_even_where_outputs_tell_all(run, tmp_path, metric, embed):
     (tmp_path / "mine.py").write_text("def same(text, record): return text == record['target']")
     config = {"task": "generate", "metric": metric, "experts": {"law": None, "birds": None}}

@@ -11,6 +11,8 @@ from tests.support import thinkers
 from tests.support.provider import completion
 from tests.support.thinkers import CUT, OWN_CAP, at_random, in_turn, serve
 
+pytestmark = pytest.mark.slow
+
 LONG, SHORT, FAILS = ("At length", 350), ("In brief", 20), None
 # Whatever training came to, these lower the cap: by choice, and since a whole reply may cost 4.
 THRIFTY, TIGHT = {"budget": 0.1}, {"max_cost": 2, "explain": True}
@@ -174,7 +176,6 @@ def test_long_replies_that_are_wrong_are_cut_off(folder):
     assert share_of_long_replies_cut(foe_service.load(folder), long_is_right=False) > 0.8
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("long_is_right", [False, True])
 def test_the_default_learns_whether_long_replies_are_worth_their_price(tmp_path, long_is_right):
     """With one sample, since a second short try can stand in for a long one."""

@@ -16,6 +16,8 @@ from tests.support.gateways import gateway, rows_in
 from tests.support.provider import completion
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 NEW = editors.records(100, start=1000)
 QUESTIONS = [row["input"] for row in NEW]
 

@@ -10,6 +10,8 @@ import threading
 from itertools import count
 from pathlib import Path
 
+import pytest
+
 from foe_service import collect
 from foe_service.collection.journal import open_journal
 from foe_service.collection.table import RecordTable
@@ -17,6 +19,8 @@ from foe_service.config.loader import config_of
 from foe_service.core.files import read_json_lines
 from foe_service.data.sources import Source
 from tests.support.manual import ROOT
+
+pytestmark = pytest.mark.slow
 
 SEEDS = 40
 PASSING = [

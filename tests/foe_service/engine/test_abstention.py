@@ -15,6 +15,8 @@ from tests.support import crowd, invoices, taggers
 from tests.support.gateways import ask, gateway
 from tests.support.manual import ROOT
 
+pytestmark = pytest.mark.slow
+
 FRESH = crowd.records(1000, 5000)
 LEAST = 0.93
 

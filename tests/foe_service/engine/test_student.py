@@ -21,6 +21,8 @@ from tests.support import crowd, tickets
 from tests.support.gateways import gateway, rows_in
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 NEW = tickets.records(300, start=2000)
 TEXTS = [row["input"] for row in NEW]
 QUICK = {"fuser": "agreement"}

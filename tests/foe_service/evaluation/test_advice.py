@@ -25,6 +25,8 @@ from tests.foe_service.evaluation.test_report import Page
 from tests.support import bundle_fixtures as made_up
 from tests.support import crowd
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = [made_up.CLASSIFY, made_up.CHOOSE, made_up.REGRESS, made_up.GENERATE]
 CONFIGS += [made_up.MULTILABEL, made_up.EXTRACT]
 

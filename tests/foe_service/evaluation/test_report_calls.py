@@ -21,6 +21,8 @@ from foe_service.training import pipeline
 from tests.foe_service.evaluation.test_report import Page
 from tests.support import verbose_model
 
+pytestmark = pytest.mark.slow
+
 
 def with_a_guesser(rows):
     said = {"guesser": {"text": "Hm."}, "guesser#2": {"text": "Er."}}

@@ -16,6 +16,8 @@ from foe_service.store.events import Alarm
 from frugal.alarms import Detector, Reading
 from tests.support import crowd
 
+pytestmark = pytest.mark.slow
+
 AUDITS = 200  # of 2,000 requests, at --audit 0.1
 TICKETS = [f"ticket {number}" for number in range(5000, 7500)]
 

@@ -18,6 +18,8 @@ from tests.support import crowd
 from tests.support.gateways import gateway, rows_in
 from tests.support.manual import ROOT
 
+pytestmark = pytest.mark.slow
+
 DEAR_TWINS = "experts:\n" + "\n".join(f"  {n}: {{kind: python, call: 'crowd:dear'}}" for n in "xyz")
 
 
@@ -71,7 +73,6 @@ def test_a_damaged_bundle_can_be_rolled_back_and_a_damaged_predecessor_cannot_be
     assert load_bundle(folder).checksum == load_bundle(old).checksum
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("misled", "replaced"), [(True, False), (False, True)])
 def test_under_an_alarm_the_new_bundle_must_hold_up_against_the_old_as_it_is_served(
     tmp_path, foe, monkeypatch, misled, replaced

@@ -11,6 +11,8 @@ from foe_service import InputError
 from foe_service.config.loader import config_of
 from tests.support import taggers
 
+pytestmark = pytest.mark.slow
+
 EXPERTS = {"cheap": {"cost": {"per_call": 1}}, "dear": {"cost": {"per_call": 10}}}
 CONFIG = {"task": "classify", "labels": ["fine", "fraud"], "experts": EXPERTS}
 

@@ -9,6 +9,8 @@ from experts.core.parsing.fields import Fields
 from fuser.tasks.nesting import Nesting, common_leaves
 from tests.support.itemised import SCHEMA, invoice, record
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

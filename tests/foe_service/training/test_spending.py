@@ -9,6 +9,8 @@ from foe_service.bundle.folder import load_bundle
 from foe_service.engine.policy_resolver import PolicyResolver
 from tests.support import crowd
 
+pytestmark = pytest.mark.slow
+
 
 def sums(count, seed):
     """A model whose samples are right on about 70% of questions, and whose vote on 85%."""

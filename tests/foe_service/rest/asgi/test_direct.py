@@ -79,7 +79,7 @@ def test_another_content_type_is_left_to_fastapi(post):
     ("error", "status"), [(LimitError("spent"), 429), (StoreError("down"), 503), (KeyError(), 500)]
 )
 def test_an_error_gets_the_same_reply_either_way(post, gateway, monkeypatch, error, status):
-    def fail(conversation):
+    def fail(*_):
         raise error
 
     monkeypatch.setattr(gateway, "predict", fail)
