@@ -74,7 +74,7 @@ def add_recording(parser: argparse.ArgumentParser) -> None:
     )
     add("--audit-max-spend", type=amount, metavar="N", help="The most that a day's audits spend.")
     add("--keep-days", type=_days, metavar="N", help="Delete traffic that is older.")
-    add("--no-store-inputs", action="store_true", help="Keep only the accounts.")
+    add("--no-store-inputs", action="store_true", help="Keep no input, output or answer.")
 
 
 def add_policy(parser: argparse.ArgumentParser) -> None:

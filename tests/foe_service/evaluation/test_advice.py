@@ -97,7 +97,8 @@ def test_the_interval_of_the_best_of_many_equal_experts_holds_their_true_quality
     bundle = trained(config, made[:60], "single")
     stated, found = cross_validate(bundle).evaluation, run_of(bundle, config, made[60:]).evaluation
     lead = stated.baseline_score.quality - found.baseline_score.quality
-    assert 0.08 < lead < Z * stated.baseline_score.error
+    plain = stated.experts["e0"].error
+    assert Z * plain < lead < Z * np.hypot(stated.baseline_score.error, found.baseline_score.error)
 
 
 def test_the_budget_that_matches_the_best_expert_is_the_least_that_does(bundle, config):
@@ -148,7 +149,7 @@ def test_the_saving_is_stated_in_money_and_a_configs_policy_is_the_setting(tmp_p
     saved = 1000 * (found.baseline_score.cost - found.policy.cost)
     assert float(re.search(r"saves ([\d.]+) EUR", text)[1]) == pytest.approx(saved, rel=0.1)
 
-    api.train(made[:300], tmp_path, settings | {"policy": {"budget": 0.01}}, planner="knn")
+    api.train(made[:300], tmp_path, settings | {"policy": {"budget": 0.01}}, fuser="vote")
     assert re.search(r"Send no setting, .*? a cost of 0.01\b", Page(tmp_path / "report.html").text)
 
 
