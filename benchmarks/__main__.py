@@ -15,7 +15,7 @@ PARTS = {
     **dict.fromkeys(
         ["speed", "chat", "store", "listing", "workers", "host", "scaling"], "performance"
     ),
-    **dict.fromkeys(["emr", "upcycling", "merging"], "performance"),
+    **dict.fromkeys(["training", "emr", "upcycling", "merging"], "performance"),
 }
 
 

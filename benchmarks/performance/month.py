@@ -37,7 +37,7 @@ def fill(store: str, count: int, outputs: Sequence[Outputs], prices: Mapping[str
             amounts[Total(route, payer, day, Measure.SPEND, name)] += prices[name]
         amounts[Total(route, key, day, Measure.REQUESTS)] += 1
         amounts[Total(route, key, day, Measure.BASELINE)] += max(prices.values())
-        amounts[Total(route, key, day, Measure.AUDITED)] += audited
+        amounts[Total(route, key, day, Measure.COMPARED)] += audited
         amounts[Total(route, key, day, Measure.AGREEMENT)] += audited
         record = {"input": rng.randbytes(INPUT_BYTES // 2).hex(), "outputs": kept}
         return {

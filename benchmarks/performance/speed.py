@@ -16,7 +16,7 @@ from benchmarks.performance.servers import CONNECTIONS, Server, serving
 from benchmarks.performance.turns import Timed, in_turns
 from benchmarks.quality.catalogue import SETS
 from benchmarks.recorded import live_config
-from benchmarks.sets import FOE, PUBLISHED, bundle_folder, records, table, train
+from benchmarks.sets import FOE, bundle_folder, bundle_of, records, table
 from foe_service.bundle.bundle import Bundle
 from foe_service.core.policy import Policy
 from foe_service.data.records import Record
@@ -25,6 +25,7 @@ from foe_service.engine.trained import TrainedRoute
 
 REQUESTS_A_ROUND, TURNS = 3200, 15  # of the servers
 ROUNDS = 3
+TIMED = ("faces", "gsm8k", "mmlu-pro", "cifar100")
 
 echo = FastAPI()
 
@@ -47,15 +48,7 @@ async def readyz() -> None:
 
 
 def run(data: Path) -> str:
-    cifar, faces = data / "cifar100", data / "faces"
-    rows = records(cifar, "test")
-    ours, calls = time_requests(train(cifar).bundle, rows[:1000], budget=3)
-    theirs, their_calls = time_requests(train(cifar, *PUBLISHED).bundle, rows[:60], budget=3)
-    planning = [
-        ["Default", f"{calls:.1f}", f"{ours:.2f}", "1"],
-        ["Published `knn` planner", f"{their_calls:.1f}", f"{theirs:.1f}", f"{theirs / ours:.0f}"],
-    ]
-
+    faces = data / "faces"
     uvicorn = [sys.executable, "-m", "uvicorn", "--no-access-log", "--log-level", "warning"]
     serve = [FOE, "serve", bundle_folder(faces), "-c"]
     timed = _throughputs(
@@ -67,24 +60,21 @@ def run(data: Path) -> str:
     )
     bare = next(iter(timed.values()))
     servers = [[name, f"{t.rate:,.0f}", *t.against(bare, ".0%")] for name, t in timed.items()]
-    each = [_cost_of(data / name, entry.budgets[1]) for name, entry in SETS.items()]
+    each = [_request_time(data / name, SETS[name].budgets[1]) for name in TIMED]
     return "\n\n".join(
         [
-            "`foe train` with default settings, and one request at a time through the loop:",
-            table(["Set", "Training s", "Peak GB", "Budget", "Calls", "Request ms"], each),
-            "The planners side by side, on `cifar100` at `budget` 3:",
-            table(["Planner", "Calls", "Mean ms", "Ratio"], planning),
+            "One request at a time, through the loop:",
+            table(["Set", "Experts", "Budget", "Calls", "Request ms"], each),
             f"Instant experts on `faces` at `budget` 10, over {CONNECTIONS} connections:",
             table(["Server", "Requests a second", "Share", "By round"], servers),
         ]
     )
 
 
-def _cost_of(folder: Path, budget: float) -> list[str]:
-    trained = train(folder)
-    request_ms, calls = time_requests(trained.bundle, records(folder, "test")[:500], budget)
-    training = [f"{trained.seconds:.0f}", f"{trained.peak_gb:.2f}"]
-    return [folder.name, *training, f"{budget:g}", f"{calls:.1f}", f"{request_ms:.2f}"]
+def _request_time(folder: Path, budget: float) -> list[str]:
+    bundle = bundle_of(folder)
+    request_ms, calls = time_requests(bundle, records(folder, "test")[:500], budget)
+    return [folder.name, str(len(bundle.names)), f"{budget:g}", f"{calls:.1f}", f"{request_ms:.2f}"]
 
 
 def time_requests(bundle: Bundle, rows: list[Record], budget: float) -> tuple[float, float]:

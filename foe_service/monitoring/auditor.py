@@ -313,10 +313,14 @@ class Auditor:
 
     async def _count(self, audit: Audit, caller: Caller, answered: Mapping[str, bool]) -> None:
         """Add an audit to the day's agreement, and to the alarms' tests."""
+        total, writer = (
+            partial(Total, self.name, caller.key, day_of(caller.time)),
+            self.recorder.writer,
+        )
         if audit.is_comparison:
-            total = partial(Total, self.name, caller.key, day_of(caller.time))
-            agreement = {total(Measure.AUDITED): 1, total(Measure.AGREEMENT): audit.agreement or 0}
-            self.recorder.writer.add(agreement)
+            writer.add({total(Measure.COMPARED): 1, total(Measure.AGREEMENT): audit.agreement or 0})
+        elif not audit.route.bundle:
+            writer.add({total(Measure.PASSED_ON): 1})
         bundle = audit.route.bundle
         readings = {
             Alarm("failing", name): Reading(float(is_so), ANSWERED_SHARE)

@@ -29,8 +29,9 @@ class Measure(StrEnum):
     RESERVED = "reserved"  # under a limit, and not yet settled
     ESTIMATED = "estimated"  # of the spend, for calls that did not report their tokens
     BASELINE = "baseline"  # what the reference alone would have cost
-    AUDITED = "audited"
-    AGREEMENT = "agreement"  # of the audited answers
+    COMPARED = "audited"  # the audits of a bundle's answers
+    AGREEMENT = "agreement"  # of those answers
+    PASSED_ON = "passed on"  # the audits on day zero, when the reference only agrees with itself
     RATED = "rated"
     RATING = "rating"  # of the answers with feedback
 
@@ -192,14 +193,15 @@ def by_expert(amounts: Amounts) -> dict[str, dict[str, float]]:
 
 def summary(amounts: Amounts) -> dict[str, Any]:
     spend = Spend.of(amounts)
-    audited, rated = (round(_sum(amounts, count)) for count in (Measure.AUDITED, Measure.RATED))
+    compared, rated = (round(_sum(amounts, count)) for count in (Measure.COMPARED, Measure.RATED))
     return {
         "requests": spend.requests,
         "spend": spend.total,
         "audits": spend.audits,
         "saved": spend.saved,
-        "audited": audited,
-        "agreement": _rounded(_sum(amounts, Measure.AGREEMENT) / audited) if audited else None,
+        "audited": compared + round(_sum(amounts, Measure.PASSED_ON)),
+        "compared": compared,
+        "agreement": _rounded(_sum(amounts, Measure.AGREEMENT) / compared) if compared else None,
         "rated": rated,
         "rating": _rounded(_sum(amounts, Measure.RATING) / rated) if rated else None,
     }

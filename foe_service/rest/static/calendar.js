@@ -5,7 +5,7 @@ import { tidy } from "./words.js";
 export const MAX_DAYS = 31;
 const MIN_DAYS = 7; // so that a first day is a bar, and not a wall
 const DAY_MS = 86_400_000;
-const IDLE = { requests: 0, spend: 0, audits: 0, saved: 0, audited: 0, agreement: null, rated: 0, rating: null };
+const IDLE = { requests: 0, spend: 0, audits: 0, saved: 0, compared: 0, agreement: null, rated: 0, rating: null };
 
 const dayOf = (ms) => new Date(ms).toISOString().slice(0, 10);
 
@@ -36,9 +36,9 @@ export function calendarOf({ days, events }) {
 /** As one day. Each day's mean counts by the rows that it rests on. */
 export function sumOf(days) {
   const sum = (of) => days.reduce((total, day) => total + of(day), 0);
-  const added = ["requests", "spend", "served", "audits", "saved", "audited", "rated"];
+  const added = ["requests", "spend", "served", "audits", "saved", "compared", "rated"];
   const sums = Object.fromEntries(added.map((key) => [key, sum((day) => day[key])]));
   const mean = (key, rows) => (sums[rows] ? sum((day) => day[key] * day[rows]) / sums[rows] : null);
-  const means = { agreement: mean("agreement", "audited"), rating: mean("rating", "rated") };
+  const means = { agreement: mean("agreement", "compared"), rating: mean("rating", "rated") };
   return { ...sums, ...means, saved: tidy(sums.saved, sums.spend) };
 }

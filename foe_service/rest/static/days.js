@@ -57,22 +57,22 @@ function showDays(reply, bundle, baseline) {
 }
 
 /** Audits are charged to no key, so a named key's figures have none. */
-function showTotals({ requests, spend, audits, saved, audited, agreement, rated, rating }, terms, key, bundle) {
+function showTotals({ requests, spend, audits, saved, compared, agreement, rated, rating }, terms, key, bundle) {
   const net = key === null ? "net of audits" : "before audits";
   renew(
     $("days-totals"),
     total("Requests", amount(requests)),
     total("Spent", amount(spend), audits > 0 && `of that, ${amount(audits)} on audits`),
     total(terms.saved, signed(saved), saved < 0 ? `a loss, ${net}` : net),
-    total(terms.agreement, audited ? percent(agreement) : "–", audited ? `in ${count(audited, "audit")}` : isTrained(bundle) ? "no audits" : "no bundle to compare"),
+    total(terms.agreement, compared ? percent(agreement) : "–", compared ? `in ${count(compared, "audit")}` : isTrained(bundle) ? "no audits" : "no bundle to compare"),
     total("Rating, from 0 to 1", rated ? score(rating) : "–", rated ? `on ${count(rated, "answer")}` : "no feedback"),
   );
 }
 
-function rowOf({ day, isToday, requests, served, audits, saved, audited, agreement, rated, rating }, key) {
+function rowOf({ day, isToday, requests, served, audits, saved, compared, agreement, rated, rating }, key) {
   const cells = [
     ...[amount(requests), amount(served), key === null ? amount(audits) : "–", signed(saved)],
-    ...[audited ? percent(agreement) : "–", amount(audited), rated ? score(rating) : "–", amount(rated)],
+    ...[compared ? percent(agreement) : "–", amount(compared), rated ? score(rating) : "–", amount(rated)],
   ];
   const name = Object.assign(make("th", date(day), isToday && ", so far"), { scope: "row" });
   return make("tr", name, cells.map((cell) => make("td", cell)));

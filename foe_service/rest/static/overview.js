@@ -48,12 +48,12 @@ function choose(route) {
   $("route").onchange();
 }
 
-function figuresOf({ requests, spend, saved, audited, agreement }, currency) {
+function figuresOf({ requests, spend, saved, compared, agreement }, currency) {
   return make(
     "dl.totals",
     total("Spent in 31 days", money(amount(spend), currency), `on ${count(requests, "request")}`),
     total("Saved", money(signed(tidy(saved, spend)), currency)),
-    total("Agreement", audited ? percent(agreement) : "–", audited > 0 && `in ${count(audited, "audit")}`),
+    total("Agreement", compared ? percent(agreement) : "–", compared > 0 && `in ${count(compared, "audit")}`),
   );
 }
 

@@ -18,13 +18,13 @@ export function drawTimeline(days, terms) {
   shown = days;
   const has = (key) => days.some((day) => day[key] > 0);
   const spendKey = has("audits") && [keyOf(make("span.swatch"), "Requests"), keyOf(make("span.swatch.audits"), "Audits")];
-  const agreement = { mean: "agreement", rows: "audited", noun: "audits", show: (share) => `${100 * share}%` };
+  const agreement = { mean: "agreement", rows: "compared", noun: "audits", show: (share) => `${100 * share}%` };
   const rating = { mean: "rating", rows: "rated", noun: "answers", show: amount };
   renew(
     $("timeline"),
     bars(days, "Spent", spendKey, ({ served, spend }) => [["bar-up", 0, served], ["audits", served, spend]]),
     bars(days, terms.saved, null, ({ saved }) => [saved < 0 ? ["bar-down", saved, 0] : ["bar-up", 0, saved]]),
-    has("audited") && dots(days, terms.agreement, agreement),
+    has("compared") && dots(days, terms.agreement, agreement),
     has("rated") && dots(days, "Rating from feedback", rating),
     axis(days),
   );
@@ -90,7 +90,7 @@ function showPointed() {
     day.isIdle ? "No traffic" : count(day.requests, "request"),
     !day.isIdle && `spent ${amount(day.served)}${day.audits ? `, and ${amount(day.audits)} on audits` : ""}`,
     !day.isIdle && `saved ${signed(day.saved)}`,
-    day.audited && `${percent(day.agreement)} agreement in ${count(day.audited, "audit")}`,
+    day.compared && `${percent(day.agreement)} agreement in ${count(day.compared, "audit")}`,
     day.rated && `rated ${score(day.rating)} on ${count(day.rated, "answer")}`,
   ].filter(Boolean);
   const name = make("b", `${date(day.day)}${day.isToday ? ", so far" : ""}`);
