@@ -107,8 +107,8 @@ def run_label(args: Namespace) -> None:
         from foe_service.cli.review import write_queue
 
         count = write_queue(source, config, args.n, args.output)
-        message = "Wrote %d rows to %s. Fill in `target`, and pass it to `foe review` with --labels"
-        log.info(message, count, args.output)
+        message = "Wrote %d rows to %s. Under `right`, put 1, 2, both or neither. Then pass it "
+        log.info(f"{message}to `foe review` with --labels", count, args.output)
         return
     records = with_labels(read_collected(source, config), map(Source.of, args.labels), config)
     picked = pick(config, records, args.n, args.seed)

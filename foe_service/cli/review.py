@@ -1,19 +1,22 @@
 """A review by spreadsheet: `foe label --review` writes its queue, and `foe review` reads it."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from experts.core.types import as_name
 from foe_service.bundle.folder import load_bundle
 from foe_service.config.loader import Config
 from foe_service.core.constants import DEFAULT_ROUTE
-from foe_service.core.errors import InputError
+from foe_service.core.errors import InputError, shorten
 from foe_service.core.files import private
-from foe_service.data.labels import IN_REVIEW, with_labels, write_sheet
+from foe_service.data.labels import as_cell, input_cell, key_of
 from foe_service.data.sources import Source
+from foe_service.data.tables import delimited
+from foe_service.data.tables.layout import fold
+from foe_service.data.targets import read_target
 from foe_service.engine.trained import TrainedRoute
 from foe_service.monitoring.review import MIN_LABELLED, Review, disputes_in
 from foe_service.store.accounts import check_route, read_routes
@@ -21,7 +24,8 @@ from foe_service.store.database import Store
 from foe_service.store.events import last_bundles
 from foe_service.store.reviews import Audits, set_review
 
-log = logging.getLogger(__name__)
+COLUMNS = ["input", "answer 1", "answer 2", "right", "target", "row"]
+CHOICES = {"1": [0], "2": [1], "both": [0, 1], "b": [0, 1], "neither": [], "n": []}
 
 
 def write_queue(source: Source, config: Config, count: int, output: Path) -> int:
@@ -35,8 +39,19 @@ def write_queue(source: Source, config: Config, count: int, output: Path) -> int
         disputes = list(disputes_in(audits, config, audits.queue(count)))
     if not disputes:
         raise InputError(f"{source.path}: no disagreement with the reference waits for a review")
+    lines = (
+        [
+            input_cell(each.row, output.parent),
+            *map(as_cell, each.answers),
+            None,
+            None,
+            key_of(each.row),
+        ]
+        for each in disputes
+    )
+    output.parent.mkdir(parents=True, exist_ok=True)
     with private(output):
-        write_sheet(output, [(d.row, IN_REVIEW) for d in disputes], [d.answers for d in disputes])
+        delimited.write(output, COLUMNS, lines)
     return len(disputes)
 
 
@@ -48,11 +63,51 @@ def review(
         own = Review(store, name, TrainedRoute(load_bundle(bundle), config, start=None))
         if sheets:
             disputes = disputes_in(own.audits, own.route.config, own.audits.disagreed())
-            rows = with_labels([replace(d.row, input=None) for d in disputes], sheets, config)
+            by_key = {key_of(each.row): (each.row.id or "", each.answers) for each in disputes}
+            labels = [label for sheet in sheets for label in _labels_in(sheet, by_key, config)]
             with store.writing() as connection:
-                for row in (row for row in rows if row.correction is not None):
-                    set_review(connection, row.id or "", [row.correction])
+                for id, right in labels:
+                    set_review(connection, id, right)
         return own.verdict() | own.budgets()
+
+
+def _labels_in(
+    sheet: Source, disputes: Mapping[str, tuple[str, list[Any]]], config: Config
+) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the id and the right answers of each row that is filled in."""
+    for line, row in replace(sheet, only_labels=True).rows(config, targets=True):
+        cells = {fold(name): cell for name, cell in row.items()}
+        try:
+            if (key := str(cells.get("row")).strip().lower()) not in disputes:
+                raise InputError("its `row` is none of this bundle's stored disagreements")
+            id, answers = disputes[key]
+            if (right := _right(cells, answers, config)) is not None:
+                yield id, right
+        except InputError as error:
+            raise InputError(f"{sheet.path}:{line}: {error}") from None
+
+
+def _right(cells: Mapping[str, Any], answers: list[Any], config: Config) -> list[Any] | None:
+    choice, target = (as_name(cells.get(name)) for name in ("right", "target"))
+    if choice is not None and target is not None:
+        raise InputError("fill in `right` or `target`, and not both")
+    if choice is not None:
+        if (places := _places(choice)) is None:
+            raise InputError(f"`right` should be 1, 2, both or neither, not {shorten(choice)}")
+        return [answers[place] for place in places]
+    if target is None:
+        return None
+    truth = read_target(target, config.plain_parser)
+    is_text = config.settings.kind.answer == "text"
+    if is_text and _places(target) is not None and truth not in answers:
+        raise InputError(
+            f"to pick an answer, put {target!r} under `right`; `target` is for another"
+        )
+    return [truth]
+
+
+def _places(choice: Any) -> list[int] | None:
+    return CHOICES.get(str(choice).lower().removeprefix("answer").strip())
 
 
 def in_words(verdict: dict[str, Any]) -> str:

@@ -8,7 +8,6 @@ sample, whatever was picked in doubt in any round, and quality is reported on th
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,6 @@ from foe_service.data.traffic import served_at
 log = logging.getLogger(__name__)
 
 AT_RANDOM, IN_DOUBT, BY_THE_USER = "at random", "in doubt", "by the user"
-IN_REVIEW = "in review"  # for a disagreement, and so it only teaches
 MAX_CELL = 32_000  # characters, which is about all that a spreadsheet's cell holds
 
 
@@ -47,36 +45,22 @@ def check_sheet(path: Path) -> None:
         raise InputError(f"{path}: exists, and may hold labels; name a new file")
 
 
-def write_sheet(
-    path: Path, picked: Iterable[tuple[Record, str]], answers: Iterable[Sequence[Any]] | None = None
-) -> None:
-    """Write the rows to label. In a review, each has the two `answers` to choose between."""
-    columns = [
-        "id",
-        "input",
-        *(["answer 1", "answer 2"] if answers else []),
-        "target",
-        "picked",
-        "row",
-    ]
-    lines = (
-        [row.id, _shown(row, path.parent), *map(_cell, own), None, how, key_of(row)]
-        for (row, how), own in zip(picked, answers or repeat(()), strict=False)
-    )
+def write_sheet(path: Path, picked: Iterable[tuple[Record, str]]) -> None:
+    lines = ([row.id, input_cell(row, path.parent), None, how, key_of(row)] for row, how in picked)
     path.parent.mkdir(parents=True, exist_ok=True)
-    delimited.write(path, columns, lines)
+    delimited.write(path, ["id", "input", "target", "picked", "row"], lines)
 
 
-def _shown(row: Record, folder: Path) -> str:
+def input_cell(row: Record, folder: Path) -> str:
     item = row.input_from(folder)
     if is_image(item):
-        return _cell(item["image"])
+        return as_cell(item["image"])
     if isinstance(item, list) and item and isinstance(item[0], dict):
-        return _cell("\n".join(f"{m['role']}: {text_of([m])}" for m in item))
-    return _cell(item or "")
+        return as_cell("\n".join(f"{m['role']}: {text_of([m])}" for m in item))
+    return as_cell(item or "")
 
 
-def _cell(value: Any) -> str:
+def as_cell(value: Any) -> str:
     text = value if isinstance(value, str) else json_line(value).decode().strip()
     text = text.encode(errors="backslashreplace").decode().replace("\0", " ")
     return text if len(text) <= MAX_CELL else f"{text[:MAX_CELL]}… (the rest is in the records)"
@@ -97,7 +81,10 @@ def with_labels(
             try:
                 found, target, how = _entry(cells, places, config, is_traffic)
                 for place in found if target is not None else ():
-                    rows[place] = _labelled(rows[place], target, how)
+                    if rows[place].target not in (None, target):
+                        raise InputError(f"this row has the target {rows[place].target!r} already")
+                    extra = rows[place].extra | {"picked": how}
+                    rows[place] = replace(rows[place], target=target, correction=None, extra=extra)
             except InputError as error:
                 raise InputError(f"{sheet.path}:{line}: {error}") from None
             filled, blank = filled + (target is not None), blank + (target is None)
@@ -113,27 +100,21 @@ def with_labels(
     return rows
 
 
-def _labelled(row: Record, target: Any, how: str) -> Record:
-    if how == IN_REVIEW:
-        return row if row.target is not None else replace(row, correction=target)
-    if row.target not in (None, target):
-        raise InputError(f"this row has the target {row.target!r} already")
-    return replace(row, target=target, correction=None, extra=row.extra | {"picked": how})
-
-
 def _entry(
     cells: Any, places: dict[str, list[int]], config: Config, may_be_gone: bool
 ) -> tuple[list[int], Any, str]:
     """The records that a line names, their target, and how they were picked."""
     cells = {fold(key): cell for key, cell in cells.items()} if isinstance(cells, dict) else {}
+    if "right" in cells and "answer_1" in cells:
+        raise InputError("this is a review's sheet; `foe review` stores it, and training finds it")
     if cells.get("row") is None and cells.get("id") is None:
         raise InputError("this row has no `row` and no `id` to find its record by")
     name = str(cells.get("row") or "").strip().lower()
     is_ours, how = name.startswith("row-"), fold(str(cells.get("picked") or "")).replace("_", " ")
-    if how not in (AT_RANDOM, IN_DOUBT, IN_REVIEW) and (is_ours or how):
+    if how not in (AT_RANDOM, IN_DOUBT) and (is_ours or how):
         raise InputError(
-            f"`picked` should be {AT_RANDOM!r}, {IN_DOUBT!r} or {IN_REVIEW!r}, "
-            "as `foe label` wrote it: it says which rows quality is measured on"
+            f"`picked` should be {AT_RANDOM!r} or {IN_DOUBT!r}, as `foe label` wrote it: "
+            "it says which rows quality is measured on"
         )
     name = name if is_ours else f"id {as_name(cells.get('id'))}"
     if name not in places and not may_be_gone:

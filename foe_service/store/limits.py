@@ -26,6 +26,7 @@ from foe_service.store.writer import HEARTBEAT_S, Writer
 
 CHECK_WITHIN_S = 5
 SILENT_S = 5 * HEARTBEAT_S  # a process that holds reservations and writes nothing so long is dead
+_ROOM = ", or has too little left for the most that a call may cost"
 _PER = {"day": "a day", "month": "a month", "total": "in all"}
 
 
@@ -50,9 +51,9 @@ class Cap:
 
     def refusal(self) -> LimitError:
         if self.key is None:  # with its amount, a key could work out what the others have spent
-            return LimitError("the gateway has reached its overall limit")
+            return LimitError(f"the gateway has reached its overall limit{_ROOM}")
         limit = f"{self.amount:g} {_PER[self.period]}"
-        return LimitError(f"the key {self.key!r} has reached its limit of {limit}")
+        return LimitError(f"the key {self.key!r} has reached its limit of {limit}{_ROOM}")
 
 
 # By a cap's key: the calls of this process that borrow from it. What they hold is soon back.

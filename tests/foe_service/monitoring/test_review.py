@@ -93,13 +93,35 @@ def test_a_sheet_has_the_same_rows_and_its_labels_count_but_measure_no_training(
     assert [[r["input"], r["answer 1"], r["answer 2"]] for r in rows[:20]] == [
         [dispute["input"], *dispute["answers"]] for dispute in queue
     ]
-    with sheet.open("w", newline="") as file:
-        writer = csv.DictWriter(file, rows[0], delimiter=";")
-        writer.writeheader()
-        writer.writerows(row | {"target": crowd.row(row["input"])[0]} for row in rows[:25])
+
+    def save(filled):
+        with sheet.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0], delimiter=";")
+            writer.writeheader()
+            writer.writerows(row | cells for row, cells in zip(rows, filled, strict=False))
+
+    truths = [crowd.row(row["input"])[0] for row in rows[:25]]
+    choices = [
+        {row["answer 1"]: "1", row["answer 2"]: "Answer 2"}.get(truth, "neither")
+        for row, truth in zip(rows, truths, strict=False)
+    ]
     review = "review", project.bundle, "--store", store, *config
-    assert "Of the 25 reviewed" in foe(*review, "--labels", sheet).stdout
-    assert json.loads(foe(*review, "--json").stdout)["reviewed"] == 25
+    for cells, words in (
+        ({"right": "3"}, "1, 2, both"),
+        ({"right": "1", "target": "red"}, "not both"),
+    ):
+        save([{"right": "1"}, cells])
+        assert words in foe(*review, "--labels", sheet).stderr
+    assert json.loads(foe(*review, "--json").stdout)["reviewed"] == 0
+    save({"right": choice} for choice in choices)
+    by_choice = foe(*review, "--labels", sheet).stdout
+    save({"target": truth.upper()} for truth in truths)
+    assert "Of the 25 reviewed" in by_choice
+    assert foe(*review, "--labels", sheet).stdout.splitlines()[:2] == by_choice.splitlines()[:2]
+    assert (
+        "a review's sheet"
+        in foe("train", store, "--labels", sheet, "-o", folder / "x", *config).stderr
+    )
     quickly = "--fuser", "vote", "--planner", "knn"
-    trained = foe("train", store, "--labels", sheet, "-o", folder / "new", *quickly, *config)
+    trained = foe("train", store, "-o", folder / "new", *quickly, *config)
     assert ("agreement" in trained.stdout, "accuracy" in trained.stdout) == (True, False)
