@@ -1,4 +1,8 @@
-"""What do a few labels buy: picked at random or by `foe label`, with or without unlabelled rows?"""
+"""What do a few labels buy: picked at random or by `foe label`, with or without unlabelled rows?
+
+Training gets 4,200 rows, of which only some keep their label. Each figure is one training run, so
+with 50 labels it rests much on luck.
+"""
 
 import asyncio
 import sys
@@ -6,11 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-
 from benchmarks.quality.catalogue import FEW_LABELS, OVERSPEND
 from benchmarks.quality.contest.intervals import Bootstrap, Result
-from benchmarks.quality.contest.plots import DOCS
 from benchmarks.quality.contest.units import UNITS
 from benchmarks.quality.targets import mean_cost, verdict
 from benchmarks.sets import records, table
@@ -25,7 +26,7 @@ from foe_service.training.picking import pick
 
 PERCENT = UNITS["accuracy"]
 ROWS, FLOOR_LABELS = 4200, 200
-PLOTTED, COUNTS = "cifar100", (50, FLOOR_LABELS, 600, 2000)
+COMPARED, COUNTS = "cifar100", (50, FLOOR_LABELS, 600, 2000)
 RANDOM, PICKED = "At random", "By `foe label`"
 BESIDE = ", with unlabelled rows"
 
@@ -44,11 +45,10 @@ class Trial:
 
 
 def run(data: Path) -> str:
-    ways = _ways(data / PLOTTED)
-    _plot(ways, DOCS / "labels.png")
+    ways = _ways(data / COMPARED)
     floors = []
     for name, (budget, floor) in FEW_LABELS.items():
-        if name == PLOTTED:
+        if name == COMPARED:
             result = ways[RANDOM + BESIDE][FLOOR_LABELS].result
         else:
             result = _trial(data / name, first_labelled(_pool(data / name), FLOOR_LABELS)).result
@@ -60,7 +60,7 @@ def run(data: Path) -> str:
         [
             f"With labels on the first {FLOOR_LABELS} of {ROWS:,} rows:",
             table(["Set", "Budget", "Floor", "Accuracy", "Mean cost", "Verdict"], floors),
-            f"`{PLOTTED}` at a budget of {FEW_LABELS[PLOTTED][0]:g}, with the accuracy that "
+            f"`{COMPARED}` at a budget of {FEW_LABELS[COMPARED][0]:g}, with the accuracy that "
             "training reported in brackets:",
             table(["Labels", *ways], lines),
         ]
@@ -105,17 +105,3 @@ def _trial(folder: Path, rows: list[Record]) -> Trial:
     )
     print(f"{folder.name}, {bundle.training['rows']} rows: {trial}", file=sys.stderr)
     return trial
-
-
-def _plot(ways: dict[str, dict[int, Trial]], path: Path) -> None:
-    figure, panel = plt.subplots(figsize=(7, 4), layout="constrained")
-    for name, trials in ways.items():
-        accuracies = [PERCENT.scale * trial.result.quality[0] for trial in trials.values()]
-        style = {"color": f"C{int(PICKED in name)}", "linestyle": "-" if BESIDE in name else ":"}
-        panel.plot(list(trials), accuracies, marker="o", label=name.replace("`", ""), **style)
-    panel.set(title=PLOTTED, xscale="log", xlabel="labels", ylabel=PERCENT.name)
-    panel.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS])
-    panel.grid(alpha=0.25)
-    panel.legend()
-    figure.savefig(path, dpi=100)
-    plt.close(figure)
