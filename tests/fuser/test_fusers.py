@@ -82,6 +82,7 @@ def test_an_input_that_tells_who_is_right_is_kept():
     assert keeps_the_input(telling=True, seed=0)  # its lead is over ten standard errors
 
 
+@pytest.mark.slow
 def test_an_input_that_tells_nothing_is_rarely_kept():
     # One draw in 30 keeps it, so this fails by chance less than once in 10,000 times.
     assert sum(keeps_the_input(telling=False, seed=seed) for seed in range(7)) <= 3

@@ -23,6 +23,8 @@ from frugal.curve import aims
 from frugal.replay import replay
 from tests.support import thinkers
 
+pytestmark = pytest.mark.slow
+
 TOOL_CALL = {"tool_calls": [{"id": "1", "type": "function", "function": {"name": "f"}}]}
 # Each changes a third of the recorded outputs.
 ODDITIES = {

@@ -7,6 +7,8 @@ import pytest
 from tests.support import thinkers
 from tests.support.thinkers import at_random, in_turn, serve
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = thinkers.CALLS[1:]
 QUESTIONS = [f"Why {number}?" for number in range(20)]
 

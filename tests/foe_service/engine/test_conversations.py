@@ -23,6 +23,8 @@ from tests.support import agents, crowd
 from tests.support.gateways import gateway, rows_in, spend_in
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 NEW = range(100, 140)
 
 

@@ -12,6 +12,8 @@ from tests.support.provider import completion, refused
 from tests.support.servers import eventually
 from tests.support.strict_providers import respond
 
+pytestmark = pytest.mark.slow
+
 
 def alarms_of(client):
     return [(a["kind"], a["subject"]) for a in client.get("/v1/days").json()["alarms"]]

@@ -7,6 +7,8 @@ from foe_service.core.errors import InputError
 from tests.support import crowd
 from tests.support.gateways import gateway, rows_in, spend_in
 
+pytestmark = pytest.mark.slow
+
 QUICKLY = {"fuser": "agreement", "planner": "knn"}
 
 

@@ -9,6 +9,8 @@ import foe_service
 from tests.support import crowd
 from tests.support.gateways import ask, gateway, rows_in
 
+pytestmark = pytest.mark.slow
+
 
 def unlabelled(count, start=0):
     return [row | {"target": None} for row in crowd.records(count, start)]

@@ -10,6 +10,8 @@ from tests.support import crowd
 from tests.support.gateways import gateway, rows_in
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 COUNT = 600
 
 
