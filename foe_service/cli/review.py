@@ -18,6 +18,7 @@ from foe_service.data.tables import delimited
 from foe_service.data.tables.layout import fold
 from foe_service.data.targets import read_target
 from foe_service.engine.trained import TrainedRoute
+from foe_service.evaluation.scores import Z
 from foe_service.monitoring.review import MIN_LABELLED, Review, disputes_in
 from foe_service.store.accounts import check_route, read_routes
 from foe_service.store.database import Store
@@ -123,7 +124,7 @@ def in_words(verdict: dict[str, Any]) -> str:
 
 
 def _compared(own: dict[str, Any]) -> str:
-    lead = f"{100 * own['difference']:+.1f} ± {196 * own['error']:.1f} points"
+    lead = f"{100 * own['difference']:+.1f} ± {100 * Z * own['error']:.1f} points"
     return f"{lead}, and {min(own['sureness'], 0.99):.0%} sure to be at most one point behind."
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from sqlalchemy import Connection
 
+from foe_service.core.constants import DEFAULT_STORE
 from foe_service.engine.route import Route
 from foe_service.monitoring.auditor import SKIPPED
 from foe_service.monitoring.review import MIN_LABELLED, why_no_review
@@ -55,7 +56,7 @@ def next_step(gateway: Gateway, served: ServedRoute, progress: Progress | None) 
         return None
     if gateway.recorder is None:
         text = "Nothing is stored, so quality is not watched. Restart with a store and audits."
-        return Step(text, _serve_command(gateway, "--store", "foe.db", "--audit", "0.05"))
+        return Step(text, _serve_command(gateway, "--store", DEFAULT_STORE, "--audit", "0.05"))
     if progress is None:
         return None
     if route.bundle:
