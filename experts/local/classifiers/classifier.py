@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from experts.local.batching import Prepared
 from experts.local.classifiers.fast_bert import Layers, take_shortcuts, to_round_up
 from experts.local.classifiers.graphs import Capture, with_graphs
 from experts.local.classifiers.int8 import Tensors, quantize
+from experts.local.classifiers.word_cache import WordCache
 from experts.local.loading import (
     SAMPLE_TEXT,
     load_model,
@@ -86,6 +87,10 @@ class TextEncoder:
     def batch(self, inputs: Sequence[Input]) -> tuple[Tensors, list[bool]]:
         return self.collate([each.data for each in self.prepare(inputs)])
 
+    @cached_property
+    def _words(self) -> WordCache | None:
+        return WordCache.of(self.tokenizer.backend_tokenizer)
+
     def _encode(self, texts: list[Any], limit: int) -> list[dict[str, list[int]]]:
         tokenizer = self.tokenizer
         if not tokenizer.is_fast:  # written in Python
@@ -94,13 +99,19 @@ class TextEncoder:
             return [
                 dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
             ]
+        has_types = "token_type_ids" in tokenizer.model_input_names
+        if self._words and all(isinstance(text, str) for text in texts):
+            rows = self._words.encode(texts, limit, tokenizer.truncation_side)
+            if has_types:
+                return [{"input_ids": ids, "token_type_ids": [0] * len(ids)} for ids in rows]
+            return [{"input_ids": ids} for ids in rows]
         backend = tokenizer.backend_tokenizer  # which is a third quicker when it finds no offsets
         backend.enable_truncation(
             limit, strategy=self.truncation, direction=tokenizer.truncation_side
         )
         backend.no_padding()
         encodings = backend.encode_batch_fast(texts)
-        if "token_type_ids" in tokenizer.model_input_names:
+        if has_types:
             return [{"input_ids": each.ids, "token_type_ids": each.type_ids} for each in encodings]
         return [{"input_ids": each.ids} for each in encodings]
 

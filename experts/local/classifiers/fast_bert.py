@@ -1,18 +1,20 @@
 """The layers of a BERT-like classifier, rewritten to do the least work on each device.
 
-In the last layer, only first tokens go on, which are all that the head reads. In float32 on a CPU,
-the linear layers get no rows for padding. Elsewhere a batch is cut into a few groups, each padded
-to its own longest text. The host works that out, so it never waits for the device. int8 traces
-these layers on one batch, so what it runs must read no shape as a Python number.
+In the last layer, only first tokens go on, which are all that the head reads. The linear layers get
+no rows for padding. In float32 on a CPU, attention runs on each text alone. Elsewhere it runs on a
+few groups, each padded to its own longest text. The host works those out, so it never waits for the
+device. int8 traces these layers on one batch, so what it runs must read no shape as a number.
 """
 
+from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers.activations import GELUActivation
@@ -65,7 +67,7 @@ class Stack(nn.Module):
         return given, others
 
     def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
-        batch = _Batch(self.real) if self.skips_padding else _PaddedBatch(self.real, states)
+        batch = _Batch(self.real) if self.skips_padding else _GroupedBatch(self.real, states)
         rows = batch.unpad(states)
         for layer in self.layers:
             rows = layer(rows, batch)
@@ -113,56 +115,76 @@ class _Batch:
         return torch.cat([text[0].transpose(0, 1) for text in each])
 
 
-class _Group(NamedTuple):
-    """Neighbouring texts of a batch, padded to one length."""
+class _GroupedBatch:
+    """The same, but attention runs on a few groups of neighbouring texts, each padded by itself.
 
-    texts: slice
-    rows: slice
-    mask: Tensor  # [texts, 1, 1, tokens], to add to the attention's scores
-
-    def of(self, rows: Tensor) -> Tensor:
-        """From the batch's [rows, …] to the group's [texts, tokens, …]."""
-        return rows[self.rows].unflatten(0, (-1, self.mask.size(-1)))
-
-
-class _PaddedBatch:
-    """The same, with rows for each group's padding too. It is least if the texts are sorted."""
+    A group has a slot for each of its tokens and its padding. That is least if the texts are
+    sorted. A batch that is one group keeps its padding throughout, so its slots are its rows.
+    """
 
     def __init__(self, real: Tensor, states: Tensor) -> None:
         lowest = torch.finfo(states.dtype).min
         mask = (1 - real.to(states, non_blocking=True)[:, None, None]) * lowest
-        self._groups, rows = list[_Group](), 0
-        for texts, tokens in _group_shapes(real):
-            end = rows + (texts.stop - texts.start) * tokens
-            self._groups.append(_Group(texts, slice(rows, end), mask[texts, ..., :tokens]))
-            rows = end
-        spare_rows = to_round_up(rows) if len(self._groups) > 1 else 0
-        self._filler = states.new_zeros(spare_rows, states.size(-1))
+        shapes = _group_shapes(real)
+        self._masks = [mask[texts, ..., :tokens] for texts, tokens in shapes]
+        self._indices = _Indices.of(real, shapes, states.device) if len(shapes) > 1 else None
 
     def unpad(self, padded: Tensor) -> Tensor:
-        return self._rows_of([padded[g.texts, : g.mask.size(-1)] for g in self._groups])
+        rows = padded.flatten(0, 1)
+        return rows.index_select(0, self._indices.place_of_row) if self._indices else rows
 
     def firsts(self, rows: Tensor) -> Tensor:
-        return torch.cat([group.of(rows)[:, 0] for group in self._groups])
+        if self._indices:
+            return rows.index_select(0, self._indices.first_row_of_text)
+        return rows[:: self._masks[0].size(-1)]
 
     def attend_once(self, queries: Tensor, rows: Tensor, scale: float) -> Tensor:
         mixed = []
-        for group in self._groups:
-            asked, texts = queries[group.texts], group.of(rows)[:, None]
-            mixed.append(scaled_dot_product_attention(asked, texts, texts, group.mask, scale=scale))
+        by_group = queries.split([len(mask) for mask in self._masks])
+        for asked, (texts, mask) in zip(by_group, self._groups(rows[:, None]), strict=True):
+            mixed.append(scaled_dot_product_attention(asked, texts, texts, mask, scale=scale))
         return torch.cat(mixed)
 
     def attend(self, projected: Tensor, heads: int) -> Tensor:
         mixed = []
-        for group in self._groups:
-            queries, keys, values = group.of(projected).transpose(1, 2).chunk(3, dim=1)
-            own = scaled_dot_product_attention(queries, keys, values, group.mask)
-            mixed.append(own.transpose(1, 2))
-        return self._rows_of(mixed)
+        for texts, mask in self._groups(projected):
+            queries, keys, values = texts.chunk(3, dim=1)
+            own = scaled_dot_product_attention(queries, keys, values, mask)
+            mixed.append(own.transpose(1, 2).flatten(0, 1))
+        if self._indices:
+            return torch.cat(mixed).index_select(0, self._indices.slot_of_row)
+        return mixed[0]
 
-    def _rows_of(self, groups: list[Tensor]) -> Tensor:
-        rows = [group.reshape(-1, self._filler.size(1)) for group in groups]
-        return torch.cat([*rows, self._filler]) if len(rows) > 1 else rows[0]
+    def _groups(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """From [rows, heads, width] to each group's [texts, heads, tokens, width] and mask."""
+        slots = rows.index_select(0, self._indices.row_of_slot) if self._indices else rows
+        by_group = slots.split([mask.numel() for mask in self._masks])
+        for own, mask in zip(by_group, self._masks, strict=True):
+            yield own.unflatten(0, (len(mask), -1)).transpose(1, 2), mask
+
+
+class _Indices(NamedTuple):
+    """How tokens move between their places in the padded batch, their rows and their slots."""
+
+    place_of_row: Tensor
+    slot_of_row: Tensor
+    row_of_slot: Tensor  # padding repeats its text's last row, and the mask hides it
+    first_row_of_text: Tensor
+
+    @classmethod
+    def of(cls, mask: Tensor, shapes: list[tuple[slice, int]], device: torch.device) -> Self:
+        """Work them out on the host. Spare rows, which repeat the first, round their number up."""
+        real = mask.numpy().astype(bool)
+        real_slots = np.concatenate([real[texts, :tokens].ravel() for texts, tokens in shapes])
+        lengths = real.sum(1)
+        spare = np.zeros(to_round_up(lengths.sum().item()), np.int64)
+        indices = (
+            np.append(np.flatnonzero(real), spare),
+            np.append(np.flatnonzero(real_slots), spare),
+            real_slots.cumsum() - 1,
+            lengths.cumsum() - lengths,
+        )
+        return cls(*(torch.from_numpy(each).to(device, non_blocking=True) for each in indices))
 
 
 def to_round_up(size: int) -> int:
@@ -180,12 +202,23 @@ def _group_shapes(real: Tensor) -> list[tuple[slice, int]]:
         return [(slice(0, count), tokens)]
     longest = np.maximum.accumulate(real.numpy().sum(1))
     lengths = (longest + -longest % TOKENS_STEP).clip(max=tokens)
-    # Groups have about equal tokens, end where the length steps up, and are never empty.
-    shares = lengths.sum() * np.arange(1, GROUPS) / GROUPS
-    steps = lengths.searchsorted(lengths[lengths.cumsum().searchsorted(shares)])
-    places = np.arange(GROUPS - 1)
-    cuts = [0, *np.maximum(steps - places[::-1], 1 + places).tolist(), count]
-    return [(slice(start, end), lengths.item(end - 1)) for start, end in pairwise(cuts)]
+    return [(slice(start, end), lengths.item(end - 1)) for start, end in pairwise(_cuts(lengths))]
+
+
+def _cuts(lengths: NDArray[np.int64]) -> list[int]:
+    """Return where each group starts, and the end. Each cut is the one that saves the most.
+
+    The lengths must not fall. Attention's work on a text is the square of its group's length.
+    """
+    work, texts = lengths**2, np.arange(len(lengths))
+    cuts = np.array([0, len(lengths)])
+    for _ in range(GROUPS - 1):
+        group = cuts.searchsorted(texts, "right")
+        start, end = cuts[group - 1], cuts[group]
+        saved = (texts + 1 - start) * (work[end - 1] - work)  # by a cut after each text
+        saved[cuts[1:] - 1] = -1  # which are there already
+        cuts = np.sort(np.append(cuts, saved.argmax() + 1))
+    return cuts.tolist()
 
 
 class _Layer(nn.Module):
@@ -200,7 +233,7 @@ class _Layer(nn.Module):
         is_gelu = type(parts.activation) is GELUActivation
         self.activation = torch.ops.aten.gelu_ if is_gelu else parts.activation
 
-    def forward(self, rows: Tensor, batch: _Batch | _PaddedBatch) -> Tensor:
+    def forward(self, rows: Tensor, batch: _Batch | _GroupedBatch) -> Tensor:
         rows, mixed = self.attention(rows, batch)
         rows = self.attention_norm(self.output(mixed).add_(rows))
         return self.norm(self.down(self.activation(self.up(rows))).add_(rows))
@@ -217,7 +250,7 @@ class _Attention(nn.Module):
         self.project.bias = nn.Parameter(torch.cat([each.bias for each in three]))
         self.heads = heads
 
-    def forward(self, rows: Tensor, batch: _Batch | _PaddedBatch) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Tensor, batch: _Batch | _GroupedBatch) -> tuple[Tensor, Tensor]:
         """The rows that go on, and what each has gathered from its text."""
         projected = self.project(rows).view(rows.size(0), 3 * self.heads, -1)
         return rows, batch.attend(projected, self.heads).flatten(1)
@@ -236,7 +269,7 @@ class _FirstTokenAttention(nn.Module):
         self.key = nn.Buffer(parts.key.weight.detach().unflatten(0, self.shape))
         self.value = nn.Buffer(parts.value.weight.detach().unflatten(0, self.shape).mT)
 
-    def forward(self, rows: Tensor, batch: _Batch | _PaddedBatch) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Tensor, batch: _Batch | _GroupedBatch) -> tuple[Tensor, Tensor]:
         firsts = batch.firsts(rows)
         queries = _by_head(self.query(firsts).view(-1, *self.shape), self.key)
         mixed = batch.attend_once(queries[:, None], rows, scale=self.shape[1] ** -0.5)

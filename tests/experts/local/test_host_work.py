@@ -177,3 +177,16 @@ def test_a_model_whose_positions_shift_with_padding_scores_each_text_alone(tmp_p
     transformers.BartForCausalLM(config).save_pretrained(tmp_path / "model")
     together, (alone,) = tiny.ask(TEXTS, "", task), tiny.ask(TEXTS[1:2], "", task)
     assert together[1].probs == pytest.approx(alone.probs, abs=1e-4)
+
+
+def test_the_linear_layers_get_next_to_no_rows_for_padding(tmp_path):
+    model, rows = load_classifier(saved(tmp_path, "Bert"), CPU, "bfloat16", None), []
+    inputs = model.encoder.prepare(sorted(texts(64, 70), key=len))
+
+    def note(module, given):
+        if isinstance(module, torch.nn.Linear):
+            rows.append(len(given[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        model.read([each.data for each in inputs])
+    assert 1 <= max(rows) / sum(each.tokens for each in inputs) <= 1.125
