@@ -1,15 +1,15 @@
 """The CPU time that a worker's host spends on each text, beside that of `transformers.pipeline`.
 
 The model is so thin that its arithmetic is nearly free, as it is on a GPU. In bfloat16 it takes the
-GPU's path through the code.
+GPU's path through the code. Each contender warms up on other sentences, since torch compiles a
+kernel for each new shape. None meets a timed sentence twice, which would flatter the word cache.
 """
 
 import json
 import random
 import subprocess
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from benchmarks.performance.servers import Server, serving
 from benchmarks.performance.workers import MODEL, sentences
 from benchmarks.sets import FOE, SCRATCH, table
 
-ROUNDS, TEXTS_A_ROUND, IN_FLIGHT = 8, 4096, 200
+ROUNDS, WARM_UP_ROUNDS, TEXTS_A_ROUND, IN_FLIGHT = 5, 3, 2048, 200
 BATCH_SIZES = (32, 64, 128, 256)
 LABELS = ["NEGATIVE", "POSITIVE"]
 SETTINGS = "precision: bfloat16, batch_size: 256, max_batch_tokens: 16384, device: cpu"
@@ -51,9 +51,10 @@ def _measure(data: Path) -> str:
     )
     with ExitStack() as stack:
         command = [FOE, "worker", "--expert", "it", "-c", _config(folder, None)]
-        worker = stack.enter_context(serving(command, ONE_THREAD))
-        config = _config(folder, worker)
-        with worker.awake():
+        for_collect = stack.enter_context(serving(command, ONE_THREAD))
+        for_gateway = stack.enter_context(serving(command, ONE_THREAD))
+        config = _config(folder, for_gateway)
+        with for_gateway.awake():
             gateway = stack.enter_context(
                 serving([FOE, "serve", _bundle(folder, config), "-c", config])
             )
@@ -63,17 +64,13 @@ def _measure(data: Path) -> str:
         }
         ours = {
             "`foe worker`, under `foe collect`": partial(
-                _in_worker, worker, partial(_collect, config)
+                _in_worker, for_collect, partial(_collect, _config(folder, for_collect))
             ),
             f"`foe worker`, behind a gateway with {IN_FLIGHT} requests in flight": partial(
-                _in_worker, worker, partial(_predict, gateway)
+                _in_worker, for_gateway, partial(_predict, gateway)
             ),
         }
-        seconds, rng = defaultdict[str, float](float), random.Random(0)
-        for _ in range(ROUNDS):
-            texts = rng.choices(sentences(data), k=TEXTS_A_ROUND)
-            for name, contender in (plain | ours).items():
-                seconds[name] += contender(texts)
+        seconds = _cpu_seconds(plain | ours, data)
     best = min(plain, key=seconds.__getitem__)
     lines = [
         [
@@ -86,6 +83,22 @@ def _measure(data: Path) -> str:
     return table(["Server", "µs of CPU a text", "Speed"], lines)
 
 
+def _cpu_seconds(
+    contenders: Mapping[str, Callable[[Sequence[str]], float]], data: Path
+) -> dict[str, float]:
+    rng = random.Random(0)
+    for _ in range(WARM_UP_ROUNDS):
+        texts = rng.sample(sentences(data), TEXTS_A_ROUND)
+        for contender in contenders.values():
+            contender(texts)
+    timed = rng.sample(sentences(data, "train"), ROUNDS * TEXTS_A_ROUND)
+    seconds = dict.fromkeys(contenders, 0.0)
+    for turn in range(ROUNDS):
+        for name, contender in contenders.items():
+            seconds[name] += contender(timed[turn::ROUNDS])
+    return seconds
+
+
 def _save_thin_model(folder: Path) -> None:
     config = transformers.AutoConfig.from_pretrained(MODEL, dim=8, hidden_dim=8, n_heads=1)
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
@@ -94,7 +107,7 @@ def _save_thin_model(folder: Path) -> None:
 
 def _config(folder: Path, worker: Server | None) -> Path:
     at = f", worker: 'http://127.0.0.1:{worker.port}'" if worker else ""
-    path = folder / ("gateway.yaml" if worker else "worker.yaml")
+    path = folder / (f"via-{worker.port}.yaml" if worker else "worker.yaml")
     expert = f"{{kind: transformers, model: ./model, {SETTINGS}{at}}}"
     path.write_text(
         f"task: classify\nlabels: {LABELS}\nread_input: false\nexperts:\n  it: {expert}"

@@ -48,8 +48,8 @@ CALLS_A_ROUND = 3200
 INSTANT = "async def predict(inputs):\n    return [{'label': 'POSITIVE'} for _ in inputs]\n"
 
 
-def sentences(data: Path) -> list[str]:
-    with gzip.open(data / "sentiment" / "test.jsonl.gz") as file:
+def sentences(data: Path, split: str = "test") -> list[str]:
+    with gzip.open(data / "sentiment" / f"{split}.jsonl.gz") as file:
         return [json.loads(line)["input"] for line in file]
 
 

@@ -37,7 +37,6 @@ SMALL_BATCH_TOKENS = 256
 UNPADDED_BATCH_TOKENS = 1024
 LARGE_BATCH_TOKENS = 16384
 MAX_PADDING = 1024  # tokens, which take a GPU about as long as starting another batch
-MAX_GROUPED_PADDING = 4 * MAX_PADDING  # where layers run in groups, which skip most of it
 GPU_BATCH_TEXTS = 1024  # so many that the tokens bound a batch
 
 
@@ -83,7 +82,8 @@ def _classifier(
     cpu_tokens = UNPADDED_BATCH_TOKENS if skips_padding else SMALL_BATCH_TOKENS
     model = _answering(classifier, spec, source, parser, _batch_tokens(spec, device, cpu_tokens))
     expert = _batched(spec, model, device, cpu_tokens)
-    expert.max_padding = MAX_GROUPED_PADDING if classifier.layers is Layers.PADDED else MAX_PADDING
+    if classifier.layers is not Layers.GROUPED:  # whose groups skip most of it
+        expert.max_padding = MAX_PADDING
     if isinstance(classifier.encoder, ImageEncoder):
         expert.max_prepared = 2 * spec.batch_size
     elif device.type != "cpu" and "batch_size" not in spec.model_fields_set:

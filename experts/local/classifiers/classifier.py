@@ -153,7 +153,7 @@ class Classifier:
 
     def read(self, batch: Sequence[Any]) -> tuple[torch.Tensor, list[bool]]:
         """Return the [inputs, labels] logits of prepared inputs, and whether each was cut."""
-        spare = to_round_up(len(batch)) if self.layers is Layers.PADDED else 0
+        spare = to_round_up(len(batch)) if self.layers is Layers.GROUPED else 0
         tensors, cuts = self.encoder.collate([batch[0]] * spare + list(batch))
         return self.logits(tensors)[spare:].cpu().double(), cuts[spare:]
 
@@ -170,7 +170,7 @@ class Classifier:
 
     def use_graphs(self, tolerance: float, device: torch.device, capture: Capture) -> None:
         """Replay graphs from now on, if its layers have fixed shapes."""
-        if self.layers is Layers.PADDED and isinstance(self.encoder, TextEncoder):
+        if self.layers is Layers.GROUPED and isinstance(self.encoder, TextEncoder):
             sample, _ = self.encoder.batch([_SHORT_TEXT, SAMPLE_TEXT * 2])
             if "attention_mask" in sample and not sample["attention_mask"][0, -1]:
                 terms = self.encoder.limit, tolerance, device, capture
@@ -216,6 +216,6 @@ def _logits(model: Any, layers: Layers, batch: Tensors) -> torch.Tensor:
         name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
         for name, tensor in batch.items()
     }
-    if layers is Layers.PADDED and "attention_mask" in batch:  # they read its lengths on the host
+    if layers is Layers.GROUPED and "attention_mask" in batch:  # they read its lengths on the host
         moved["attention_mask"] = batch["attention_mask"]
     return model(**moved).logits

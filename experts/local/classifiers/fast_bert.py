@@ -28,7 +28,7 @@ class Layers(Enum):
 
     OWN = auto()  # as transformers has them
     UNPADDED = auto()
-    PADDED = auto()
+    GROUPED = auto()
 
 
 class Submodules(NamedTuple):
@@ -119,7 +119,7 @@ class _GroupedBatch:
     """The same, but attention runs on a few groups of neighbouring texts, each padded by itself.
 
     A group has a slot for each of its tokens and its padding. That is least if the texts are
-    sorted. A batch that is one group keeps its padding throughout, so its slots are its rows.
+    sorted. In a graph the host cannot read the mask, so there every slot is a row.
     """
 
     def __init__(self, real: Tensor, states: Tensor) -> None:
@@ -127,7 +127,7 @@ class _GroupedBatch:
         mask = (1 - real.to(states, non_blocking=True)[:, None, None]) * lowest
         shapes = _group_shapes(real)
         self._masks = [mask[texts, ..., :tokens] for texts, tokens in shapes]
-        self._indices = _Indices.of(real, shapes, states.device) if len(shapes) > 1 else None
+        self._indices = _Indices.of(real, shapes, states.device) if real.is_cpu else None
 
     def unpad(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
@@ -177,7 +177,8 @@ class _Indices(NamedTuple):
         real = mask.numpy().astype(bool)
         real_slots = np.concatenate([real[texts, :tokens].ravel() for texts, tokens in shapes])
         lengths = real.sum(1)
-        spare = np.zeros(to_round_up(lengths.sum().item()), np.int64)
+        rows = lengths.sum().item()
+        spare = np.zeros(max(to_round_up(rows), -rows % TOKENS_STEP), np.int64)
         indices = (
             np.append(np.flatnonzero(real), spare),
             np.append(np.flatnonzero(real_slots), spare),
@@ -331,4 +332,4 @@ def take_shortcuts(model: Any, shares_weights: bool = False) -> Layers:
     stack = Stack(layers, config.num_attention_heads, skips_padding)
     model.register_forward_pre_hook(stack.take_mask, with_kwargs=True)
     model.base_model.set_submodule(path, torch.nn.ModuleList([stack]))
-    return Layers.UNPADDED if skips_padding else Layers.PADDED
+    return Layers.UNPADDED if skips_padding else Layers.GROUPED
