@@ -80,7 +80,8 @@ class TextEncoder:
         for name in batch[0].rows:
             filler = (pad or 0) if name == "input_ids" else tokenizer.pad_token_type_id
             arrays[name] = np.full(real.shape, filler, np.int64)
-            arrays[name][real] = list(chain.from_iterable(text.rows[name] for text in batch))
+            tokens = chain.from_iterable(text.rows[name] for text in batch)
+            arrays[name][real] = np.fromiter(tokens, np.int64)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         return tensors, [text.is_cut for text in batch]
 

@@ -123,24 +123,28 @@ class _GroupedBatch:
     """
 
     def __init__(self, real: Tensor, states: Tensor) -> None:
-        lowest = torch.finfo(states.dtype).min
-        mask = (1 - real.to(states, non_blocking=True)[:, None, None]) * lowest
-        shapes = _group_shapes(real)
-        self._masks = [mask[texts, ..., :tokens] for texts, tokens in shapes]
-        self._indices = _Indices.of(real, shapes, states.device) if real.is_cpu else None
+        self._layout = _Layout.of(real, states.device) if real.is_cpu else None
+        shapes = self._layout.shapes if self._layout else [_Shape(*real.shape)]
+        is_real = self._layout.slot_is_real if self._layout else real.flatten()
+        mask = (1 - is_real.to(states.dtype)) * torch.finfo(states.dtype).min
+        self._slots = [texts * tokens for texts, tokens in shapes]
+        self._masks = [  # to add to the attention's scores
+            own.view(texts, 1, 1, tokens)
+            for own, (texts, tokens) in zip(mask.split(self._slots), shapes, strict=True)
+        ]
 
     def unpad(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
-        return rows.index_select(0, self._indices.place_of_row) if self._indices else rows
+        return rows.index_select(0, self._layout.place_of_row) if self._layout else rows
 
     def firsts(self, rows: Tensor) -> Tensor:
-        if self._indices:
-            return rows.index_select(0, self._indices.first_row_of_text)
+        if self._layout:
+            return rows.index_select(0, self._layout.first_row_of_text)
         return rows[:: self._masks[0].size(-1)]
 
     def attend_once(self, queries: Tensor, rows: Tensor, scale: float) -> Tensor:
         mixed = []
-        by_group = queries.split([len(mask) for mask in self._masks])
+        by_group = queries.split([mask.size(0) for mask in self._masks])
         for asked, (texts, mask) in zip(by_group, self._groups(rows[:, None]), strict=True):
             mixed.append(scaled_dot_product_attention(asked, texts, texts, mask, scale=scale))
         return torch.cat(mixed)
@@ -151,41 +155,53 @@ class _GroupedBatch:
             queries, keys, values = texts.chunk(3, dim=1)
             own = scaled_dot_product_attention(queries, keys, values, mask)
             mixed.append(own.transpose(1, 2).flatten(0, 1))
-        if self._indices:
-            return torch.cat(mixed).index_select(0, self._indices.slot_of_row)
+        if self._layout:
+            return torch.cat(mixed).index_select(0, self._layout.slot_of_row)
         return mixed[0]
 
     def _groups(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """From [rows, heads, width] to each group's [texts, heads, tokens, width] and mask."""
-        slots = rows.index_select(0, self._indices.row_of_slot) if self._indices else rows
-        by_group = slots.split([mask.numel() for mask in self._masks])
+        slots = rows.index_select(0, self._layout.row_of_slot) if self._layout else rows
+        by_group = slots.split(self._slots)
         for own, mask in zip(by_group, self._masks, strict=True):
-            yield own.unflatten(0, (len(mask), -1)).transpose(1, 2), mask
+            yield own.view(mask.size(0), -1, *own.shape[1:]).transpose(1, 2), mask
 
 
-class _Indices(NamedTuple):
-    """How tokens move between their places in the padded batch, their rows and their slots."""
+class _Shape(NamedTuple):
+    """Of one group."""
 
+    texts: int
+    tokens: int
+
+
+class _Layout(NamedTuple):
+    """A batch's groups, and each token's place in the padded batch, its row and its slot."""
+
+    shapes: list[_Shape]
+    slot_is_real: Tensor
     place_of_row: Tensor
     slot_of_row: Tensor
     row_of_slot: Tensor  # padding repeats its text's last row, and the mask hides it
     first_row_of_text: Tensor
 
     @classmethod
-    def of(cls, mask: Tensor, shapes: list[tuple[slice, int]], device: torch.device) -> Self:
-        """Work them out on the host. Spare rows, which repeat the first, round their number up."""
-        real = mask.numpy().astype(bool)
-        real_slots = np.concatenate([real[texts, :tokens].ravel() for texts, tokens in shapes])
-        lengths = real.sum(1)
+    def of(cls, real: Tensor, device: torch.device) -> Self:
+        """Work it out on the host. Spare rows, which repeat the first, round their number up."""
+        lengths = real.numpy().sum(1)
+        shapes = _group_shapes(lengths)
+        widths = np.repeat([shape.tokens for shape in shapes], [shape.texts for shape in shapes])
+        positions = np.arange(widths.max())
+        slot_is_real = (positions < lengths[:, None])[positions < widths[:, None]]
         rows = lengths.sum().item()
         spare = np.zeros(max(to_round_up(rows), -rows % TOKENS_STEP), np.int64)
-        indices = (
-            np.append(np.flatnonzero(real), spare),
-            np.append(np.flatnonzero(real_slots), spare),
-            real_slots.cumsum() - 1,
+        arrays = (
+            slot_is_real,
+            np.append(np.flatnonzero(real.numpy()), spare),
+            np.append(np.flatnonzero(slot_is_real), spare),
+            slot_is_real.cumsum() - 1,
             lengths.cumsum() - lengths,
         )
-        return cls(*(torch.from_numpy(each).to(device, non_blocking=True) for each in indices))
+        return cls(shapes, *(torch.from_numpy(a).to(device, non_blocking=True) for a in arrays))
 
 
 def to_round_up(size: int) -> int:
@@ -196,14 +212,11 @@ def to_round_up(size: int) -> int:
     return -size % 2 ** max(size.bit_length() - 4, 0)
 
 
-def _group_shapes(real: Tensor) -> list[tuple[slice, int]]:
-    """Return each group's texts and length. A mask on the device, as in a graph, gives one."""
-    count, tokens = real.shape
-    if not real.is_cpu or count < GROUPS:
-        return [(slice(0, count), tokens)]
-    longest = np.maximum.accumulate(real.numpy().sum(1))
-    lengths = (longest + -longest % TOKENS_STEP).clip(max=tokens)
-    return [(slice(start, end), lengths.item(end - 1)) for start, end in pairwise(_cuts(lengths))]
+def _group_shapes(lengths: NDArray[np.int64]) -> list[_Shape]:
+    longest = np.maximum.accumulate(lengths)
+    padded = longest + -longest % TOKENS_STEP
+    cuts = _cuts(padded) if len(lengths) >= GROUPS else [0, len(lengths)]
+    return [_Shape(end - start, padded.item(end - 1)) for start, end in pairwise(cuts)]
 
 
 def _cuts(lengths: NDArray[np.int64]) -> list[int]:
