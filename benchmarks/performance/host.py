@@ -3,6 +3,7 @@
 The model is so thin that its arithmetic is nearly free, as it is on a GPU. In bfloat16 it takes the
 GPU's path through the code. Each contender warms up on other sentences, since torch compiles a
 kernel for each new shape. None meets a timed sentence twice, which would flatter the word cache.
+The machine's speed drifts, so they take turns, and all of it is tried again with new workers.
 """
 
 import json
@@ -21,10 +22,12 @@ import uvloop
 
 import foe_service
 from benchmarks.performance.servers import Server, serving
+from benchmarks.performance.turns import Timed
 from benchmarks.performance.workers import MODEL, sentences
 from benchmarks.sets import FOE, SCRATCH, table
 
-ROUNDS, WARM_UP_ROUNDS, TEXTS_A_ROUND, IN_FLIGHT = 5, 3, 2048, 200
+TRIALS, ROUNDS, WARM_UP_ROUNDS = 4, 5, 3
+TEXTS_A_ROUND, IN_FLIGHT = 2048, 200
 BATCH_SIZES = (32, 64, 128, 256)
 LABELS = ["NEGATIVE", "POSITIVE"]
 SETTINGS = "precision: bfloat16, batch_size: 256, max_batch_tokens: 16384, device: cpu"
@@ -37,12 +40,23 @@ def run(data: Path) -> str:
     cores = this.cpu_affinity()
     this.cpu_affinity(cores[:1])
     try:
-        return _measure(data)
+        trials = [_trial(data) for _ in range(TRIALS)]
     finally:
         this.cpu_affinity(cores)
+    timed = {name: Timed([trial[name] for trial in trials]) for name in trials[0]}
+    plain = [name for name in timed if "pipeline" in name]
+    best = min(plain, key=lambda name: sum(timed[name].seconds))
+    texts = TRIALS * ROUNDS * TEXTS_A_ROUND
+    lines = [
+        [name, f"{1e6 * sum(each.seconds) / texts:.0f}", *each.against(timed[best], ".2f")]
+        for name, each in timed.items()
+        if name == best or name not in plain
+    ]
+    return table(["Server", "µs of CPU a text", "Speed", "By trial"], lines)
 
 
-def _measure(data: Path) -> str:
+def _trial(data: Path) -> dict[str, float]:
+    """Return each contender's seconds of CPU time."""
     torch.set_num_threads(1)
     folder = Path(SCRATCH.name, "host")
     _save_thin_model(folder / "model")
@@ -55,9 +69,7 @@ def _measure(data: Path) -> str:
         for_gateway = stack.enter_context(serving(command, ONE_THREAD))
         config = _config(folder, for_gateway)
         with for_gateway.awake():
-            gateway = stack.enter_context(
-                serving([FOE, "serve", _bundle(folder, config), "-c", config])
-            )
+            gateway = stack.enter_context(serving([FOE, "serve", _bundle(config), "-c", config]))
         plain = {
             f"`transformers.pipeline`, batches of {n}": partial(_in_pipeline, pipeline, n)
             for n in BATCH_SIZES
@@ -70,17 +82,7 @@ def _measure(data: Path) -> str:
                 _in_worker, for_gateway, partial(_predict, gateway)
             ),
         }
-        seconds = _cpu_seconds(plain | ours, data)
-    best = min(plain, key=seconds.__getitem__)
-    lines = [
-        [
-            name,
-            f"{1e6 * seconds[name] / ROUNDS / TEXTS_A_ROUND:.0f}",
-            f"{seconds[best] / seconds[name]:.2f}",
-        ]
-        for name in (best, *ours)
-    ]
-    return table(["Server", "µs of CPU a text", "Speed"], lines)
+        return _cpu_seconds(plain | ours, data)
 
 
 def _cpu_seconds(
@@ -115,10 +117,10 @@ def _config(folder: Path, worker: Server | None) -> Path:
     return path
 
 
-def _bundle(folder: Path, config: Path) -> Path:
+def _bundle(config: Path) -> Path:
     rows = [{"target": each, "outputs": {"it": {"label": each}}} for each in LABELS * 20]
-    foe_service.train(rows, folder / "bundle", config, fuser="single")
-    return folder / "bundle"
+    foe_service.train(rows, bundle := config.with_suffix(""), config, fuser="single")
+    return bundle
 
 
 def _in_pipeline(pipeline: Callable, size: int, texts: Sequence[str]) -> float:

@@ -26,7 +26,7 @@ class Timed:
         """Two cells: its speed as a ratio to `base`'s, and the range of that over the rounds."""
         ratios = [theirs / ours for ours, theirs in zip(self.seconds, base.seconds, strict=True)]
         spread = "" if self is base else f"{min(ratios):{form}} to {max(ratios):{form}}"
-        return [f"{self.rate / base.rate:{form}}", spread]
+        return [f"{sum(base.seconds) / sum(self.seconds):{form}}", spread]
 
 
 def in_turns(contenders: Mapping[Name, Contender], jobs: Sequence, share: int) -> dict[Name, Timed]:

@@ -10,14 +10,16 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from experts.core.errors import Failure, Fault
 from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.types import Input, Options, Output
 
-LINGER_S, RETRY_LARGER_S = 0.02, 30
+# A busy server would only queue the call. Any shorter, and a burst breaks up into small batches.
+LINGER_S = 0.05
+LINGER_SHARE = 0.25  # of its patience, for a call that is in a hurry
+RETRY_LARGER_S = 30
 MAX_CHARACTERS = 250_000  # in a request, which a server may limit to 2 MB
 FIRST_GUESS_S = 0.05  # for one input
 _NO_SETTINGS = Options()
@@ -42,6 +44,7 @@ class JoiningClient(Expert):
     _waiting: list[_Call] = field(default_factory=list)
     _requests: set[asyncio.Task[None]] = field(default_factory=set)
     _timer: asyncio.Handle | None = None
+    _due_at: float = math.inf  # when the timer sends the calls that wait
     _each_s: float = FIRST_GUESS_S  # what the last request took for each of its inputs
     _retry_at: float = 0.0
 
@@ -58,12 +61,12 @@ class JoiningClient(Expert):
         call = _Call(inputs[0], ticket, ticket.patience_s, loop.create_future())
         self._waiting.append(call)
         ticket.queued = True
-        is_hurried = call.patience_s < 2 * LINGER_S
-        if self._requests and (is_hurried or len(self._waiting) >= self._room_for(call)):
+        if not self._requests:
+            self._send_within(0)
+        elif len(self._waiting) < self._room_for(call):
+            self._send_within(min(LINGER_S, LINGER_SHARE * call.patience_s))
+        else:
             self._send_waiting()
-        elif len(self._waiting) == 1:
-            later = partial(loop.call_later, LINGER_S) if self._requests else loop.call_soon
-            self._timer = later(self._send_waiting)
         said = await call.outcome
         if isinstance(said, Exception) and not isinstance(said, Failure):
             raise said
@@ -74,9 +77,19 @@ class JoiningClient(Expert):
         most = min(self.max_inputs, self.client.max_inputs)
         return max(min(most, call.patience_s / (2 * self._each_s)), 1)
 
-    def _send_waiting(self) -> None:
+    def _send_within(self, wait_s: float) -> None:
+        if (due_at := time.monotonic() + wait_s) < self._due_at:
+            self._stop_timer()
+            self._timer = asyncio.get_running_loop().call_later(wait_s, self._send_waiting)
+            self._due_at = due_at
+
+    def _stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
+        self._timer, self._due_at = None, math.inf
+
+    def _send_waiting(self) -> None:
+        self._stop_timer()
         if time.monotonic() > self._retry_at:  # a refusal of a large batch may have been passing
             self.client.max_inputs, self._retry_at = math.inf, time.monotonic() + RETRY_LARGER_S
         calls, self._waiting = [call for call in self._waiting if not call.outcome.done()], []

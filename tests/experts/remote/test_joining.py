@@ -92,6 +92,25 @@ def test_one_callers_deadline_is_not_that_of_the_whole_request():
     assert (server.requests, server.ticket.patience_s) == ([["x", "a", "b"]], float("inf"))
 
 
+def test_a_call_waits_for_a_busy_server_only_a_share_of_its_time():
+    async def scene():
+        server.open.clear()
+        asking = []
+        for item, time_s in ("first", 3600), ("patient", 3600), ("hurried", 2):
+            ticket = Ticket(start_by=time.monotonic() + time_s)
+            asking.append(asyncio.create_task(labels(client, [item], ticket)))
+            await asyncio.sleep(0.01)
+        async with asyncio.timeout(30):
+            while len(server.requests) < 2:
+                await asyncio.sleep(0.01)
+        server.open.set()
+        await asyncio.gather(*asking)
+
+    client = JoiningClient(server := Server(), 8)
+    asyncio.run(scene())
+    assert server.requests == [["first"], ["hurried", "patient"]]
+
+
 def test_a_call_in_a_hurry_or_with_settings_goes_alone():
     async def scene():
         hurried = labels(client, "xy", Ticket(start_by=time.monotonic() + joining.FIRST_GUESS_S))
