@@ -178,8 +178,9 @@ def disputes_in(audits: Audits, config: Config, ids: Sequence[str]) -> Iterator[
 
 
 def _pages(audits: Audits, config: Config, ids: Sequence[str]) -> Iterator[list[Record]]:
-    """Yield the requests that still fit the config."""
+    """Yield the requests that still fit the config. The log says how many do not."""
+    stored = Source.of_store(audits.store.address)
     for start in range(0, len(ids), PAGE):
-        rows = replace(Source.of(audits.records(ids[start : start + PAGE])), reads_answers=False)
-        with suppress(InputError):
+        rows = replace(stored, given=audits.records(ids[start : start + PAGE]))
+        with suppress(InputError):  # if none does
             yield list(read_records(rows, config, targets=False))

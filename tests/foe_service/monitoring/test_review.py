@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -127,3 +129,14 @@ def test_a_sheet_has_the_same_rows_and_its_labels_count_but_measure_no_training(
     quickly = "--fuser", "vote", "--planner", "knn"
     trained = foe("train", store, "-o", folder / "new", *quickly, *config)
     assert ("agreement" in trained.stdout, "accuracy" in trained.stdout) == (True, False)
+
+
+@pytest.mark.parametrize("misfit", [{"input": []}, {"outputs": {"twin": {"label": "mauve"}}}])
+def test_a_stored_request_that_no_longer_fits_is_left_out_alone(project, folder, misfit):
+    with serving(project, folder) as client:
+        first, *others = (each["request_id"] for each in client.get("/v1/review").json()["queue"])
+    with closing(sqlite3.connect(folder / "foe.db")) as store, store:
+        patch = "UPDATE foe_requests SET record = json_patch(record, ?) WHERE id = ?"
+        store.execute(patch, (json.dumps(misfit), first))
+    with serving(project, folder) as client:
+        assert [each["request_id"] for each in client.get("/v1/review").json()["queue"]] == others
