@@ -47,7 +47,8 @@ def _start(spec: Spec, folder: Path, parser: OutputParser) -> list[Expert]:
     """Paths in the spec are relative to `folder`."""
     match spec:
         case PythonSpec():
-            from experts.python import FunctionExpert, load_function
+            from experts.core.projects import load_function
+            from experts.python import FunctionExpert
 
             function = load_function(spec.call, folder) if isinstance(spec.call, str) else spec.call
             return [FunctionExpert(function, spec.max_concurrency, parser.prepare)]
