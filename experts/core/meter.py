@@ -224,10 +224,16 @@ class Meter:
         return np.where(np.isnan(cost), self.price.of(read, kept, *parts), reported)
 
     def exceeded_by(self, output: Output, bound: int) -> str | None:
-        """Say how the reported usage broke the bounds that reservations rest on, if it did."""
+        """Say how the reported usage broke a reservation's bounds, and what to check, if it did."""
         if (output.output_tokens or 0) > self.choices * self.longest:
-            return f"wrote {output.output_tokens} tokens, over its cap of {self.longest}"
+            return (
+                f"wrote {output.output_tokens} tokens, over its cap of {self.longest}; check its "
+                "`max_output_tokens` and, for the `openai` kind, try the other `max_tokens_field`"
+            )
         most = self.max_input_tokens(bound)
         if (output.input_tokens or 0) > most:
-            return f"counted {output.input_tokens} input tokens, over the {most} reserved"
+            return (
+                f"counted {output.input_tokens} input tokens, over the {most} reserved; "
+                "check whether its server adds a prompt of its own"
+            )
         return None

@@ -53,9 +53,7 @@ class Spec(BaseModel):
     """
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
     """How many calls may run at once on each replica. Unset, `foe collect` makes 4, a plain
-    function gets 4 threads, and a server allows 256.
-
-    A server allows a quarter of `max_queue` if that is more.
+    function gets 4 threads, and a server allows 256, or a quarter of `max_queue` if that is more.
     """
     breaker_failures: Annotated[int, Field(ge=1)] = 5
     """How many failures in a row take a replica out of service."""

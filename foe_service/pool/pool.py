@@ -203,11 +203,7 @@ class ReplicaSet:
         bound = Size.of(item, options).most_tokens
         if excess := self.spec.meter.under(options).exceeded_by(output, bound):
             self.warned = True
-            log.warning(
-                "%s %s, so a cap on cost may not hold; check its `max_output_tokens` and, for the "
-                "`openai` kind, try the other `max_tokens_field`",
-                *(self.name, excess),
-            )
+            log.warning("A cap on cost may not hold: %s %s", self.name, excess)
 
 
 def _was_turned_away(outcome: Outcome) -> bool:
