@@ -14,7 +14,7 @@ ARG PIP_INDEX_URL
 ARG PIP_FIND_LINKS
 # The project is installed without its source, so that editing that keeps this layer.
 COPY pyproject.toml .
-RUN touch README.md && sed -i -E '/^ +"(torch|transformers)>/d' pyproject.toml \
+RUN touch README.md && sed -i -E '/^ +"(tokenizers|torch|transformers)>/d' pyproject.toml \
     && pip install . && pip uninstall --yes foe-service
 
 
