@@ -101,7 +101,7 @@ class TextEncoder:
                 dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
             ]
         has_types = "token_type_ids" in tokenizer.model_input_names
-        if self._words and all(isinstance(text, str) for text in texts):
+        if self._words and self._words.takes(texts):
             rows = self._words.encode(texts, limit, tokenizer.truncation_side)
             if has_types:
                 return [{"input_ids": ids, "token_type_ids": [0] * len(ids)} for ids in rows]

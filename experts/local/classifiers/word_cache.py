@@ -12,6 +12,7 @@ from typing import Any, Self
 from tokenizers import models, normalizers, pre_tokenizers
 
 MAX_CHARACTERS = 500_000  # of the remembered words: about 60,000 of them, in 15 MB
+MAX_TEXT = 20_000  # characters; a longer text is mostly cut off, and would only flush the cache
 
 
 @dataclass
@@ -42,6 +43,10 @@ class WordCache:
             return None
         place = letter.sequence_ids.index(0)
         return cls(backend, letter.ids[:place], letter.ids[place + 1 :])
+
+    def takes(self, texts: Sequence[Any]) -> bool:
+        """Return whether none is a pair, or very long."""
+        return all(isinstance(text, str) and len(text) <= MAX_TEXT for text in texts)
 
     def encode(self, texts: Sequence[str], limit: int, side: str) -> list[list[int]]:
         """Return each text's ids. One with more than `limit` loses its `left` or `right` side."""
