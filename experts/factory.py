@@ -47,8 +47,7 @@ def _start(spec: Spec, folder: Path, parser: OutputParser) -> list[Expert]:
     """Paths in the spec are relative to `folder`."""
     match spec:
         case PythonSpec():
-            from experts.core.projects import load_function
-            from experts.python import FunctionExpert
+            from experts.python import FunctionExpert, load_function
 
             function = load_function(spec.call, folder) if isinstance(spec.call, str) else spec.call
             return [FunctionExpert(function, spec.max_concurrency, parser.prepare)]

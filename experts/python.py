@@ -1,18 +1,28 @@
-"""The `python` kind: asking a user's function about a list of inputs."""
+"""The `python` kind: finding a user's function, and asking it about a list of inputs."""
 
+import hashlib
+import importlib
+import importlib.util
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from operator import attrgetter
+from pathlib import Path
+from threading import RLock
+from types import ModuleType
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from experts.core.errors import Failure, Fault, read_exception
+from experts.core.errors import Failure, Fault, SetupError, read_exception
 from experts.core.expert import Expert, Outcome, Ticket
 from experts.core.threads import Threads
 from experts.core.types import Input, Options, Output
 
 _OUTPUT = TypeAdapter(Output).validator
+_IMPORTING = RLock()
+_projects: list[str] = []  # the folders that were added to the path, in its order
 
 
 def _as_it_is(result: Any) -> Any:
@@ -94,3 +104,74 @@ def _to_output(result: Any, prepare: Callable[[Any], Any]) -> Outcome:
         place = ".".join(map(str, first["loc"]))
         cause = ": ".join(filter(None, [place, first["msg"].removeprefix("Value error, ")]))
         return Failure(Fault.INPUT, "returned an invalid output", cause, certain=False)
+
+
+def load_function(call: str, folder: Path) -> Callable[..., Any]:
+    """Look in a file under `folder`, else among the installed modules."""
+    module_name, _, function_name = call.rpartition(":")
+    if not module_name or not function_name:
+        raise SetupError(f"{call!r} should have the form module:function")
+    try:
+        with _IMPORTING:
+            _import_from(folder)
+            module = _load_module(module_name, folder)
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"cannot load {module_name}: {type(error).__name__}: {error}") from error
+    try:
+        function = attrgetter(function_name)(module)
+    except AttributeError:
+        function = None
+    if not callable(function):
+        place = getattr(module, "__file__", None) or module_name
+        raise SetupError(f"{place} has no function {function_name!r}")
+    return function
+
+
+def _import_from(folder: Path) -> None:
+    """Let a project's files import each other. They hide nothing but other projects' files."""
+    own = str(folder)
+    if own in _projects[:1] or (own in sys.path and own not in _projects):
+        return
+    others = [other for other in _projects if other != own]
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _projects), own, *others]
+    _projects[:] = [own, *others]
+    for name, module in list(sys.modules.items()):
+        top = name.partition(".")[0]
+        if (folder / f"{top}.py").is_file() or (folder / top).is_dir():
+            file = str(getattr(module, "__file__", None))
+            if any(file.startswith((f"{other}/{top}.", f"{other}/{top}/")) for other in others):
+                del sys.modules[name]  # that project keeps what it has imported
+
+
+def _load_module(name: str, folder: Path) -> ModuleType:
+    if name.endswith(".py"):
+        return _load_file(folder / name)
+    path = folder / f"{name.replace('.', '/')}.py"
+    # An import is better where it finds this very file: relative imports work, and it runs once.
+    if path.is_file() and _origin(name) != str(path):
+        return _load_file(path)
+    return importlib.import_module(name)
+
+
+def _origin(name: str) -> str | None:
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    return spec.origin if spec else None
+
+
+def _load_file(path: Path) -> ModuleType:
+    # A name of its own: the user's file may well be called experts.py, like this package.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

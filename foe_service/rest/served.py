@@ -41,6 +41,7 @@ from foe_service.rest.changes import LOOK_EVERY_S, Changes
 from foe_service.rest.examples import read_examples
 from foe_service.rest.metrics import RouteMetrics
 from foe_service.rest.options import GatewayOptions
+from foe_service.rest.projects import Projects
 from foe_service.store.accounts import PROBES
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Shared:
     recorder: Recorder | None
     tracer: Tracer | None
     admit: Callable[[str, Config], None]  # raises InputError if a route's config fits no gateway
+    projects: Projects = field(default_factory=Projects)
     running: set[asyncio.Task[Any] | None] = field(default_factory=set)  # the requests' tasks
 
 
@@ -140,6 +142,7 @@ class ServedRoute:
                 jobs.create_task(self._watch_alarms(self.auditor))
 
     async def close(self) -> None:
+        self._shared.projects.remove(self.name)
         self._is_closed = True
         await self.monitor.close()
         if self.auditor:
@@ -237,10 +240,12 @@ class ServedRoute:
         start, audits = self._shared.start, self._audit_share(entry) > 0
         if bundle:
             config = config or bundle.own_config().with_reference(self._shared.options.reference)
+        if not config:
+            raise InputError("name a bundle, or with -c a config that has a `reference` to serve")
+        self._shared.projects.add(self.name, config)
+        if bundle:
             return TrainedRoute(bundle, config, start, audits, self.route)
-        if config:
-            return PassThroughRoute(config, start, audits, self.route)
-        raise InputError("name a bundle, or with -c a config that has a `reference` to serve")
+        return PassThroughRoute(config, start, audits, self.route)
 
     def _engine_for(self, route: Route, entry: RouteEntry) -> Engine:
         """Measure the curves and run the planner once, so that no request waits for either."""

@@ -9,8 +9,8 @@ from unicodedata import category, normalize
 
 from experts.core.errors import SetupError
 from experts.core.parsing.answers import is_call, is_same, json_in, spelt
-from experts.core.projects import load_function
 from experts.core.types import Output
+from experts.python import load_function
 from foe_service.config.loader import Config
 from foe_service.core.errors import shorten
 from foe_service.data.records import Record

@@ -1,7 +1,6 @@
 import asyncio
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import numpy as np
@@ -9,9 +8,8 @@ import pytest
 
 from experts.core.errors import Failure, SetupError
 from experts.core.expert import Ticket, ask_within
-from experts.core.projects import load_function
 from experts.core.types import Output
-from experts.python import FunctionExpert
+from experts.python import FunctionExpert, load_function
 
 
 def ask(function, inputs=("a",)):
@@ -196,45 +194,3 @@ def test_functions_are_found_among_installed_modules(folder):
 def test_a_function_that_cannot_be_loaded(folder, call, cause):
     with pytest.raises(SetupError, match=cause):
         load_function(call, folder)
-
-
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "from twin_model import STATE",
-        "import twin_model; STATE = twin_model.STATE",
-        "from twin_via import STATE",
-        "from twin_package.late import STATE",
-        "import twin_package.late; STATE = twin_package.late.STATE",
-        "from twin_package import later; STATE = later()",
-    ],
-)
-@pytest.mark.parametrize("init", ["twin_package/__init__.py", "twin_package/unused.py"])
-def test_projects_with_files_of_one_name_each_import_their_own_inside_a_function(
-    tmp_path, monkeypatch, statement, init
-):
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    if "unused" in init:  # a namespace package
-        statement = statement.replace("package import later", "package.unused import later")
-    functions = {}
-    for name in "first", "second", "first/inner":
-        files = {
-            "main.py": f"def early():\n import twin_model; return twin_model.STATE\n"
-            f"def predict():\n {statement}\n return STATE",
-            "twin_model.py": f"STATE = [{name!r}]",
-            "twin_via.py": "from twin_model import STATE",
-            init: "def later():\n from .late import STATE\n return STATE",
-            "twin_package/late.py": "from twin_model import STATE",
-        }
-        (tmp_path / name / "twin_package").mkdir(parents=True)
-        for file, text in files.items():
-            (tmp_path / name / file).write_text(text)
-        state = load_function("main:early", tmp_path / name)()
-        functions[name] = load_function("main:predict", tmp_path / name), state
-
-    def answers_as_itself(name):
-        predict, state = functions[name]
-        return predict() is state and state == [name]
-
-    with ThreadPoolExecutor(3) as threads:
-        assert all(threads.map(answers_as_itself, list(functions) * 20))

@@ -1,6 +1,7 @@
 """Several routes behind one gateway."""
 
 import json
+import sys
 
 import pytest
 
@@ -200,6 +201,58 @@ def test_a_configs_policy_is_that_of_requests_with_no_aim_of_their_own(
     assert served == [usual, usual | {"max_cost": 50}, {"all": True}, {"budget": 3}]
     model = foe_service.load(project.bundle, tmp_path / "tickets/foe.yaml")
     assert model.evaluate(crowd.records(50, 5000)).policy.cost == pytest.approx(0.1)
+
+
+def own_project(folder, label, main):
+    """One whose answer is the label in its own `own_label.py`."""
+    files = {
+        "foe.yaml": "task: classify\nlabels: [red, blue]\nreference: it\n"
+        "experts: {it: {kind: python, call: 'own_main:ask'}}",
+        "own_main.py": f"{main}\n    return [LABEL for _ in inputs]",
+        "own_label.py": f"LABEL = {label!r}",
+        f"via_{label}.py": "from own_label import LABEL",
+        "own_package/__init__.py": "def label():\n    from .inner import LABEL\n    return LABEL",
+        "own_package/inner.py": f"LABEL = {label!r}",
+    }
+    (folder / "own_package").mkdir(parents=True)
+    for name, text in files.items():
+        (folder / name).write_text(text.replace("via_own", f"via_{label}"))
+    return {"config": f"{folder.name}/foe.yaml"}
+
+
+AT_THE_TOP = "from own_label import LABEL\ndef ask(inputs):"
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize(
+    ("main", "cause"),
+    [
+        (AT_THE_TOP, None),
+        ("import via_own\ndef ask(inputs):\n    import json\n    from via_own import LABEL", None),
+        ("def ask(inputs):\n    from own_label import LABEL", "own_main.py:2 imports `own_label`"),
+        ("def ask(inputs):\n    from via_own import LABEL", "via_red.py:1 imports `own_label`"),
+        (
+            "import own_package\nasync def ask(inputs):\n    LABEL = own_package.label()",
+            "__init__.py:2 imports `own_package`",
+        ),
+    ],
+)
+def test_no_route_answers_from_another_projects_file_of_the_same_name(
+    serve, tmp_path, monkeypatch, main, cause, is_first
+):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    labels = ["red", "blue"] if is_first else ["blue", "red"]
+    mains = {"red": main, "blue": AT_THE_TOP}
+    with serve(
+        {each: own_project(tmp_path / each, each, mains[each]) for each in labels}
+    ) as client:
+        first, second = (ask(client, "a", model=each) for each in labels)
+        assert first.json()["output"] == labels[0]
+        if cause:
+            assert second.status_code == 503
+            assert cause in troubles(client)[labels[1]]["detail"]
+        else:
+            assert second.json()["output"] == labels[1]
 
 
 def test_no_command_mixes_the_requests_of_two_routes(serve, routes, tmp_path, foe):
