@@ -16,9 +16,10 @@ from PIL import Image
 from experts.core.inputs import image_of, pair_of
 from experts.core.types import Input
 from experts.local.batching import Prepared
-from experts.local.classifiers.fast_bert import Layers, take_shortcuts, to_round_up
+from experts.local.classifiers.fast_bert import Layers, take_shortcuts
 from experts.local.classifiers.graphs import Capture, with_graphs
 from experts.local.classifiers.int8 import Tensors, quantize
+from experts.local.classifiers.padding import to_round_up
 from experts.local.classifiers.word_cache import WordCache
 from experts.local.loading import (
     SAMPLE_TEXT,

@@ -120,9 +120,16 @@ def test_the_forward_pass_reads_nothing_back_from_the_device(tmp_path, family):
     assert (logits.device.type, logits.shape) == ("meta", (5, 2))
 
 
+class OnDevice(torch.Tensor):
+    """A tensor that the host may not read."""
+
+    is_cpu, numpy = False, None
+
+
 def replaying(logits, inputs):
-    """Stands in for a CUDA graph, which sees only its fixed inputs."""
-    return lambda: logits(inputs)
+    """Stands in for a CUDA graph, which sees only its fixed inputs, on the device."""
+    mask = {"attention_mask": inputs["attention_mask"].as_subclass(OnDevice)}
+    return lambda: logits(inputs | mask).as_subclass(torch.Tensor)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
